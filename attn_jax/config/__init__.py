@@ -1,0 +1,28 @@
+"""Experiments as nested frozen dataclasses, written as TOML."""
+
+from attn_jax.config.loading import load_config, presets
+from attn_jax.config.schema import (
+    Config,
+    DataConfig,
+    DecodeConfig,
+    MeshConfig,
+    ModelConfig,
+    OptimizerConfig,
+    TaskConfig,
+    TokenizerConfig,
+    TrainConfig,
+)
+
+__all__ = [
+    "Config",
+    "DataConfig",
+    "DecodeConfig",
+    "MeshConfig",
+    "ModelConfig",
+    "OptimizerConfig",
+    "TaskConfig",
+    "TokenizerConfig",
+    "TrainConfig",
+    "load_config",
+    "presets",
+]

@@ -1,0 +1,92 @@
+"""Checks a config's values against its annotations, however the config was made."""
+
+import dataclasses
+import functools
+import math
+import numbers
+import os
+import types
+import typing
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal
+
+from attn_jax.errors import UserError, suggestion
+
+_TYPE_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Range:
+    """The numbers from `low` (left out if `open`) up to, and not including, `below`."""
+
+    low: float
+    below: float = math.inf
+    open: bool = False
+
+    def __contains__(self, value: float) -> bool:
+        return (value > self.low if self.open else value >= self.low) and value < self.below
+
+    def __str__(self) -> str:
+        upper = "" if self.below == math.inf else f" and below {self.below}"
+        return f"{'above' if self.open else 'at least'} {self.low}{upper}"
+
+
+class Checked:
+    """Base of the config dataclasses: values are checked and normalised on construction."""
+
+    section: ClassVar[str]
+
+    def __init_subclass__(cls, section: str) -> None:
+        cls.section = section
+
+    def __post_init__(self) -> None:
+        for name, hint in hints(type(self)).items():
+            key = f"{self.section}.{name}".lstrip(".")
+            object.__setattr__(self, name, conform(getattr(self, name), hint, key))
+        self.check()
+
+    def check(self) -> None:
+        """Raises where keys contradict each other."""
+
+
+@functools.cache
+def hints(cls: Any) -> dict[str, Any]:
+    """The annotation of each of a config class's keys."""
+    annotations = typing.get_type_hints(cls, include_extras=True)
+    return {field.name: annotations[field.name] for field in dataclasses.fields(cls)}
+
+
+def without_none(hint: Any) -> Any:
+    """`X` from `X | None`; any other annotation as it is."""
+    optional = typing.get_origin(hint) in (typing.Union, types.UnionType)
+    return typing.get_args(hint)[0] if optional else hint
+
+
+def conform(value: Any, hint: Any, key: str) -> Any:
+    """`value` as the type that `hint` asks for, or an error that names `key`."""
+    if without_none(hint) is not hint:
+        return None if value in (None, "none") else conform(value, without_none(hint), key)
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if origin is Annotated:
+        value = conform(value, arguments[0], key)
+        if value not in arguments[1]:
+            raise UserError(f"{key} must be {arguments[1]}, not {value}.")
+        return value
+    if origin is Literal:
+        if value not in arguments:
+            raise UserError(f"{key} cannot be {value!r}. {suggestion(str(value), arguments)}")
+        return value
+    if origin is tuple:
+        items = value if isinstance(value, list | tuple) else [value]
+        return tuple(conform(item, arguments[0], key) for item in items)
+    if origin is Mapping and isinstance(value, Mapping):
+        return {name: conform(item, arguments[1], f"{key}.{name}") for name, item in value.items()}
+    if hint in (int, float):
+        finite = isinstance(value, numbers.Real) and math.isfinite(value)
+        if finite and not isinstance(value, bool) and (hint is float or value == int(value)):
+            return hint(value)
+    elif hint is str and isinstance(value, os.PathLike):
+        return os.fspath(value)
+    elif origin is None and isinstance(value, hint):
+        return value
+    raise UserError(f"{key} must be {_TYPE_NAMES.get(hint, 'a table')}, not {value!r}.")

@@ -1,0 +1,15 @@
+"""The errors that a user can cure, as opposed to faults of ours."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UserError(ValueError):
+    """Bad input. The message names the file, line or key, and the cure; commands exit with 2."""
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the known name closest to `name`, or else all of them."""
+    names = sorted(known)
+    close = difflib.get_close_matches(name, names, n=1)
+    return f"Did you mean {close[0]}?" if close else f"Choose from: {', '.join(names)}."

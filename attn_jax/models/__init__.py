@@ -1,0 +1,30 @@
+"""Flax NNX layers, and the encoder and encoder-decoder built from them."""
+
+from attn_jax.models.attention import KeysAndValues, MultiHeadAttention
+from attn_jax.models.block import Block, Context
+from attn_jax.models.cache import Cache
+from attn_jax.models.embeddings import Embedding, Tokens
+from attn_jax.models.layers import AddAndNorm, FeedForward, Linear, Norm
+from attn_jax.models.stack import Stack
+from attn_jax.models.transformer import Encoder, Transformer
+from attn_jax.models.weights import count_parameters, named_weights, with_weights
+
+__all__ = [
+    "AddAndNorm",
+    "Block",
+    "Cache",
+    "Context",
+    "Embedding",
+    "Encoder",
+    "FeedForward",
+    "KeysAndValues",
+    "Linear",
+    "MultiHeadAttention",
+    "Norm",
+    "Stack",
+    "Tokens",
+    "Transformer",
+    "count_parameters",
+    "named_weights",
+    "with_weights",
+]

@@ -1,0 +1,66 @@
+"""The one block that every encoder and decoder is a stack of (section 3.1)."""
+
+from typing import NamedTuple
+
+from flax import nnx
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from attn_jax import ops
+from attn_jax.config import ModelConfig
+from attn_jax.models.attention import KeysAndValues, MultiHeadAttention
+from attn_jax.models.layers import AddAndNorm, FeedForward
+from attn_jax.ops.dropout import split_key
+
+
+class Context(NamedTuple):
+    """What all the blocks of a stack are told about their input."""
+
+    mask: ops.Mask | None = None
+    memory_mask: ops.Mask | None = None
+    bias: Float[Array, "... heads query key"] | None = None
+    rotary_positions: Int[Array, "*batch length"] | None = None
+    cache_slot: Int[Array, ""] | None = None
+    """Where in the cache the new keys and values go."""
+
+
+class Block(nnx.Module):
+    """Self-attention, in a decoder attention over the encoder's output, and feed-forward."""
+
+    def __init__(self, config: ModelConfig, *, decoder: bool = False, rngs: nnx.Rngs) -> None:
+        self.self_attention = MultiHeadAttention(config, rngs=rngs)
+        self.self_residual = AddAndNorm(config)
+        if decoder:
+            self.cross_attention = MultiHeadAttention(config, rngs=rngs)
+            self.cross_residual = AddAndNorm(config)
+        self.feed_forward = FeedForward(config, rngs=rngs)
+        self.feed_forward_residual = AddAndNorm(config)
+
+    def __call__(
+        self,
+        x: Float[Array, "*batch length d_model"],
+        context: Context,
+        *,
+        memory: KeysAndValues | None = None,
+        cache: KeysAndValues | None = None,
+        key: PRNGKeyArray | None = None,
+    ) -> tuple[Float[Array, "*batch length d_model"], KeysAndValues]:
+        """The block's output, and its self-attention's keys and values: the updated `cache`."""
+        keys = iter(split_key(key, 6))
+        positions = context.rotary_positions
+
+        y = self.self_residual.prepare(x)
+        seen = self.self_attention.project(y, positions=positions)
+        if cache is not None and context.cache_slot is not None:
+            seen = cache.write(seen, context.cache_slot)
+        y = self.self_attention(
+            y, seen, context.mask, bias=context.bias, positions=positions, key=next(keys)
+        )
+        x = self.self_residual.add(x, y, key=next(keys))
+
+        if memory is not None:
+            y = self.cross_residual.prepare(x)
+            y = self.cross_attention(y, memory, context.memory_mask, key=next(keys))
+            x = self.cross_residual.add(x, y, key=next(keys))
+
+        y = self.feed_forward(self.feed_forward_residual.prepare(x), key=next(keys))
+        return self.feed_forward_residual.add(x, y, key=next(keys)), seen

@@ -1,0 +1,50 @@
+"""What a decoder remembers from one step to the next."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int
+
+from attn_jax.models.attention import KeysAndValues
+
+
+class Cache(NamedTuple):
+    """The keys and values of a batch of sentences, each with the same number of beams.
+
+    A sentence's beams share one run of slots: at step t, beam b writes slot t · beams + b.
+    `history` says which slots each beam descends from, so reordering beams copies no keys.
+    """
+
+    memory: tuple[KeysAndValues, ...]
+    """Of the source, for each layer: computed once, and shared by the beams."""
+    memory_valid: Bool[Array, "batch source"]
+    past: tuple[KeysAndValues, ...]
+    """Of the tokens written so far, for each layer."""
+    history: Bool[Array, "batch beams slots"]
+    index: Int[Array, ""]
+    """The number of steps taken."""
+
+    @property
+    def beams(self) -> int:
+        return self.history.shape[1]
+
+    @property
+    def length(self) -> int:
+        """The number of steps that there is room for."""
+        return self.history.shape[2] // self.beams
+
+    @property
+    def slot_positions(self) -> Int[Array, " slots"]:
+        return jnp.arange(self.history.shape[2]) // self.beams
+
+    def reorder(self, parents: Int[Array, "batch beams"]) -> "Cache":
+        """The cache in which beam b goes on from what was beam `parents[:, b]`."""
+        return self._replace(history=jnp.take_along_axis(self.history, parents[..., None], axis=1))
+
+    def claim_slots(self) -> "Cache":
+        """Adds the slot of the current step to each beam's history."""
+        if not isinstance(self.index, jax.core.Tracer) and self.index >= self.length:
+            raise IndexError(f"The cache is full after {self.length} steps. Start a longer one.")
+        own = self.index * self.beams + jnp.arange(self.beams)[:, None]
+        return self._replace(history=self.history | (jnp.arange(self.history.shape[2]) == own))

@@ -1,0 +1,128 @@
+"""From token ids to the vectors that a stack takes (sections 3.4 and 3.5), and back to logits."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import ArrayLike, DTypeLike
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from attn_jax import ops
+from attn_jax.config import ModelConfig
+from attn_jax.models.layers import Norm, random_weights
+from attn_jax.ops import layout
+from attn_jax.ops.chunked_loss import projected_cross_entropy
+
+
+class Tokens(NamedTuple):
+    """Rows of tokens. A row holds one sequence or several, each in one piece, and then padding."""
+
+    ids: Int[Array, "*batch length"]
+    segments: Int[Array, "*batch length"]
+    """Which of the row's sequences a token belongs to, from 1; 0 is padding."""
+    positions: Int[Array, "*batch length"]
+    """A token's place in its own sequence, from 0."""
+    types: Int[Array, "*batch length"] | None = None
+    """BERT's first or second sentence."""
+
+    @classmethod
+    def padded(
+        cls,
+        ids: Int[ArrayLike, "*batch length"],
+        valid: Bool[ArrayLike, "*batch length"] | None = None,
+        *,
+        types: Int[ArrayLike, "*batch length"] | None = None,
+    ) -> "Tokens":
+        """One sequence a row. `valid` is True at real tokens; without it, all are real.
+
+        >>> Tokens.padded([7, 8, 0], [True, True, False]).segments.tolist()
+        [1, 1, 0]
+        """
+        ids = jnp.asarray(ids)
+        real = jnp.ones(ids.shape, bool) if valid is None else jnp.asarray(valid, bool)
+        segments = real.astype(jnp.int32)
+        positions = (jnp.cumsum(segments, axis=-1) - 1) * segments
+        return cls(ids, segments, positions, None if types is None else jnp.asarray(types))
+
+
+class Embedding(nnx.Module):
+    """One vector for each token of the vocabulary. Transposed, it is the output projection."""
+
+    def __init__(self, config: ModelConfig, *, rngs: nnx.Rngs) -> None:
+        if config.vocab_size is None:
+            raise ValueError("A model needs its vocabulary's size: set model.vocab_size.")
+        self.config = config
+        self.table = random_weights((config.vocab_size, config.d_model), _deviation(config), rngs)
+
+    def __call__(self, ids: Int[Array, "*batch"]) -> Float[Array, "*batch d_model"]:
+        vectors = jnp.take(self.table[...], ids, axis=0)
+        return vectors * self.config.d_model**0.5 if self.config.scale_embeddings else vectors
+
+    def logits(
+        self, x: Float[Array, "*batch d_model"], *, bias: Float[Array, " vocab"] | None = None
+    ) -> Float[Array, "*batch vocab"]:
+        table = self.table[...].astype(x.dtype)
+        logits = jnp.einsum("...d,vd->...v", x, table, preferred_element_type=jnp.float32)
+        return layout.constrain(logits if bias is None else logits + bias, tensor_axis=-1)
+
+    def loss(
+        self,
+        x: Float[Array, "*batch d_model"],
+        labels: Int[Array, "*batch"],
+        counted: Bool[Array, "*batch"],
+        *,
+        bias: Float[Array, " vocab"] | None = None,
+        smoothing: float = 0.0,
+    ) -> Float[Array, ""]:
+        """The cross-entropy of `logits(x)`, summed over the positions that are `counted`."""
+        # A CPU is faster on chunks that stay in its cache; an accelerator, on one big product.
+        one_cpu = layout.platform() == "cpu" and layout.activation_spec(x.shape) is None
+        if one_cpu and x.dtype == jnp.float32:
+            weights = counted.astype(x.dtype)
+            table = self.table[...]
+            return projected_cross_entropy(x, table, bias, labels, weights, smoothing=smoothing)
+        losses = ops.cross_entropy(self.logits(x, bias=bias), labels, smoothing=smoothing)
+        return jnp.where(counted, losses, 0).sum()
+
+
+class InputLayer(nnx.Module):
+    """Adds positions and token types to the embeddings, then applies dropout."""
+
+    def __init__(self, config: ModelConfig, *, token_types: int = 0, rngs: nnx.Rngs) -> None:
+        def table(rows: int) -> nnx.Param:
+            return random_weights((rows, config.d_model), _deviation(config), rngs)
+
+        self.config = config
+        self.position_table = table(config.max_length) if config.positions == "learned" else None
+        self.type_table = table(token_types) if token_types else None
+        self.norm = Norm(config) if config.embedding_norm else None
+
+    def __call__(
+        self, x: Float[Array, "*batch d_model"], tokens: Tokens, *, key: PRNGKeyArray | None = None
+    ) -> Float[Array, "*batch d_model"]:
+        config = self.config
+        if self.position_table is not None:
+            x += ops.learned_positions(tokens.positions, self.position_table[...])
+        elif config.positions.startswith("sinusoidal"):
+            waves = ops.sinusoidal_positions(tokens.positions, config.d_model)
+            if config.positions == "sinusoidal_halves":
+                waves = jnp.concatenate([waves[..., 0::2], waves[..., 1::2]], axis=-1)
+            x += waves
+        if self.type_table is not None:
+            types = 0 if tokens.types is None else tokens.types
+            x += jnp.take(self.type_table[...], types, axis=0, mode="clip")
+        if self.norm is not None:
+            x = self.norm(x)
+        x = ops.dropout(x, config.dropout, key)
+        return layout.constrain(x.astype(activation_dtype(config)))
+
+
+def activation_dtype(config: ModelConfig) -> DTypeLike:
+    if config.dtype != "auto":
+        return jnp.dtype(config.dtype)
+    return jnp.dtype(jnp.float32 if layout.platform() == "cpu" else jnp.bfloat16)
+
+
+def _deviation(config: ModelConfig) -> float:
+    """Scaled embeddings come out with variance 1; unscaled ones start as BERT's do."""
+    return config.d_model**-0.5 if config.scale_embeddings else 0.02

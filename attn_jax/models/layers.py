@@ -1,0 +1,104 @@
+"""The small layers. Weights are float32; each layer computes in the precision of its input."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from attn_jax import ops
+from attn_jax.config import ModelConfig
+from attn_jax.ops.layout import constrain
+
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "relu": jax.nn.relu,
+    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
+    "silu": jax.nn.silu,
+    "tanh": jnp.tanh,
+}
+
+
+class Linear(nnx.Module):
+    """x W + b, with Glorot's initialisation times `gain`."""
+
+    def __init__(
+        self, inputs: int, outputs: int, *, bias: bool = True, gain: float = 1.0, rngs: nnx.Rngs
+    ) -> None:
+        deviation = gain * (2 / (inputs + outputs)) ** 0.5
+        self.kernel = random_weights((inputs, outputs), deviation, rngs)
+        self.bias = nnx.Param(jnp.zeros(outputs)) if bias else None
+
+    def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
+        y = x @ self.kernel[...].astype(x.dtype)
+        return y if self.bias is None else y + self.bias[...].astype(x.dtype)
+
+
+class Norm(nnx.Module):
+    """LayerNorm or RMSNorm, as the config says."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        self.epsilon = config.norm_epsilon
+        self.scale = nnx.Param(jnp.ones(config.d_model))
+        self.bias = nnx.Param(jnp.zeros(config.d_model)) if config.norm == "layer" else None
+
+    def __call__(self, x: Float[Array, "*batch d_model"]) -> Float[Array, "*batch d_model"]:
+        if self.bias is None:
+            return ops.rms_norm(x, self.scale[...], epsilon=self.epsilon)
+        return ops.layer_norm(x, self.scale[...], self.bias[...], epsilon=self.epsilon)
+
+
+class AddAndNorm(nnx.Module):
+    """The residual connection around a sub-layer: `add(x, sublayer(prepare(x)))`.
+
+    That is LayerNorm(x + Dropout(Sublayer(x))) as in the paper, or with pre-norm,
+    x + Dropout(Sublayer(LayerNorm(x))).
+    """
+
+    def __init__(self, config: ModelConfig) -> None:
+        self.config = config
+        self.norm = Norm(config)
+
+    def prepare(self, x: Float[Array, "*batch d_model"]) -> Float[Array, "*batch d_model"]:
+        return self.norm(x) if self.config.pre_norm else x
+
+    def add(
+        self,
+        x: Float[Array, "*batch d_model"],
+        update: Float[Array, "*batch d_model"],
+        *,
+        key: PRNGKeyArray | None = None,
+    ) -> Float[Array, "*batch d_model"]:
+        x = constrain(x + ops.dropout(update, self.config.dropout, key))
+        return x if self.config.pre_norm else self.norm(x)
+
+
+class FeedForward(nnx.Module):
+    """FFN(x) = max(0, x W1 + b1) W2 + b2 (section 3.3), or a variant of it."""
+
+    def __init__(self, config: ModelConfig, *, rngs: nnx.Rngs) -> None:
+        linear = functools.partial(Linear, bias=config.bias, rngs=rngs)
+        self.config = config
+        self.expand = linear(config.d_model, config.d_ff)
+        self.gate = linear(config.d_model, config.d_ff) if config.gated else None
+        self.contract = linear(config.d_ff, config.d_model, gain=OUTPUT_GAIN)
+
+    def __call__(
+        self, x: Float[Array, "*batch d_model"], *, key: PRNGKeyArray | None = None
+    ) -> Float[Array, "*batch d_model"]:
+        activation = ACTIVATIONS[self.config.activation]
+        hidden = constrain(self.expand(x), tensor_axis=-1)
+        hidden = activation(hidden) if self.gate is None else activation(self.gate(x)) * hidden
+        return self.contract(ops.dropout(hidden, self.config.activation_dropout, key))
+
+
+OUTPUT_GAIN = 0.5
+"""Sub-layers start with small outputs, so that a token's own embedding survives a deep stack."""
+
+
+def random_weights(shape: tuple[int, int], deviation: float, rngs: nnx.Rngs) -> nnx.Param:
+    """Uniform weights with mean 0 and this standard deviation."""
+    limit = deviation * 3**0.5
+    return nnx.Param(jax.random.uniform(rngs.params(), shape, minval=-limit, maxval=limit))

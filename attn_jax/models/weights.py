@@ -1,0 +1,41 @@
+"""A model's weights as a flat dictionary: the form in which they are trained and stored."""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import jax
+
+from attn_jax.errors import UserError
+
+Weights = dict[str, Any]
+Model = TypeVar("Model")
+
+
+def named_weights(model: Any) -> Weights:
+    """Each array under its path, such as `encoder.layers.0.self_attention.query.kernel`."""
+    named = {}
+    for path, leaf in jax.tree.leaves_with_path(model):
+        name = jax.tree_util.keystr(path, simple=True, separator=".")
+        named[name.removesuffix(".value")] = leaf
+    return named
+
+
+def with_weights(model: Model, weights: Mapping[str, Any]) -> Model:
+    """A copy of `model`, which may be abstract, that holds `weights`. All must be there and fit."""
+    wanted = named_weights(model)
+    problems = [f"{name} is missing" for name in wanted if name not in weights]
+    problems += [f"{name} is left over" for name in weights if name not in wanted]
+    problems += [
+        f"{name} has shape {weights[name].shape}, not {leaf.shape}"
+        for name, leaf in wanted.items()
+        if name in weights and weights[name].shape != leaf.shape
+    ]
+    if problems:
+        more = f"; and {len(problems) - 5} more" if len(problems) > 5 else ""
+        raise UserError(f"The weights do not fit the model: {'; '.join(problems[:5])}{more}.")
+    return jax.tree.unflatten(jax.tree.structure(model), [weights[name] for name in wanted])
+
+
+def count_parameters(model: Any) -> int:
+    """The number of weights in a model or a layer."""
+    return sum(leaf.size for leaf in jax.tree.leaves(model))

@@ -1,0 +1,58 @@
+"""Attention a block of queries at a time, on any platform.
+
+Memory is linear in the length, because a block's weights are recomputed for the gradient rather
+than kept. With a window a block sees only a band of keys, and time is linear too.
+"""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from attn_jax.ops.backends import reference
+from attn_jax.ops.backends.problem import Problem
+from attn_jax.ops.dropout import dropout
+
+BLOCK = 128
+
+
+def band_width(problem: Problem) -> int:
+    """How many keys one block of queries can reach."""
+    mask = problem.mask
+    if mask.window is None:
+        return problem.keys
+    return min(problem.keys, BLOCK + mask.window * (1 if mask.causal else 2))
+
+
+def attend(problem: Problem) -> Float[Array, "*batch query heads d_v"]:
+    mask, bias = problem.mask, problem.bias
+    blocks, width = -(-problem.queries // BLOCK), band_width(problem)
+    # The last block repeats the last query to fill up; the repeats are cut off at the end.
+    queries = jnp.minimum(jnp.arange(blocks * BLOCK), problem.queries - 1).reshape(blocks, BLOCK)
+    if bias is not None:
+        bias = jnp.broadcast_to(bias, (*bias.shape[:-2], problem.queries, problem.keys))
+
+    def cut(x: Array, indices: Array) -> Array:
+        return jnp.moveaxis(jnp.take(x, indices, axis=-3, mode="clip"), -4, 0)
+
+    bands = None
+    if mask.window is not None and width < problem.keys:
+        # Cut before the loop: a slice inside it would cost a full-length gradient per block.
+        first = queries[:, :1] + (0 if mask.offset is None else mask.offset) - mask.window
+        keys = jnp.clip(first, 0, problem.keys - width) + jnp.arange(width)
+        bands = keys, cut(problem.k, keys), cut(problem.v, keys)
+
+    @jax.checkpoint
+    def attend_block(block: tuple) -> Array:
+        queries, q, band = block
+        keys, k, v = (jnp.arange(problem.keys), problem.k, problem.v) if band is None else band
+        pairs = queries[:, None], keys[None, :]
+        block_bias = None if bias is None else bias[..., pairs[0], pairs[1]]
+        weights = reference.weights(q, k, mask._at(*pairs), block_bias, problem.scale)
+        if problem.key is not None:
+            key = jax.random.fold_in(problem.key, queries[0])
+            weights = dropout(weights, problem.dropout_rate, key)
+        return jnp.einsum("...hqk,...khd->...qhd", weights.astype(v.dtype), v)
+
+    out = jnp.moveaxis(jax.lax.map(attend_block, (queries, cut(problem.q, queries), bands)), 0, -4)
+    out = out.reshape(*out.shape[:-4], blocks * BLOCK, *out.shape[-2:])
+    return out[..., : problem.queries, :, :]

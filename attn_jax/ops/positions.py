@@ -1,0 +1,97 @@
+"""The ways to tell a Transformer about word order (section 3.5, and two later ones)."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+from jaxtyping import Array, Float, Int
+
+
+def sinusoidal_positions(
+    positions: Int[ArrayLike, "*shape"], width: int, *, dtype: DTypeLike = jnp.float32
+) -> Float[Array, "*shape width"]:
+    """PE(pos, 2i) = sin(pos / 10000^(2i / width)), and PE(pos, 2i + 1) is the cosine.
+
+    >>> sinusoidal_positions(jnp.arange(3), 5)[0].tolist()
+    [0.0, 1.0, 0.0, 1.0, 0.0]
+    """
+    angles = _angles(positions, width)
+    pairs = jnp.stack([jnp.sin(angles), jnp.cos(angles)], axis=-1)
+    return pairs.reshape(*angles.shape[:-1], 2 * angles.shape[-1])[..., :width].astype(dtype)
+
+
+def learned_positions(
+    positions: Int[ArrayLike, "*shape"], table: Float[Array, "limit width"]
+) -> Float[Array, "*shape width"]:
+    """Rows of a trained table. A position past its end raises, or under `jit` gives NaN.
+
+    >>> learned_positions(jnp.array([1]), jnp.eye(2)).tolist()
+    [[0.0, 1.0]]
+    """
+    if not isinstance(positions, jax.core.Tracer):
+        needed = np.max(np.asarray(positions), initial=-1) + 1
+        if needed > len(table):
+            raise ValueError(
+                f"These learned positions have a limit of {len(table)} tokens, and the input has "
+                f"{needed}. Shorten it, or use sinusoids, which have no limit."
+            )
+    return jnp.take(table, jnp.asarray(positions), axis=0, mode="fill", fill_value=jnp.nan)
+
+
+def rotary_positions(
+    x: Float[Array, "*batch length heads dim"], positions: Int[ArrayLike, "*#batch length"]
+) -> Float[Array, "*batch length heads dim"]:
+    """Turns queries or keys by their position, so that their products depend on distance alone.
+
+    Channel i is paired with channel i + dim / 2 (Su et al., 2021).
+
+    >>> rotary_positions(jnp.ones((1, 1, 2)), jnp.array([0])).tolist()
+    [[[1.0, 1.0]]]
+    """
+    if x.shape[-1] % 2:
+        raise ValueError(f"Rotary positions turn pairs of channels; {x.shape[-1]} is odd.")
+    angles = _angles(positions, x.shape[-1])[..., None, :]
+    sin, cos = jnp.sin(angles), jnp.cos(angles)
+    a, b = jnp.split(x, 2, axis=-1)
+    return jnp.concatenate([a * cos - b * sin, a * sin + b * cos], axis=-1).astype(x.dtype)
+
+
+def relative_bias(
+    query_positions: Int[ArrayLike, "*batch query"],
+    key_positions: Int[ArrayLike, "*batch key"],
+    table: Float[Array, "buckets heads"],
+    *,
+    bidirectional: bool = True,
+    max_distance: int = 128,
+) -> Float[Array, "*batch heads query key"]:
+    """A learned score for each head and distance, to pass as `bias` (Raffel et al., 2020).
+
+    Short distances have a bucket each; longer ones share buckets that widen up to `max_distance`.
+    If `bidirectional`, the second half of the table is for keys that follow the query.
+
+    >>> relative_bias(jnp.arange(2), jnp.arange(2), jnp.arange(8.0)[:, None]).tolist()
+    [[[0.0, 5.0], [1.0, 0.0]]]
+    """
+    ahead = jnp.asarray(key_positions)[..., None, :] - jnp.asarray(query_positions)[..., None]
+    buckets = len(table) // 2 if bidirectional else len(table)
+    exact = buckets // 2
+    if not 0 < exact < max_distance:
+        raise ValueError(f"{len(table)} buckets do not suit a max_distance of {max_distance}.")
+    # Worked out in NumPy, so that no device's logarithm can move a bucket's edge.
+    distances = np.arange(max_distance + 1)
+    growth = np.log(np.maximum(distances, exact) / exact) / math.log(max_distance / exact)
+    shared = np.minimum(exact + (growth * (buckets - exact) + 1e-9).astype(int), buckets - 1)
+    bucket_of = jnp.asarray(np.where(distances < exact, distances, shared))
+    distance = abs(ahead) if bidirectional else jnp.maximum(-ahead, 0)
+    bucket = bucket_of[jnp.minimum(distance, max_distance)]
+    if bidirectional:
+        bucket += buckets * (ahead > 0)
+    return jnp.moveaxis(jnp.asarray(table)[bucket], -1, -3)
+
+
+def _angles(positions: ArrayLike, width: int) -> Float[Array, "... half"]:
+    """Always float32: bfloat16 cannot tell position 256 from 257."""
+    frequencies = 10000.0 ** (-np.arange(0, width, 2) / width)
+    return jnp.asarray(positions, jnp.float32)[..., None] * frequencies.astype(np.float32)
