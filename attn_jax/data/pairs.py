@@ -1,0 +1,92 @@
+"""Parallel text, from wherever the config says."""
+
+import itertools
+from collections.abc import Iterator
+
+from attn_jax.config import DataConfig
+from attn_jax.data import grammar, multi30k, tfds
+from attn_jax.data.splits import (
+    MissingSplit,
+    Split,
+    data_path,
+    find_file,
+    find_split,
+    missing,
+    spellings,
+)
+from attn_jax.data.tables import TABLE_SUFFIXES, Table
+from attn_jax.data.text import read_lines
+from attn_jax.errors import UserError
+from attn_jax.storage import PathLike, as_path
+
+
+def open_pairs(data: DataConfig, split: str) -> Split:
+    """(source, target) records."""
+    if data.path is None and data.tfds is not None:
+        return tfds.open_split(data.tfds, split, data.columns or (data.source, data.target))
+    if data.path is None and data.corpus == "generated":
+        return grammar.open_split(split, data.source, data.target)
+    folder = multi30k.fetch() if data.path is None and data.corpus else data_path(data)
+    if not folder.is_dir():
+        return _table_pairs(find_split(data, split, TABLE_SUFFIXES), data)
+    patterns = [name if "{lang}" in name else name + ".{lang}" for name in spellings(split)]
+    files, languages = [], (data.source, data.target)
+    for language in languages:
+        names = [pattern.replace("{lang}", language) for pattern in patterns]
+        files.append(find_file(folder, names + [f"{name}.txt" for name in names]))
+    if files[0] is not None and files[1] is not None:
+        return file_pairs(files[0], files[1], encoding=data.encoding)
+    error = missing(folder, patterns[0].replace("{lang}", languages[files.index(None)]))
+    if files != [None, None]:
+        raise UserError(str(error))
+    try:
+        return _table_pairs(find_split(data, split, TABLE_SUFFIXES), data)
+    except MissingSplit:
+        raise error from None
+
+
+def file_pairs(source: PathLike, target: PathLike, *, encoding: str | None = None) -> Split:
+    """Line n of one file with line n of the other."""
+
+    def read() -> Iterator[tuple[str, ...]]:
+        sides = read_lines(source, encoding=encoding), read_lines(target, encoding=encoding)
+        pairs = itertools.zip_longest(*sides)
+        for count, pair in enumerate(pairs):
+            if None in pair:
+                rest = [pair, *itertools.islice(pairs, 100)]
+                if not any(text and text.strip() for pair in rest for text in pair):
+                    if next(pairs, None) is None:
+                        return  # blank lines at the end of one file misalign nothing
+                    rest.append(pair)
+                longer = count + len(rest) + sum(1 for _ in pairs)
+                counts = (count, longer) if pair[0] is None else (longer, count)
+                raise UserError(
+                    f"{source} has {counts[0]:,} lines and {target} has {counts[1]:,}. Line n of "
+                    "one must translate line n of the other."
+                )
+            yield pair
+
+    return Split(str(source), read, [as_path(source), as_path(target)], encoding)
+
+
+def _table_pairs(path: PathLike, data: DataConfig) -> Split:
+    wanted = data.columns or (data.source, data.target)
+    if len(wanted) != 2:
+        raise UserError(f"Translation takes two data.columns, not {len(wanted)}.")
+    names = [wanted] if data.columns else [wanted, ("source", "target"), ("src", "tgt")]
+    known = [name for pair in names for name in pair if not name.isdecimal()]
+    table = Table.open(path, known, encoding=data.encoding)
+    if table.header is None and not data.columns:
+        if table.width != 2:
+            raise UserError(
+                f"{path} has {table.width} column(s), and none named {data.source} or "
+                f"{data.target}. Name or number the two texts, as in data.columns=1,2."
+            )
+        wanted = ("1", "2")
+    wanted = next((pair for pair in names if None not in map(table.find, pair)), wanted)
+    columns = [table.column(name) for name in wanted]
+
+    def read() -> Iterator[tuple[str, ...]]:
+        return (tuple(cells) for _, cells in table.select(columns))
+
+    return Split(str(path), read, [as_path(path)], (columns, table.header, data.encoding))

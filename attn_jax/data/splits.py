@@ -1,0 +1,89 @@
+"""Finds the files of a split, and says what a split is to the rest of the package."""
+
+import dataclasses
+import functools
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
+
+from etils import epath
+
+from attn_jax.config import DataConfig
+from attn_jax.data.text import COMPRESSED_SUFFIXES, open_bytes
+from attn_jax.errors import UserError
+from attn_jax.storage import as_path
+
+_VALIDATION_NAMES = ("val", "valid", "validation", "dev")
+
+
+class MissingSplit(UserError):
+    """The data is there, but not this part of it."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Split:
+    """Records of text that can be read again and again."""
+
+    name: str
+    """Where they come from, for messages."""
+    read: Callable[[], Iterator[tuple[str, ...]]]
+    files: Sequence[epath.Path] = ()
+    settings: object = None
+    """Whatever, beside the files' bytes, decides the records."""
+
+    def __iter__(self) -> Iterator[tuple[str, ...]]:
+        return self.read()
+
+    @functools.cached_property
+    def digest(self) -> str:
+        """Changes whenever the records do, and is much quicker than reading them."""
+        digest = hashlib.sha256(repr(self.settings).encode())
+        for path in self.files:
+            with open_bytes(path) as file:
+                while chunk := file.read(1 << 22):
+                    digest.update(chunk)
+            digest.update(b"\0")
+        return digest.hexdigest()
+
+
+def spellings(split: str) -> list[str]:
+    """The names that a split may go by, its own first."""
+    others = _VALIDATION_NAMES if split in _VALIDATION_NAMES else ()
+    return list(dict.fromkeys([split, *others]))
+
+
+def data_path(data: DataConfig) -> epath.Path:
+    if data.path is None:
+        raise UserError("No data is named. Set data.path to a folder, or data.tfds to a data set.")
+    path = as_path(data.path)
+    if not path.exists():
+        raise UserError(f"data.path: {data.path} does not exist.")
+    return path
+
+
+def find_file(folder: epath.Path, names: Sequence[str]) -> epath.Path | None:
+    """The first of `names` that is in the folder, plain or compressed."""
+    candidates = (folder / (name + end) for name in names for end in ("", *COMPRESSED_SUFFIXES))
+    return next((path for path in candidates if path.exists() and not path.is_dir()), None)
+
+
+def find_split(data: DataConfig, split: str, suffixes: Sequence[str]) -> epath.Path:
+    """The one file of a split. Where `data.path` is a file, it is the training split."""
+    path = data_path(data)
+    if not path.is_dir() and split == data.train:
+        return path
+    if not path.is_dir() and split in _VALIDATION_NAMES:
+        raise MissingSplit(f"{path} is one file. Name another in data.validation, or a folder.")
+    folder = path if path.is_dir() else path.parent
+    names = [name + suffix for name in spellings(split) for suffix in (*suffixes, "")]
+    if (file := find_file(folder, names)) is None:
+        raise missing(folder, names[0])
+    return file
+
+
+def missing(folder: epath.Path, name: str) -> MissingSplit:
+    there = sorted(path.name for path in folder.iterdir())
+    listing = ", ".join(there[:12]) + (", ..." if len(there) > 12 else "")
+    return MissingSplit(
+        f"{folder} has no {name}; it holds {listing or 'nothing'}. The keys data.train, "
+        "data.validation, data.source and data.target choose the files."
+    )

@@ -1,0 +1,64 @@
+"""What every kind of tokenizer offers."""
+
+import abc
+import functools
+import hashlib
+from collections.abc import Sequence
+from typing import NamedTuple
+
+
+class Frame(NamedTuple):
+    """The special tokens around one text, or around and between two: [CLS] a [SEP] b [SEP]."""
+
+    before: tuple[int, ...]
+    between: tuple[int, ...]
+    after: tuple[int, ...]
+
+    def around(self, first: Sequence[int], second: Sequence[int] | None = None) -> list[int]:
+        if second is None:
+            return [*self.before, *first, *self.after]
+        return [*self.before, *first, *self.between, *second, *self.after]
+
+
+class Tokenizer(abc.ABC):
+    """A vocabulary. Text that spells a special token stays text, unless a call says otherwise."""
+
+    size: int
+    start: int
+    """What a decoder is given first, unless `decode.start_token` is set."""
+    end: int
+    mask: int | None
+    special: frozenset[int]
+    unwritable: tuple[int, ...] = ()
+    """Tokens that no text encodes to, and so no output should hold."""
+    encoder_frame: Frame
+    """For an encoder with a head on it."""
+    translation_frame: Frame
+    """For each side of an encoder-decoder."""
+    files: dict[str, bytes]
+    """All that `load_tokenizer` needs, by file name."""
+
+    @abc.abstractmethod
+    def encode(self, texts: Sequence[str], *, target: bool = False) -> list[list[int]]:
+        """Each text's tokens, with no frame. A few vocabularies split a `target` differently."""
+
+    @abc.abstractmethod
+    def decode(self, ids: Sequence[int]) -> str:
+        """The text of these tokens. Special tokens print as nothing."""
+
+    @abc.abstractmethod
+    def pieces(self, ids: Sequence[int]) -> list[str]:
+        """Each token as the vocabulary spells it."""
+
+    def encode_prompts(self, texts: Sequence[str]) -> list[list[int]]:
+        """As `encode`, but markers such as T5's `<extra_id_0>` become their special tokens."""
+        return self.encode(texts)
+
+    @functools.cached_property
+    def blank(self) -> tuple[int, ...]:
+        """The tokens that print as nothing or as white space."""
+        return tuple(token for token in range(self.size) if not self.decode([token]).strip())
+
+    @functools.cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(b"".join(self.files[name] for name in sorted(self.files))).hexdigest()

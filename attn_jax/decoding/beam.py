@@ -1,0 +1,75 @@
+"""Beam search with the length penalty of Wu et al., 2016 (section 6.1 of the paper)."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from attn_jax.decoding.progress import Hypotheses, Progress
+from attn_jax.decoding.top_k import top_k
+from attn_jax.errors import UserError
+
+MAX_WIDTH = 1024
+
+
+@dataclasses.dataclass(frozen=True)
+class Beam:
+    """Keeps the `width` likeliest prefixes, and returns the best `outputs` that ended.
+
+    An output's score is its log-probability over ((offset + length) / (offset + 1))^alpha. A
+    sentence is done only when no prefix could still beat its outputs, at any length.
+    """
+
+    width: int
+    _: dataclasses.KW_ONLY
+    alpha: float = 0.6
+    offset: float = 5.0
+    outputs: int = 1
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.width <= MAX_WIDTH:
+            raise UserError(f"The beam must be from 1 to {MAX_WIDTH} wide, not {self.width}.")
+        if not 1 <= self.outputs <= self.width:
+            raise UserError(
+                f"A beam of {self.width} gives from 1 to {self.width} outputs, not {self.outputs}."
+            )
+
+    def _penalty(self, length: Array) -> Array:
+        return ((self.offset + length) / (self.offset + 1)) ** self.alpha
+
+    def _extend(
+        self,
+        progress: Progress,
+        logits: Float[Array, "batch beams vocab"],
+        log_sums: Float[Array, "batch beams"],
+        end: int,
+    ) -> tuple[Progress, Int[Array, "batch beams"]]:
+        # Each beam can end in one way, so twice the width always leaves enough to go on with.
+        each, step = min(2 * self.width, logits.shape[-1]), progress.step + 1
+        best, tokens = top_k(logits, each)
+        totals = (progress.log_probs - log_sums)[..., None] + best
+        totals = jnp.where(progress.done[:, None], -jnp.inf, totals.reshape(len(totals), -1))
+        totals, places = jax.lax.top_k(totals, min(2 * self.width, totals.shape[1]))
+        parents, tokens = places // each, _take(tokens.reshape(len(tokens), -1), places)
+        prefixes = _take(progress.prefixes, parents).at[:, :, step].set(tokens)
+
+        ends = (tokens == end) | (step >= progress.limits[:, None])
+        scores = jnp.where(ends, totals / self._penalty(step), -jnp.inf)
+        ended = Hypotheses(prefixes[..., 1:], jnp.full_like(tokens, step), scores)
+        found = jax.tree.map(lambda *both: jnp.concatenate(both, axis=1), progress.found, ended)
+        found = _take(found, jax.lax.top_k(found.scores, self.outputs)[1])
+
+        log_probs, kept = jax.lax.top_k(jnp.where(ends, -jnp.inf, totals), self.width)
+        # A log-probability only falls, so the mildest penalty bounds what a prefix can score.
+        mildest = jnp.maximum(self._penalty(progress.limits), self._penalty(step + 1))
+        done = progress.done | ~(log_probs[:, 0] / mildest > found.scores[:, -1])
+        return progress._replace(
+            step=step, prefixes=_take(prefixes, kept), log_probs=log_probs, found=found, done=done
+        ), _take(parents, kept)
+
+
+def _take(arrays: Any, places: Int[Array, "batch n"]) -> Any:
+    """Each sentence's own selection from axis 1."""
+    return jax.tree.map(lambda array: array[jnp.arange(len(places))[:, None], places], arrays)

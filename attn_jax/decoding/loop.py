@@ -1,0 +1,93 @@
+"""The loop that all searches share."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from attn_jax.decoding.beam import Beam
+from attn_jax.decoding.progress import Hypotheses, Progress, begin
+from attn_jax.decoding.rules import Rules, restrict
+from attn_jax.decoding.single_path import Greedy, Sampling
+
+Strategy = Greedy | Sampling | Beam
+Step = Callable[[Any, Int[Array, "batch beams"]], tuple[Float[Array, "batch beams vocab"], Any]]
+Reorder = Callable[[Any, Int[Array, "batch beams"]], Any]
+
+
+def search(
+    step: Step,
+    state: Any,
+    strategy: Strategy,
+    rules: Rules,
+    *,
+    length: int,
+    limits: Int[ArrayLike, " batch"] | None = None,
+    reorder: Reorder | None = None,
+    key: PRNGKeyArray | None = None,
+) -> Hypotheses:
+    """Writes up to `length` tokens for each sentence of a batch, in one `while_loop`.
+
+    Args:
+        step: `step(state, last_tokens)` gives the next logits and the next state.
+        state: Any pytree, such as a `Cache`. Its first array has one row a sentence.
+        limits: A lower limit than `length` for each sentence.
+        reorder: For beam search: `reorder(state, parents)` is the state in which beam b goes on
+            from beam `parents[:, b]`. By default, the state's own `reorder` method; without one,
+            each array of the state must have the axes `[batch, beams, ...]`.
+        key: For sampling.
+
+    >>> follows = jnp.log(jnp.array([[0.1, 0.6, 0.3], [0.1, 0.1, 0.8], [0.0, 0.0, 1.0]]))
+    >>> step = lambda state, tokens: (follows[tokens], state)
+    >>> found = search(step, jnp.zeros(1), Greedy(), Rules(start=0, end=2), length=5)
+    >>> found.tokens[0, 0, : found.lengths[0, 0]].tolist()
+    [1, 2]
+    """
+    if limits is None:
+        limits = jnp.full(len(jax.tree.leaves(state)[0]), length)
+    limits = jnp.asarray(limits, jnp.int32)
+    if key is None and isinstance(strategy, Sampling):
+        raise ValueError("Sampling needs a random `key`.")
+    shape = (len(limits), 2)
+    keys = jnp.zeros(shape, jnp.uint32) if key is None else jax.random.bits(key, shape, jnp.uint32)
+    progress = begin(
+        limits, keys, start=rules.start, length=length, beams=strategy.width, outputs=strategy.outputs
+    )
+    return advance(step, state, progress, strategy, rules, reorder=reorder)[1].found
+
+
+def advance(
+    step: Step,
+    state: Any,
+    progress: Progress,
+    strategy: Strategy,
+    rules: Rules,
+    *,
+    reorder: Reorder | None = None,
+    pause: Callable[[Progress], Array] = lambda progress: jnp.bool(False),
+) -> tuple[Any, Progress]:
+    """Goes on with a search until all sentences are done, or `pause` says so."""
+
+    def goes_on(carry: tuple[Any, Progress]) -> Array:
+        return ~(carry[1].done.all() | pause(carry[1]))
+
+    def one_token(carry: tuple[Any, Progress]) -> tuple[Any, Progress]:
+        state, progress = carry
+        logits, state = step(state, progress.prefixes[:, :, progress.step])
+        logits = logits.astype(jnp.float32)
+        # Normalised before the rules apply, so that a score is the model's own probability.
+        log_sums = jax.nn.logsumexp(logits, axis=-1)
+        allowed = restrict(logits, progress, rules)
+        progress, parents = strategy._extend(progress, allowed, log_sums, rules.end)
+        return state if parents is None else (reorder or _reorder)(state, parents), progress
+
+    return jax.lax.while_loop(goes_on, one_token, (state, progress))
+
+
+def _reorder(state: Any, parents: Int[Array, "batch beams"]) -> Any:
+    if hasattr(state, "reorder"):
+        return state.reorder(parents)
+    return jax.tree.map(lambda array: array[jnp.arange(len(parents))[:, None], parents], state)

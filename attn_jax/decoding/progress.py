@@ -1,0 +1,56 @@
+"""The state of a search. Every array but `step` has one row a sentence, so rows can be dropped."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, UInt32
+
+
+class Hypotheses(NamedTuple):
+    """Each sentence's outputs, best first. Where fewer exist, the rest score -inf."""
+
+    tokens: Int[Array, "batch n length"]
+    """Without the start token, and with the end token unless the limit came first."""
+    lengths: Int[Array, "batch n"]
+    scores: Float[Array, "batch n"]
+    """The model's log-probability; from beam search, divided by the length penalty."""
+
+
+class Progress(NamedTuple):
+    step: Int[Array, ""]
+    """The number of tokens written."""
+    limits: Int[Array, " batch"]
+    keys: UInt32[Array, "batch 2"]
+    """The data of one random key a sentence, for sampling."""
+    prefixes: Int[Array, "batch beams 1+length"]
+    """The outputs that may still grow, each after the start token."""
+    log_probs: Float[Array, "batch beams"]
+    found: Hypotheses
+    done: Bool[Array, " batch"]
+
+
+def begin(
+    limits: Int[Array, " batch"],
+    keys: UInt32[Array, "batch 2"],
+    *,
+    start: int,
+    length: int,
+    beams: int,
+    outputs: int,
+) -> Progress:
+    """Before the first token. A sentence whose limit is 0 is padding, and already done."""
+    rows = len(limits)
+    return Progress(
+        step=jnp.int32(0),
+        limits=jnp.minimum(limits, length),
+        keys=keys,
+        prefixes=jnp.full((rows, beams, 1 + length), start, jnp.int32),
+        # All beams start alike, so only one may count.
+        log_probs=jnp.full((rows, beams), -jnp.inf, jnp.float32).at[:, 0].set(0),
+        found=Hypotheses(
+            jnp.zeros((rows, outputs, length), jnp.int32),
+            jnp.zeros((rows, outputs), jnp.int32),
+            jnp.full((rows, outputs), -jnp.inf, jnp.float32),
+        ),
+        done=limits <= 0,
+    )

@@ -1,0 +1,63 @@
+"""Which tokens may come next."""
+
+import dataclasses
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from attn_jax.decoding.progress import Progress
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Rules:
+    """The tokens that start and end an output, and limits on those between."""
+
+    start: int
+    """The step function's first input."""
+    end: int
+    banned: tuple[int, ...] = ()
+    blank: tuple[int, ...] | None = None
+    """The tokens that print as nothing or as space. If given, no output has only these."""
+    min_length: int = 0
+    """Tokens to write before `end` is allowed."""
+    no_repeat_ngram: int = 0
+    first: int | None = None
+    """Every output starts with this token."""
+    last: int | None = None
+    """An output that reaches its limit ends with this token."""
+
+
+def restrict(
+    logits: Float[Array, "batch beams vocab"], progress: Progress, rules: Rules
+) -> Float[Array, "batch beams vocab"]:
+    """`logits`, with -inf for what the rules forbid."""
+    vocabulary, step = np.arange(logits.shape[-1]), progress.step
+    is_end = vocabulary == rules.end
+    at_limit = (step + 1 >= progress.limits)[:, None, None]
+    forbidden = np.isin(vocabulary, rules.banned) | (is_end & (step < rules.min_length))
+    if rules.blank is not None:
+        is_blank = jnp.asarray(np.isin(vocabulary, rules.blank))
+        written = jnp.arange(progress.prefixes.shape[-1] - 1) < step
+        empty = ~(written & ~is_blank[progress.prefixes[..., 1:]]).any(axis=-1, keepdims=True)
+        forbidden |= empty & (is_end | (at_limit & is_blank))
+    if 0 < rules.no_repeat_ngram <= progress.prefixes.shape[-1]:
+        forbidden |= _repeats(progress.prefixes, step, rules.no_repeat_ngram, len(vocabulary))
+    if rules.first is not None:
+        forbidden = jnp.where(step == 0, vocabulary != rules.first, forbidden)
+    if rules.last is not None:
+        forbidden = jnp.where(at_limit, vocabulary != rules.last, forbidden)
+    return jnp.where(forbidden, -jnp.inf, logits)
+
+
+def _repeats(
+    prefixes: Int[Array, "batch beams length"], step: Int[Array, ""], n: int, vocab: int
+) -> Bool[Array, "batch beams vocab"]:
+    """The tokens that would complete an n-gram for the second time."""
+    starts = jnp.arange(prefixes.shape[-1] - n + 1)
+    ngrams = prefixes[..., starts[:, None] + jnp.arange(n)]
+    recent = prefixes[..., None, step + 2 - n + jnp.arange(n - 1)]
+    seen = (ngrams[..., :-1] == recent).all(axis=-1) & (starts + n - 1 <= step)
+    rows, beams = jnp.indices((*prefixes.shape[:2], 1), sparse=True)[:2]
+    none = jnp.zeros((*prefixes.shape[:2], vocab), bool)
+    return none.at[rows, beams, jnp.where(seen, ngrams[..., -1], vocab)].set(True, mode="drop")

@@ -1,0 +1,61 @@
+"""Paths that may be local or on Cloud Storage, and the cache folder."""
+
+import contextlib
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+
+import platformdirs
+from etils import epath
+
+PathLike = str | os.PathLike[str]
+
+
+def is_remote(path: PathLike) -> bool:
+    return "://" in os.fspath(path)
+
+
+def as_path(path: PathLike) -> epath.Path:
+    """An absolute path, with `~` expanded."""
+    name = os.fspath(path)
+    return epath.Path(name if is_remote(name) else os.path.abspath(os.path.expanduser(name)))
+
+
+def write_whole(path: epath.Path, content: bytes) -> None:
+    """Writes a file such that a reader, or a kill, never meets half of it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if is_remote(path):
+        path.write_bytes(content)  # an object appears only when its upload is complete
+        return
+    with replacing(Path(path)) as draft, draft.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A name for a local file or folder, which becomes `path` if the block succeeds."""
+    draft = path.with_name(f".{path.name[:100]}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        yield draft
+        try:
+            draft.replace(path)
+        except OSError:
+            if not (draft.is_dir() and path.is_dir()):  # else another process has made it too
+                raise
+    finally:
+        if draft.is_dir():
+            shutil.rmtree(draft, ignore_errors=True)
+        else:
+            draft.unlink(missing_ok=True)
+
+
+def cache_folder(name: str) -> Path:
+    """A folder for what can be made again: in `$ATTN_JAX_CACHE`, or the user's cache."""
+    root = os.environ.get("ATTN_JAX_CACHE") or platformdirs.user_cache_dir("attn-jax")
+    folder = Path(root).expanduser().absolute() / name
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
