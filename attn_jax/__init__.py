@@ -45,7 +45,17 @@ _HOMES = dict.fromkeys(__all__, "ops") | {
     "load": "pipelines",
     "train": "runner",
 }
-_PACKAGES = ("config", "data", "decoding", "models", "ops", "parallel", "pipelines", "runner", "tasks")
+_PACKAGES = (
+    "config",
+    "data",
+    "decoding",
+    "models",
+    "ops",
+    "parallel",
+    "pipelines",
+    "runner",
+    "tasks",
+)
 
 
 def __getattr__(name: str) -> Any:

@@ -34,7 +34,14 @@ def load_config(name: str | os.PathLike[str], *overrides: str) -> Config:
     changes: Table = {}
     for override in overrides:
         changes = _merge(changes, parse_override(override))
-    return from_table(_layer(_read(_find(os.fspath(name), Path()), ()), changes))
+    config = from_table(_layer(_read(_find(os.fspath(name), Path()), ()), changes))
+    object.__setattr__(config, "_overridden", frozenset(key for key, _ in flatten(changes)))
+    return config
+
+
+def overridden_keys(config: Config) -> frozenset[str]:
+    """The keys that `load_config` was given as overrides: what the user surely means."""
+    return getattr(config, "_overridden", frozenset())
 
 
 def dumps(config: Config) -> str:
@@ -52,7 +59,9 @@ def _find(name: str, folder: Path) -> Path:
         return _PRESETS / f"{name}.toml"
     path = folder / Path(name).expanduser()
     if not path.is_file():
-        raise UserError(f"{path} is neither a TOML file nor a preset. {suggestion(name, presets())}")
+        raise UserError(
+            f"{path} is neither a TOML file nor a preset. {suggestion(name, presets())}"
+        )
     return path
 
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Int
+from numpy.typing import ArrayLike
 
 from attn_jax.data.sequences import Sequences
 
@@ -42,6 +43,12 @@ class Rows(NamedTuple):
         ids, segments, positions = filled.reshape(3, self.count, self.length)
         return ids, segments, positions
 
+    def table(self, values: ArrayLike, places: int) -> Int[np.ndarray, "rows places"]:
+        """One whole number for each entry, at its row and place; 0 elsewhere."""
+        table = np.zeros((self.count, places), np.int32)
+        table[self.rows, self.places] = values
+        return table
+
 
 class Packing:
     """The rows of a data set, epoch after epoch.
@@ -57,7 +64,12 @@ class Packing:
     """
 
     def __init__(
-        self, lengths: Sequence[np.ndarray], row_length: int, *, seed: int = 0, most: int | None = None
+        self,
+        lengths: Sequence[np.ndarray],
+        row_length: int,
+        *,
+        seed: int = 0,
+        most: int | None = None,
     ) -> None:
         first, second = lengths if len(lengths) == 2 else (lengths[0], lengths[0])
         empty, longer = np.minimum(first, second) == 0, np.maximum(first, second)
@@ -74,8 +86,10 @@ class Packing:
         counts = np.bincount(self._kinds, minlength=256 * 256)
         patterns = list(_patterns(counts, room, most or row_length))
         kinds = [np.tile(np.array(pattern, np.uint16), repeats) for pattern, repeats in patterns]
-        sizes = np.repeat([len(p) for p, _ in patterns], [repeats for _, repeats in patterns])
-        self._row_starts = np.concatenate([[0], sizes.cumsum()]).astype(np.int64)
+        sizes = np.repeat(
+            [0, *(len(p) for p, _ in patterns)], [1, *(times for _, times in patterns)]
+        )
+        self._row_starts = sizes.cumsum()
         self._places_by_kind = np.concatenate([self._kinds[:0], *kinds]).argsort(kind="stable")
         self._epoch = functools.lru_cache(maxsize=2)(self._deal)
         self.fullness = float(first.sum() + second.sum()) / max(1, 2 * len(self) * row_length)

@@ -28,7 +28,7 @@ def open_pairs(data: DataConfig, split: str) -> Split:
         return grammar.open_split(split, data.source, data.target)
     folder = multi30k.fetch() if data.path is None and data.corpus else data_path(data)
     if not folder.is_dir():
-        return _table_pairs(find_split(data, split, TABLE_SUFFIXES), data)
+        return table_pairs(find_split(data, split, TABLE_SUFFIXES), data)
     patterns = [name if "{lang}" in name else name + ".{lang}" for name in spellings(split)]
     files, languages = [], (data.source, data.target)
     for language in languages:
@@ -40,7 +40,7 @@ def open_pairs(data: DataConfig, split: str) -> Split:
     if files != [None, None]:
         raise UserError(str(error))
     try:
-        return _table_pairs(find_split(data, split, TABLE_SUFFIXES), data)
+        return table_pairs(find_split(data, split, TABLE_SUFFIXES), data)
     except MissingSplit:
         raise error from None
 
@@ -69,7 +69,7 @@ def file_pairs(source: PathLike, target: PathLike, *, encoding: str | None = Non
     return Split(str(source), read, [as_path(source), as_path(target)], encoding)
 
 
-def _table_pairs(path: PathLike, data: DataConfig) -> Split:
+def table_pairs(path: PathLike, data: DataConfig) -> Split:
     wanted = data.columns or (data.source, data.target)
     if len(wanted) != 2:
         raise UserError(f"Translation takes two data.columns, not {len(wanted)}.")

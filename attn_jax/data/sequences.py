@@ -77,7 +77,9 @@ def in_chunks(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
 
 def _write(split: Split, encode: Encode, folder: Path) -> None:
     fingerprint, fields = hashlib.sha256(), 0
-    with contextlib.closing(notices.progress_bar("Tokenising", unit=" lines", unit_scale=True)) as bar:
+    with contextlib.closing(
+        notices.progress_bar("Tokenising", unit=" lines", unit_scale=True)
+    ) as bar:
         for records in in_chunks(split, _CHUNK):
             for fields, field in enumerate(map(Sequences.of, encode(records)), 1):
                 for kind, array in (("ids", field.ids), ("lengths", field.lengths.astype("<i4"))):

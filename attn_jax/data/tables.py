@@ -40,7 +40,9 @@ class Table:
     _skipped: int
 
     @classmethod
-    def open(cls, path: PathLike, known: Collection[str], *, encoding: str | None = None) -> "Table":
+    def open(
+        cls, path: PathLike, known: Collection[str], *, encoding: str | None = None
+    ) -> "Table":
         rows = list(itertools.islice(_rows(path, encoding), _SAMPLE))
         if not rows:
             raise UserError(f"{path} has no rows.")
@@ -51,7 +53,9 @@ class Table:
         first = next((index for index, count in enumerate(filled) if count > 1), 0)
         if rows[0][0] == 0 or names & set(map(plain_name, cells[first])):
             first = 0 if rows[0][0] == 0 else first
-            return cls(path, encoding, cells[first], len(cells[first]), cells[first + 1 :], first + 1)
+            return cls(
+                path, encoding, cells[first], len(cells[first]), cells[first + 1 :], first + 1
+            )
         first = first if all(len(row) < width for row in cells[:first]) else 0
         return cls(path, encoding, None, width, cells[first:], first)
 

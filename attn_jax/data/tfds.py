@@ -80,4 +80,6 @@ def _builder(name: str) -> Any:
         return tfds.builder(name)
     except (tfds.core.registered.DatasetNotFoundError, ValueError) as error:
         reason = str(error).strip().splitlines()[0]
-        raise UserError(f"data.tfds: {name} is no prepared folder and no data set: {reason}") from None
+        raise UserError(
+            f"data.tfds: {name} is no prepared folder and no data set: {reason}"
+        ) from None

@@ -10,7 +10,11 @@ from attn_jax.errors import UserError
 
 
 def with_vectors(
-    table: Float[np.ndarray, "vocab width"], path: str, tokenizer: Tokenizer, *, encoding: str | None
+    table: Float[np.ndarray, "vocab width"],
+    path: str,
+    tokenizer: Tokenizer,
+    *,
+    encoding: str | None,
 ) -> Float[np.ndarray, "vocab width"]:
     """`table`, with the file's vector in the row of each token that is a word of the file.
 

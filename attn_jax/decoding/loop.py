@@ -54,7 +54,12 @@ def search(
     shape = (len(limits), 2)
     keys = jnp.zeros(shape, jnp.uint32) if key is None else jax.random.bits(key, shape, jnp.uint32)
     progress = begin(
-        limits, keys, start=rules.start, length=length, beams=strategy.width, outputs=strategy.outputs
+        limits,
+        keys,
+        start=rules.start,
+        length=length,
+        beams=strategy.width,
+        outputs=strategy.outputs,
     )
     return advance(step, state, progress, strategy, rules, reorder=reorder)[1].found
 

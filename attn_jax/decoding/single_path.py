@@ -18,7 +18,9 @@ class Greedy:
     width = 1
     outputs = 1
 
-    def _pick(self, logits: Float[Array, "batch vocab"], progress: Progress) -> Int[Array, " batch"]:
+    def _pick(
+        self, logits: Float[Array, "batch vocab"], progress: Progress
+    ) -> Int[Array, " batch"]:
         return top_k(logits, 1)[1][:, 0]
 
     def _extend(
@@ -58,7 +60,9 @@ class Sampling(Greedy):
         if self.top_p is not None and not 0 < self.top_p <= 1:
             raise UserError(f"top_p must be above 0 and at most 1, not {self.top_p}.")
 
-    def _pick(self, logits: Float[Array, "batch vocab"], progress: Progress) -> Int[Array, " batch"]:
+    def _pick(
+        self, logits: Float[Array, "batch vocab"], progress: Progress
+    ) -> Int[Array, " batch"]:
         logits, tokens = logits / self.temperature, None
         if self.top_k is not None or self.top_p is not None:
             vocab = logits.shape[-1]

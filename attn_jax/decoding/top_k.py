@@ -7,7 +7,9 @@ from jaxtyping import Array, Float, Int
 _BLOCK = 64
 
 
-def top_k(x: Float[Array, "*batch n"], k: int) -> tuple[Float[Array, "*batch k"], Int[Array, "*batch k"]]:
+def top_k(
+    x: Float[Array, "*batch n"], k: int
+) -> tuple[Float[Array, "*batch k"], Int[Array, "*batch k"]]:
     """The k largest lie in the k blocks with the largest maxima, so only those are sorted."""
     *batch, size = x.shape
     if size <= 4 * k * _BLOCK:

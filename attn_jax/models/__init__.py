@@ -4,6 +4,7 @@ from attn_jax.models.attention import KeysAndValues, MultiHeadAttention
 from attn_jax.models.block import Block, Context
 from attn_jax.models.cache import Cache
 from attn_jax.models.embeddings import Embedding, Tokens
+from attn_jax.models.heads import ClassificationHead, MaskedLMHead
 from attn_jax.models.layers import AddAndNorm, FeedForward, Linear, Norm
 from attn_jax.models.stack import Stack
 from attn_jax.models.transformer import Encoder, Transformer
@@ -13,12 +14,14 @@ __all__ = [
     "AddAndNorm",
     "Block",
     "Cache",
+    "ClassificationHead",
     "Context",
     "Embedding",
     "Encoder",
     "FeedForward",
     "KeysAndValues",
     "Linear",
+    "MaskedLMHead",
     "MultiHeadAttention",
     "Norm",
     "Stack",

@@ -1,6 +1,6 @@
 """From token ids to the vectors that a stack takes (sections 3.4 and 3.5), and back to logits."""
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax.numpy as jnp
 from flax import nnx
@@ -13,16 +13,21 @@ from attn_jax.models.layers import Norm, random_weights
 from attn_jax.ops import layout
 from attn_jax.ops.chunked_loss import projected_cross_entropy
 
+if TYPE_CHECKING:  # a batch holds NumPy arrays on the host, and JAX arrays on the device
+    AnyArray = Any
+else:
+    AnyArray = ArrayLike
+
 
 class Tokens(NamedTuple):
     """Rows of tokens. A row holds one sequence or several, each in one piece, and then padding."""
 
-    ids: Int[Array, "*batch length"]
-    segments: Int[Array, "*batch length"]
+    ids: Int[AnyArray, "*batch length"]
+    segments: Int[AnyArray, "*batch length"]
     """Which of the row's sequences a token belongs to, from 1; 0 is padding."""
-    positions: Int[Array, "*batch length"]
+    positions: Int[AnyArray, "*batch length"]
     """A token's place in its own sequence, from 0."""
-    types: Int[Array, "*batch length"] | None = None
+    types: Int[AnyArray, "*batch length"] | None = None
     """BERT's first or second sentence."""
 
     @classmethod

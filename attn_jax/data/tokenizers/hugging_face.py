@@ -38,7 +38,9 @@ class JsonTokenizer(Tokenizer):
         self.end = frame.after[-1] if frame.after else self.roles["eos"]
         self.start = self.roles.get("bos", self.roles.get("pad", self.end))
         self.mask = self.roles.get("mask")
-        self.encoder_frame = frame if frame.after else Frame((self.start,), (self.end,), (self.end,))
+        self.encoder_frame = (
+            frame if frame.after else Frame((self.start,), (self.end,), (self.end,))
+        )
         self.translation_frame = frame._replace(after=frame.after or (self.end,))
 
     def encode(self, texts: Sequence[str], *, target: bool = False) -> list[list[int]]:
@@ -79,7 +81,9 @@ class JsonTokenizer(Tokenizer):
         pair = self._plain.encode("a", "a")
         parts: list[list[int]] = [[], [], []]
         part = 0
-        for token, added, text in zip(pair.ids, pair.special_tokens_mask, pair.sequence_ids, strict=True):
+        for token, added, text in zip(
+            pair.ids, pair.special_tokens_mask, pair.sequence_ids, strict=True
+        ):
             if added:
                 parts[part].append(token)
             else:

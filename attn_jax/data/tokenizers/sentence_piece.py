@@ -30,7 +30,9 @@ class SentencePieceTokenizer(Tokenizer):
         self.mask = min(masks, default=None)
         controls = processor.is_control(list(range(self.size)))
         self.special = frozenset(
-            {token for token, control in enumerate(controls) if control} | masks | {processor.unk_id()}
+            {token for token, control in enumerate(controls) if control}
+            | masks
+            | {processor.unk_id()}
         )
         self.unwritable = tuple(sorted(self.special - {self.end}))
         self.encoder_frame = Frame((self.start,), (self.end,), (self.end,))

@@ -1,0 +1,44 @@
+"""The `attn-jax` command. JAX is imported only once the arguments are parsed."""
+
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+
+from attn_jax.cli.arguments import parse
+from attn_jax.errors import UserError
+
+__all__ = ["main"]
+
+_MEMORY_ADVICE = (
+    "Out of memory. To train in less, raise train.microbatches, or set model.remat=true or "
+    "mesh.fsdp; `attn-jax plan` finds what fits. To translate in less, lower --batch-size or --beam."
+)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns the exit status: 2 after a user's mistake, and 128 + n after signal n."""
+    arguments = parse(sys.argv[1:] if argv is None else argv)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: _complain("warning", message)
+            from attn_jax.cli import commands, process
+
+            process.set_up(arguments)
+            return getattr(commands, arguments.command.replace("-", "_"))(arguments) or 0
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # for the flush at exit
+        return 141
+    except KeyboardInterrupt:
+        return 130
+    except (UserError, OSError) as error:
+        _complain("error", error)
+    except (MemoryError, RuntimeError) as error:
+        if not isinstance(error, MemoryError) and "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        _complain("error", _MEMORY_ADVICE)
+    return 2
+
+
+def _complain(kind: str, message: object) -> None:
+    print(f"attn-jax: {kind}: {message}", file=sys.stderr)

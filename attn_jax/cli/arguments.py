@@ -1,0 +1,189 @@
+"""Every command and flag."""
+
+import argparse
+from collections.abc import Sequence
+from typing import Any
+
+from attn_jax import __version__
+
+Parser = argparse.ArgumentParser
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser = make_parser()
+    arguments, rest = parser.parse_known_args(argv)
+    # argparse fills a list of positionals only once, and overrides may stand on both sides of a flag.
+    for name in ("overrides", "texts"):
+        if hasattr(arguments, name):
+            getattr(arguments, name).extend(word for word in rest if not word.startswith("-"))
+            rest = [word for word in rest if word.startswith("-")]
+    if rest:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    return arguments
+
+
+def make_parser() -> Parser:
+    parser = Parser(
+        prog="attn-jax",
+        description="Train and use the Transformer and BERT.",
+        epilog="Start with: attn-jax train demo --out runs/demo",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"attn-jax {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str) -> Parser:
+        return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+
+    train = command("train", "Train a model. Run it again to resume.")
+    _config(train)
+    train.add_argument(
+        "--out", metavar="RUN", help="the run folder, local or gs:// (default: runs/CONFIG)"
+    )
+    _hosts(train)
+
+    plan = command("plan", "Compile a run's step, and say whether it fits. Exits with 1 if not.")
+    _config(plan)
+    plan.add_argument(
+        "--tpu", metavar="SLICE", help="such as v5e-16 (default: the devices at hand)"
+    )
+    _json(plan)
+
+    translate = command("translate", "Translate line by line.")
+    _model(translate)
+    _lines(translate)
+    search = _search(translate)
+    search.add_argument(
+        "--n-best", type=int, metavar="N", help="print N rows a line: line number, score, text"
+    )
+    search.add_argument("--temperature", type=float, help="sample, at this temperature")
+    search.add_argument("--top-k", type=int, metavar="K", help="sample from the K likeliest tokens")
+    search.add_argument(
+        "--top-p", type=float, metavar="P", help="sample from the likeliest that reach P"
+    )
+    search.add_argument("--seed", type=int, help="for sampling (default: 0)")
+
+    evaluate = command(
+        "evaluate", "Score a model: BLEU, chrF and perplexity; accuracy and F1; or masked loss."
+    )
+    _model(evaluate)
+    evaluate.add_argument("--source", metavar="FILE", help="the text to translate")
+    evaluate.add_argument("--reference", metavar="FILE", help="its translations, line for line")
+    evaluate.add_argument(
+        "--data",
+        metavar="FILE",
+        help="instead: a table of pairs or of labelled texts, or plain text",
+    )
+    evaluate.add_argument(
+        "--columns",
+        type=lambda text: text.split(","),
+        metavar="A[,B]",
+        help="the table's texts, by name or number",
+    )
+    evaluate.add_argument("--label", metavar="COLUMN", help="the table's labels")
+    evaluate.add_argument(
+        "--tokenize", metavar="NAME", help="sacreBLEU's tokenizer: 13a, none, intl, zh or char"
+    )
+    _encoding(evaluate)
+    _json(evaluate)
+    _search(evaluate)
+
+    classify = command("classify", "Label each line. A tab separates the two texts of a pair.")
+    _model(classify)
+    classify.add_argument("texts", nargs="*", metavar="TEXT", help="in place of --input")
+    _lines(classify)
+    _json(classify)
+
+    fill = command("fill-mask", "Guess the [MASK] in each line.")
+    _model(fill)
+    fill.add_argument("texts", nargs="*", metavar="TEXT", help="in place of --input")
+    fill.add_argument("--top-k", type=int, default=5, metavar="K", help="guesses (default: 5)")
+    _lines(fill)
+    _json(fill)
+
+    export = command("export", "Write a model as a small folder of its own.")
+    _model(export, tasks=False)
+    export.add_argument("--out", required=True, metavar="FOLDER", help="a new folder")
+    export.add_argument(
+        "--format", choices=("attn-jax", "huggingface"), default="attn-jax", help="who opens it"
+    )
+    return parser
+
+
+def _config(parser: Parser) -> None:
+    parser.add_argument(
+        "config",
+        metavar="CONFIG",
+        help="a TOML file, or a preset: demo, multi30k, base, big, bert-tiny, bert-base, fine-tune",
+    )
+    parser.add_argument(
+        "overrides", nargs="*", default=[], metavar="section.key=value", help="changes to it"
+    )
+
+
+def _model(parser: Parser, *, tasks: bool = True) -> None:
+    parser.add_argument(
+        "model", metavar="MODEL", help="a run folder, an exported folder or a Hugging Face name"
+    )
+    group = parser.add_argument_group("which model")
+    group.add_argument(
+        "--checkpoint",
+        type=lambda text: int(text) if text.isdecimal() else text,
+        help="of a run: best, last or a step",
+    )
+    group.add_argument(
+        "--average", type=int, metavar="N", help="of a run: the mean of its last N checkpoints"
+    )
+    if tasks:
+        group.add_argument("--task", metavar="NAME", help="of a multi-task model")
+    devices = _hosts(parser)
+    devices.add_argument(
+        "--fsdp", type=int, default=1, metavar="N", help="split the weights over N devices"
+    )
+    devices.add_argument(
+        "--tensor", type=int, default=1, metavar="N", help="split the heads over N devices"
+    )
+    devices.add_argument(
+        "--dtype", choices=("auto", "float32", "bfloat16"), help="of the activations"
+    )
+
+
+def _hosts(parser: Parser) -> Any:
+    group = parser.add_argument_group(
+        "devices (hosts are found by themselves on Cloud TPU and Slurm)"
+    )
+    group.add_argument("--coordinator", metavar="HOST:PORT", help="where process 0 listens")
+    group.add_argument("--num-processes", type=int, metavar="N", help="how many run this command")
+    group.add_argument("--process-id", type=int, metavar="I", help="which one this is, from 0")
+    return group
+
+
+def _lines(parser: Parser) -> None:
+    parser.add_argument(
+        "--input", metavar="FILE", help="plain or compressed (default: standard input)"
+    )
+    parser.add_argument("--output", metavar="FILE", help="(default: standard output)")
+    _encoding(parser)
+
+
+def _encoding(parser: Parser) -> None:
+    parser.add_argument("--encoding", metavar="NAME", help="of the input, if not UTF-8")
+
+
+def _json(parser: Parser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def _search(parser: Parser) -> Any:
+    group = parser.add_argument_group("search (by default, as the model's config says)")
+    group.add_argument("--beam", type=int, metavar="N", help="beam width; 1 is greedy")
+    group.add_argument(
+        "--length-penalty", type=float, metavar="ALPHA", help="higher favours longer outputs"
+    )
+    group.add_argument("--max-length", type=int, metavar="N", help="tokens in an output, at most")
+    group.add_argument("--min-length", type=int, metavar="N", help="and at least")
+    group.add_argument(
+        "--prefix", metavar="TEXT", help='put before each line: "translate English to German: "'
+    )
+    group.add_argument("--batch-size", type=int, metavar="N", help="sentences decoded at once")
+    return group

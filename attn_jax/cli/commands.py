@@ -1,0 +1,115 @@
+"""What each command calls, and prints."""
+
+import dataclasses
+import json
+from argparse import Namespace
+from pathlib import PurePath
+from typing import Any
+
+import attn_jax as aj
+from attn_jax.cli import printing, streams
+from attn_jax.config import MeshConfig
+from attn_jax.data.pairs import file_pairs
+from attn_jax.errors import UserError
+from attn_jax.parallel import hosts
+from attn_jax.pipelines.pipeline import Options, Pipeline
+
+
+def train(arguments: Namespace) -> int:
+    config = aj.load_config(arguments.config, *arguments.overrides)
+    run = aj.train(config, arguments.out or f"runs/{PurePath(arguments.config).stem}")
+    if run.test and hosts.is_first():
+        generated = config.data.corpus == "generated" and not (config.data.path or config.data.tfds)
+        print(f"Unseen sentences{' of the generated corpus' if generated else ''}:")
+        print(*run.examples, printing.scores(run.test), sep="\n")
+    return 128 + run.stopped_by if run.stopped_by else 0
+
+
+def plan(arguments: Namespace) -> int:
+    from attn_jax import runner
+
+    result = runner.plan(aj.load_config(arguments.config, *arguments.overrides), tpu=arguments.tpu)
+    print(json.dumps(dataclasses.asdict(result)) if arguments.json else printing.plan(result))
+    return 0 if result.fits else 1
+
+
+def translate(arguments: Namespace) -> None:
+    streams.check_files(arguments)
+    model, line, listing = _load(arguments), 1, arguments.n_best is not None
+    groups = streams.input_groups(arguments)
+    with streams.output_lines(arguments) as write:
+        for found in model.translate_groups(
+            groups, arguments.n_best if listing else 1, **_options(arguments)
+        ):
+            write(
+                f"{number}\t{score:.4f}\t{text}" if listing else text
+                for number, candidates in enumerate(found, line)
+                for text, score in candidates
+            )
+            line += len(found)
+
+
+def evaluate(arguments: Namespace) -> None:
+    files = [name is not None for name in (arguments.source, arguments.reference, arguments.data)]
+    options = _options(arguments) | {"tokenize": arguments.tokenize}
+    if files == [True, True, False]:
+        pairs = list(file_pairs(arguments.source, arguments.reference, encoding=arguments.encoding))
+        scores = _load(arguments).evaluate([p[0] for p in pairs], [p[1] for p in pairs], **options)
+    elif files in ([False, False, True], [True, False, False]):
+        table = {name: getattr(arguments, name) for name in ("columns", "label", "encoding")}
+        scores = _load(arguments).evaluate_file(
+            arguments.data or arguments.source, **table, **options
+        )
+    else:
+        raise UserError("Give --source and --reference, or else --data.")
+    if hosts.is_first():
+        print(json.dumps(scores) if arguments.json else printing.scores(scores))
+
+
+def classify(arguments: Namespace) -> None:
+    streams.check_files(arguments)
+    model, line = _load(arguments), 1
+    with streams.output_lines(arguments) as write:
+        for lines in streams.input_groups(arguments):
+            texts: list[Any] = [text.split("\t", 1) for text in lines]
+            predictions = model.classify(texts, task=arguments.task, first_line=line)
+            write(
+                printing.prediction(prediction if text.strip() else None, arguments.json)
+                for text, prediction in zip(lines, predictions, strict=True)
+            )
+            line += len(lines)
+
+
+def fill_mask(arguments: Namespace) -> None:
+    streams.check_files(arguments)
+    model = _load(arguments)
+    lines = (text for group in streams.input_groups(arguments) for text in group)
+    with streams.output_lines(arguments) as write:
+        for line, text in enumerate(lines, 1):
+            try:
+                guesses = (
+                    model.fill_mask(text, top_k=arguments.top_k, task=arguments.task)
+                    if text.strip()
+                    else []
+                )
+            except UserError as error:
+                raise UserError(f"line {line}: {error}") from None
+            write([printing.guesses(guesses, arguments.json)])
+
+
+def export(arguments: Namespace) -> None:
+    _load(arguments).save(arguments.out, format=arguments.format)
+
+
+def _load(arguments: Namespace) -> Pipeline:
+    return aj.load(
+        arguments.model,
+        checkpoint=arguments.checkpoint,
+        average=arguments.average,
+        mesh=MeshConfig(fsdp=arguments.fsdp, tensor=arguments.tensor),
+        dtype=arguments.dtype,
+    )
+
+
+def _options(arguments: Namespace) -> dict[str, Any]:
+    return {name: getattr(arguments, name, None) for name in Options.__annotations__}

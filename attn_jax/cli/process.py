@@ -1,0 +1,42 @@
+"""Settings for the whole process, which a command may make and an import may not."""
+
+import argparse
+import contextlib
+import ctypes
+import logging
+import os
+import platform
+
+import jax
+
+from attn_jax.parallel import connect
+from attn_jax.storage import cache_folder
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+
+
+def set_up(arguments: argparse.Namespace) -> None:
+    keep_freed_memory()
+    logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax's notes on its own workings
+    if jax.config.jax_compilation_cache_dir is None:
+        with contextlib.suppress(OSError):  # a read-only home costs time, and no more
+            jax.config.update("jax_compilation_cache_dir", str(cache_folder("compiled")))
+            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+    if getattr(arguments, "tpu", None):
+        jax.config.update("jax_platforms", "cpu")  # or JAX would look for the TPU
+    elif arguments.command != "plan":
+        connect(
+            coordinator=arguments.coordinator,
+            num_processes=arguments.num_processes,
+            process_id=arguments.process_id,
+        )
+
+
+def keep_freed_memory() -> None:
+    """glibc hands large buffers back to the kernel, and every step would fault them in again."""
+    tuned = any(name.startswith("MALLOC_") for name in os.environ)
+    if platform.libc_ver()[0] == "glibc" and not tuned:
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        mallopt(_M_ARENA_MAX, 1)  # a thread's own arena cannot hold a buffer over 64 MB

@@ -1,0 +1,87 @@
+"""Lines in and lines out, for the commands that are filters."""
+
+import argparse
+import contextlib
+import gzip
+import io
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from attn_jax.data.sequences import in_chunks
+from attn_jax.data.text import line_groups, open_bytes, read_lines
+from attn_jax.errors import UserError
+from attn_jax.parallel import hosts
+from attn_jax.storage import as_path, is_remote, replacing
+
+_GROUP = 4096  # lines: enough to sort into even batches, and few enough to bound the memory
+
+
+def check_files(arguments: argparse.Namespace) -> None:
+    """Before the model is loaded, which takes a while."""
+    source, target = _named(arguments.input), _named(arguments.output)
+    if source:
+        if not as_path(source).exists() or as_path(source).is_dir():
+            open_bytes(source)
+    elif jax.process_count() > 1 and not getattr(arguments, "texts", None):
+        raise UserError("With several hosts, give each the same file as --input.")
+    if target and not is_remote(target) and Path(as_path(target)).is_file():
+        with contextlib.suppress(OSError, io.UnsupportedOperation):
+            status = os.stat(as_path(source)) if source else os.fstat(sys.stdin.fileno())
+            if os.path.samestat(status, os.stat(as_path(target))):
+                raise UserError(f"{target} is the input too. Write to another file.")
+    if target and as_path(target).is_dir():
+        raise UserError(f"{target} is a folder. Name a file for --output.")
+
+
+def input_groups(arguments: argparse.Namespace) -> Iterator[list[str]]:
+    """From a pipe or a terminal, whatever has arrived is answered without waiting for more."""
+    if getattr(arguments, "texts", None):
+        yield arguments.texts
+    elif source := _named(arguments.input):
+        yield from in_chunks(read_lines(source, encoding=arguments.encoding), _GROUP)
+    else:
+        for lines in line_groups(sys.stdin.buffer, "standard input", encoding=arguments.encoding):
+            yield from in_chunks(lines, _GROUP)
+
+
+@contextlib.contextmanager
+def output_lines(arguments: argparse.Namespace) -> Iterator[Callable[[Iterable[str]], None]]:
+    """A function that writes lines in UTF-8. A file appears only once it is complete."""
+    with contextlib.ExitStack() as stack:
+        file = _open_output(_named(arguments.output) if hosts.is_first() else os.devnull, stack)
+
+        def write(lines: Iterable[str]) -> None:
+            file.write("".join(f"{line}\n" for line in lines).encode())
+            file.flush()
+
+        yield write
+
+
+def _open_output(name: str | None, stack: contextlib.ExitStack) -> Any:
+    if name is None:
+        return sys.stdout.buffer
+    file: Any
+    if is_remote(name):
+        file = stack.enter_context(_uploading(name))
+    else:
+        path = Path(as_path(name))
+        if not path.exists() or path.is_file():  # and not a device or a named pipe
+            path.resolve().parent.mkdir(parents=True, exist_ok=True)
+            path = stack.enter_context(replacing(path.resolve()))
+        file = stack.enter_context(path.open("wb"))
+    return stack.enter_context(gzip.open(file, "wb")) if name.endswith(".gz") else file
+
+
+@contextlib.contextmanager
+def _uploading(name: str) -> Iterator[io.BytesIO]:
+    yield (buffer := io.BytesIO())
+    as_path(name).write_bytes(buffer.getvalue())
+
+
+def _named(name: str | None) -> str | None:
+    return None if name in ("-", "/dev/stdin", "/dev/stdout") else name

@@ -1,0 +1,126 @@
+"""Opens a model from wherever it is."""
+
+import dataclasses
+import re
+from collections.abc import Sequence
+from typing import Literal
+
+from etils import epath
+from jax.sharding import Mesh
+
+from attn_jax.config import MeshConfig
+from attn_jax.data import load_tokenizer
+from attn_jax.errors import UserError
+from attn_jax.models import named_weights, with_weights
+from attn_jax.models.weights import Weights
+from attn_jax.parallel import make_mesh, weight_shardings
+from attn_jax.parallel.rules import described, place
+from attn_jax.pipelines.pipeline import Pipeline
+from attn_jax.pretrained import folder as model_folder
+from attn_jax.storage import PathLike, as_path
+from attn_jax.tasks.mixture import Mixture
+
+Choice = Literal["best", "last"] | int
+
+
+def load(
+    name: PathLike,
+    *,
+    checkpoint: Choice | None = None,
+    average: int | None = None,
+    mesh: MeshConfig | None = None,
+    dtype: Literal["auto", "float32", "bfloat16"] | None = None,
+) -> Pipeline:
+    """A run folder, an exported folder, or a Hugging Face name or folder.
+
+    Args:
+        checkpoint: Of a run: "best", "last" or a step. By default a finished run gives its final
+            model, and an unfinished one its best so far.
+        average: Of a run: the mean of its last checkpoints, of which it keeps `train.average`.
+        mesh: How to arrange the devices; by default each has the whole model.
+        dtype: Of the activations, in place of the model's own setting.
+    """
+    folder, chosen = as_path(name), checkpoint is not None or average is not None
+    ours = (folder / model_folder.CONFIG).exists()
+    if chosen and not (ours and (folder / "run.json").exists()):
+        raise UserError(f"{name} is not a run folder, so it has no checkpoints to choose from.")
+    weights: Weights | None = None
+    if not ours:
+        config, tokenizer, weights = _foreign(name, folder)
+    elif (chosen or not (folder / model_folder.WEIGHTS).exists()) and (
+        folder / "run.json"
+    ).exists():
+        config, tokenizer = model_folder.read_config(folder), load_tokenizer(folder)
+    else:
+        config, tokenizer, weights = model_folder.read_model(folder)
+
+    model = dataclasses.replace(config.model, dtype=dtype or config.model.dtype)
+    if model.vocab_size is None or model.vocab_size < tokenizer.size:
+        raise UserError(f"{name} is damaged: its tokenizer has more tokens than model.vocab_size.")
+    mixture = Mixture(dataclasses.replace(config, model=model))
+    devices = make_mesh(mesh or MeshConfig(), model)
+    if weights is None:
+        weights = checkpoint_weights(
+            folder, mixture, devices, checkpoint=checkpoint, average=average
+        )
+    else:
+        try:
+            with_weights(mixture.skeleton, weights)
+        except UserError as error:
+            raise UserError(f"{name}: {error}") from None
+        weights = place(weights, weight_shardings(weights, devices))
+    return Pipeline(mixture, mixture.predictor(weights, tokenizer, devices))
+
+
+def checkpoint_weights(
+    folder: epath.Path,
+    mixture: Mixture,
+    mesh: Mesh,
+    *,
+    checkpoint: Choice | None = None,
+    average: int | None = None,
+) -> Weights:
+    from attn_jax.training import checkpoints  # Orbax is slow to import, and most loads skip it
+
+    saved = checkpoints.saved_steps(folder / "checkpoints")
+    if not saved:
+        raise UserError(f"{folder} has no checkpoint yet. Let the run go on, or start it again.")
+    if checkpoint is not None and average is not None:
+        raise UserError("Choose one checkpoint or an average, not both.")
+    ledger = checkpoints.read_ledger(folder / "checkpoints", saved[-1])
+    steps: Sequence[object]
+    if average is not None:
+        steps = ledger.regular_steps[-average:]
+        if not 1 <= average <= len(ledger.regular_steps):
+            raise UserError(
+                f"Cannot average {average} checkpoints: {folder} keeps {len(ledger.regular_steps)}. "
+                "train.average sets how many a run keeps."
+            )
+    else:
+        best = ledger.best_step if ledger.best_step in saved else saved[-1]
+        steps = [{None: best, "best": best, "last": saved[-1]}.get(checkpoint, checkpoint)]  # type: ignore[arg-type]
+    if lost := [step for step in steps if step not in saved]:
+        raise UserError(
+            f"{folder} has no checkpoint {lost[0]}. Choose best, last, or one of {saved}."
+        )
+    shapes = named_weights(mixture.skeleton)
+    shapes = described(shapes, weight_shardings(shapes, mesh))
+    return checkpoints.read_mean_weights(
+        folder / "checkpoints", [s for s in saved if s in steps], shapes
+    )
+
+
+def _foreign(name: PathLike, folder: epath.Path) -> model_folder.StoredModel:
+    from attn_jax.pretrained import importing
+
+    if (folder / "config.json").exists():
+        return importing.read_folder(folder)
+    if folder.exists():
+        raise UserError(
+            f"{name} is not a model: it is no folder with a config.toml or config.json."
+        )
+    # `runs/typo` is a mistake, not a name to send to a server.
+    looks_local = not isinstance(name, str) or ("/" in name and folder.parent.exists())
+    if looks_local or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", str(name), re.ASCII):
+        raise UserError(f"{name} does not exist.")
+    return importing.read_hub(str(name))

@@ -1,0 +1,245 @@
+"""A loaded model, with a method for each thing that it can do."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Literal, TypedDict, TypeVar, Unpack
+
+import numpy as np
+from jaxtyping import Float
+
+from attn_jax.data.documents import file_documents
+from attn_jax.data.labelled import file_labelled
+from attn_jax.data.pairs import table_pairs
+from attn_jax.decoding import Sampling
+from attn_jax.errors import UserError, suggestion
+from attn_jax.models import count_parameters, named_weights
+from attn_jax.parallel import hosts
+from attn_jax.pretrained.folder import StoredModel
+from attn_jax.pretrained.saving import save_model
+from attn_jax.storage import PathLike
+from attn_jax.tasks import Classification, MaskedLM, Predictor, Task, Translation, translation
+from attn_jax.tasks.base import Metrics
+from attn_jax.tasks.classification import Prediction
+from attn_jax.tasks.encoding import per_text, pooled
+from attn_jax.tasks.generation import Request
+from attn_jax.tasks.masked_lm import Guess
+from attn_jax.tasks.mixture import Mixture
+from attn_jax.tasks.translation import Candidate
+
+Kind = TypeVar("Kind", bound=Task)
+
+
+class Options(TypedDict, total=False):
+    """How to write an output. What is left out, or None, is as the model's config says."""
+
+    beam: int | None
+    length_penalty: float | None
+    max_length: int | None
+    """Of the output, in tokens."""
+    min_length: int | None
+    temperature: float | None
+    """This, `top_k` or `top_p` turns sampling on."""
+    top_k: int | None
+    top_p: float | None
+    seed: int | None
+    prefix: str | None
+    """Put before each text."""
+    batch_size: int | None
+    task: str | None
+    """Which task of a multi-task model."""
+
+
+class Pipeline:
+    """What `aj.load` returns. A single string counts as a list of one.
+
+    Attributes:
+        model: The Flax module, with its weights.
+        tokenizer: Its vocabulary.
+        config: Its whole config.
+    """
+
+    def __init__(self, mixture: Mixture, predictor: Predictor) -> None:
+        self._mixture, self._predictor = mixture, predictor
+        self.model, self.tokenizer, self.config = (
+            predictor.model,
+            predictor.tokenizer,
+            predictor.config,
+        )
+
+    def __repr__(self) -> str:
+        model = self.config.model
+        return (
+            f"<Pipeline for {', '.join(self._mixture.tasks)}: {model.encoder_layers}+"
+            f"{model.decoder_layers} layers of width {model.d_model}, "
+            f"{count_parameters(self.model):,} parameters>"
+        )
+
+    def translate(self, texts: Iterable[str], **options: Unpack[Options]) -> list[str]:
+        """One line for each text: empty for a blank text, and for no other."""
+        return [best.text for best, *_ in self.n_best(texts, 1, **options)]
+
+    def n_best(
+        self, texts: Iterable[str], n: int, **options: Unpack[Options]
+    ) -> list[list[Candidate]]:
+        """Each text's `n` best translations, with their scores."""
+        return next(self.translate_groups([_listed(texts)], n, **options))
+
+    def translate_groups(
+        self, groups: Iterable[list[str]], n: int = 1, **options: Unpack[Options]
+    ) -> Iterator[list[list[Candidate]]]:
+        """`n_best` of each list of texts as it arrives, for a stream that is too long to hold."""
+        (request, prefix), line = self._request(n, options), 1
+        for texts in groups:
+            yield translation.translate(self._predictor, texts, request, prefix, first_line=line)
+            line += len(texts)
+
+    def generate(self, prompts: Iterable[str], **options: Unpack[Options]) -> list[str]:
+        """As `translate`, for T5 and BART: `<extra_id_0>` and the like are special tokens here."""
+        request, prefix = self._request(1, options)
+        request = dataclasses.replace(request, never_blank=False)
+        found = translation.translate(
+            self._predictor, _listed(prompts), request, prefix, prompts=True
+        )
+        return [best.text for best, *_ in found]
+
+    def score(
+        self,
+        sources: Iterable[str],
+        targets: Iterable[str],
+        *,
+        prefix: str | None = None,
+        task: str | None = None,
+    ) -> list[float]:
+        """The log-probability of each target, given its source."""
+        pairs, (_, prefix) = (
+            _paired(sources, targets),
+            self._request(1, {"prefix": prefix, "task": task}),
+        )
+        return (
+            translation.log_probabilities(self._predictor, pairs, prefix)[0].tolist()
+            if pairs
+            else []
+        )
+
+    def evaluate(
+        self,
+        sources: Iterable[str],
+        references: Iterable[str],
+        *,
+        tokenize: str | None = None,
+        **options: Unpack[Options],
+    ) -> Metrics:
+        """`bleu`, `chrf`, `perplexity` and sacreBLEU's `signature`. `tokenize` names its tokenizer."""
+        if not (pairs := _paired(sources, references)):
+            raise UserError("There are no sentences to evaluate on.")
+        request, prefix = self._request(1, options)
+        return translation.evaluate_pairs(
+            self._predictor, pairs, request, prefix, tokenize=tokenize
+        )
+
+    def evaluate_file(
+        self,
+        path: PathLike,
+        *,
+        columns: Sequence[str] | None = None,
+        label: str | None = None,
+        encoding: str | None = None,
+        tokenize: str | None = None,
+        **options: Unpack[Options],
+    ) -> Metrics:
+        """On a table of pairs, on a table of labelled texts, or for a masked LM on plain text."""
+        kinds = (Translation, Classification, MaskedLM)
+        task: Task = self._task(kinds, options.get("task"), "be evaluated on a file")
+        columns, label = tuple(columns or task.data.columns), label or task.data.label
+        data = dataclasses.replace(task.data, columns=columns, label=label, encoding=encoding)
+        if isinstance(task, MaskedLM):
+            return task.evaluate_split(self._predictor, file_documents(path, encoding=encoding))
+        if isinstance(task, Classification):
+            return task.evaluate_split(self._predictor, file_labelled(path, data))
+        pairs = list(table_pairs(path, data))
+        return self.evaluate(
+            [p[0] for p in pairs], [p[1] for p in pairs], tokenize=tokenize, **options
+        )
+
+    def classify(
+        self,
+        texts: Iterable[str | tuple[str, str]],
+        *,
+        task: str | None = None,
+        first_line: int = 1,
+    ) -> list[Prediction]:
+        """The label of each text, or pair of texts. Warnings number them from `first_line`."""
+        classifier = self._task(Classification, task, "classify")
+        return classifier.classify(self._predictor, _listed(texts), first_line=first_line)
+
+    def fill_mask(self, text: str, *, top_k: int = 5, task: str | None = None) -> list[Guess]:
+        """The likeliest tokens for the `[MASK]` or `<mask>` in the text, best first."""
+        if top_k < 1:
+            raise UserError(f"top_k must be at least 1, not {top_k}.")
+        return self._task(MaskedLM, task, "fill masks").fill_mask(self._predictor, text, top_k)
+
+    def embed(
+        self, texts: Iterable[str], *, pooling: Literal["mean", "first"] = "mean"
+    ) -> Float[np.ndarray, "texts d_model"]:
+        """One vector a text, from the encoder's output."""
+        if pooling not in ("mean", "first"):
+            raise UserError(f"pooling is mean or first, not {pooling!r}.")
+        if not (texts := _listed(texts)):
+            return np.zeros((0, self.config.model.d_model), np.float32)
+        return per_text(self._predictor, texts, pooled, first=pooling == "first")
+
+    def save(
+        self, folder: PathLike, *, format: Literal["attn-jax", "huggingface"] = "attn-jax"
+    ) -> None:
+        """Writes a new folder that `aj.load` opens, or that Transformers does."""
+        stored = StoredModel(self.config, self.tokenizer, hosts.to_host(named_weights(self.model)))
+        hosts.on_first_host(lambda: save_model(stored, folder, format))
+
+    def _request(self, n: int, options: Options) -> tuple[Request, str]:
+        for name in options.keys() - Options.__annotations__:
+            raise TypeError(f"Unknown option {name}. {suggestion(name, Options.__annotations__)}")
+        given: dict[str, Any] = {
+            name: value for name, value in options.items() if value is not None
+        }
+        task = self._task(Translation, given.get("task"), "translate")
+
+        def pick(*names: str) -> dict[str, Any]:
+            return {name: given[name] for name in names if name in given}
+
+        lengths = pick("beam", "length_penalty", "max_length", "min_length")
+        decode = dataclasses.replace(
+            self.config.decode, **{"beam": max(n, self.config.decode.beam)} | lengths
+        )
+        sampling = pick("temperature", "top_k", "top_p")
+        if sampling and (given.get("beam", 1) > 1 or n > 1):
+            raise UserError(
+                "Sampling gives one output, and takes no beam. Choose one or the other."
+            )
+        strategy = Sampling(**sampling) if sampling else translation.search_for(decode, outputs=n)
+        request = Request(strategy=strategy, decode=decode, **pick("batch_size", "seed"))
+        return request, given.get("prefix", task.data.prefix)
+
+    def _task(
+        self, kind: type[Kind] | tuple[type[Kind], ...], name: str | None, action: str
+    ) -> Kind:
+        tasks = self._mixture.tasks
+        able = {name: task for name, task in tasks.items() if isinstance(task, kind)}
+        if not able:
+            kinds = ", ".join(sorted({task.settings.kind for task in tasks.values()}))
+            raise UserError(f"This model cannot {action}: its task is {kinds}.")
+        if name is None and len(able) == 1:
+            return next(iter(able.values()))
+        if name not in able:
+            raise UserError(f"Choose a task, with --task or task=: {', '.join(able)}.")
+        return able[name]
+
+
+def _listed(texts: Iterable[Any]) -> list[Any]:
+    return [texts] if isinstance(texts, str) else list(texts)
+
+
+def _paired(sources: Iterable[str], targets: Iterable[str]) -> list[tuple[str, str]]:
+    sources, targets = _listed(sources), _listed(targets)
+    if len(sources) != len(targets):
+        raise UserError(f"There are {len(sources):,} sources and {len(targets):,} targets.")
+    return list(zip(sources, targets, strict=True))

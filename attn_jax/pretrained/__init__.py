@@ -1,0 +1,1 @@
+"""Our export format, and other people's checkpoints."""

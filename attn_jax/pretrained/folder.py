@@ -1,0 +1,68 @@
+"""Our model folder: `config.toml`, `tokenizer/` and `model.safetensors`. A finished run is one too."""
+
+from typing import NamedTuple
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+from etils import epath
+
+from attn_jax.config import Config
+from attn_jax.config.loading import dumps, loads
+from attn_jax.data import Tokenizer, load_tokenizer
+from attn_jax.errors import UserError
+from attn_jax.storage import is_remote, write_whole
+
+CONFIG, WEIGHTS = "config.toml", "model.safetensors"
+Tensors = dict[str, np.ndarray]
+
+
+class StoredModel(NamedTuple):
+    config: Config
+    tokenizer: Tokenizer
+    weights: Tensors
+
+
+def read_config(folder: epath.Path) -> Config:
+    return loads((folder / CONFIG).read_bytes(), str(folder / CONFIG))
+
+
+def write_config(folder: epath.Path, config: Config) -> None:
+    write_whole(folder / CONFIG, dumps(config).encode())
+
+
+def write_tokenizer(folder: epath.Path, tokenizer: Tokenizer) -> None:
+    for name, content in tokenizer.files.items():
+        write_whole(folder / "tokenizer" / name, content)
+
+
+def read_tensors(path: epath.Path) -> Tensors:
+    """In float32, whatever precision they were stored in."""
+    import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
+
+    try:
+        if is_remote(path):
+            tensors = safetensors.numpy.load(path.read_bytes())
+        else:
+            tensors = safetensors.numpy.load_file(path)
+    except (safetensors.SafetensorError, OSError) as error:
+        raise UserError(f"{path} is missing or damaged ({error}). Fetch it again.") from None
+    return {name: tensors.pop(name).astype(np.float32, copy=False) for name in list(tensors)}
+
+
+def write_tensors(
+    path: epath.Path, tensors: Tensors, *, metadata: dict[str, str] | None = None
+) -> None:
+    # safetensors writes an array's memory as it lies, which would scramble a transposed one.
+    contiguous = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
+    write_whole(path, safetensors.numpy.save(contiguous, metadata))
+
+
+def read_model(folder: epath.Path) -> StoredModel:
+    return StoredModel(read_config(folder), load_tokenizer(folder), read_tensors(folder / WEIGHTS))
+
+
+def write_model(folder: epath.Path, model: StoredModel) -> None:
+    write_tokenizer(folder, model.tokenizer)
+    write_tensors(folder / WEIGHTS, model.weights)
+    write_config(folder, model.config)  # last, since it is what makes the folder a model

@@ -1,0 +1,46 @@
+"""Writes a model into a new folder, whole or not at all."""
+
+import dataclasses
+from pathlib import Path
+
+from attn_jax.config import Config, DataConfig, TaskConfig
+from attn_jax.errors import UserError, suggestion
+from attn_jax.pretrained.folder import StoredModel, write_model
+from attn_jax.storage import PathLike, as_path, is_remote, replacing
+
+FORMATS = ("attn-jax", "huggingface")
+
+
+def save_model(model: StoredModel, name: PathLike, format: str) -> None:
+    if format not in FORMATS:
+        raise UserError(f"Unknown format {format!r}. {suggestion(format, FORMATS)}")
+    folder, write = as_path(name), write_model
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UserError(f"{name} already exists. Name a new folder, or delete it first.")
+    if format == "huggingface":
+        from attn_jax.pretrained.exporting import write_folder as write  # type: ignore[assignment]
+    model = model._replace(config=_shareable(model.config))
+    if is_remote(folder):
+        write(folder, model)
+        return
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(Path(folder)) as draft:
+        write(as_path(draft), model)
+
+
+def _shareable(config: Config) -> Config:
+    """Without the paths of the machine that trained it."""
+
+    def data(data: DataConfig) -> DataConfig:
+        return dataclasses.replace(data, path=None)
+
+    def task(task: TaskConfig) -> TaskConfig:
+        return dataclasses.replace(task, data=task.data and data(task.data))
+
+    return dataclasses.replace(
+        config,
+        init=None,
+        data=data(config.data),
+        tasks={name: task(settings) for name, settings in config.tasks.items()},
+        tokenizer=dataclasses.replace(config.tokenizer, path=None, vectors=None),
+    )

@@ -1,0 +1,95 @@
+"""What a run folder says about its run, and whether a command may go on with it."""
+
+import fnmatch
+import importlib.metadata
+import json
+import platform
+
+from etils import epath
+
+from attn_jax import __version__
+from attn_jax.config import Config
+from attn_jax.config.loading import FORMAT
+from attn_jax.config.tables import flatten, to_table
+from attn_jax.data import Tokenizer
+from attn_jax.errors import UserError
+from attn_jax.pretrained import folder as model_folder
+from attn_jax.storage import write_whole
+
+RECORD = "run.json"
+_LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "sentencepiece")
+# These change how long, where or how fast a run goes, and not what it has learned so far. Where the
+# data lies may change too, since its fingerprint is checked.
+_MAY_CHANGE = [
+    *(
+        f"train.{key}"
+        for key in ("steps", "minutes", "*_every", "average", "patience", "microbatches", "profile")
+    ),
+    *(f"*data.{key}" for key in ("path", "tfds", "corpus", "train", "test", "encoding")),
+    *(f"model.{key}" for key in ("backend", "remat", "dtype")),
+    *(f"decode.{key}" for key in ("beam", "length_*", "*_length", "no_repeat_ngram")),
+    "optimizer.learning_rate",
+    "optimizer.clip_norm",
+    "tokenizer.path",
+    "tokenizer.vectors",
+    "mesh.*",
+]
+_FILLED_IN = ("model.vocab_size", "task.labels", "tasks.*.labels")
+
+
+def check_is_ours(folder: epath.Path) -> None:
+    """Refuses a folder that holds something other than a run."""
+    if folder.exists() and not folder.is_dir():
+        raise UserError(f"{folder} is a file. A run needs a folder.")
+    names = [path.name for path in folder.iterdir()] if folder.exists() else []
+    if RECORD not in names and any(not name.startswith(".") for name in names):
+        raise UserError(f"{folder} is not empty, and is not a run. Choose a new folder.")
+
+
+def changes(stored: Config, config: Config, folder: epath.Path) -> list[str]:
+    """How `config` differs from the run's. Raises if it would make another run of it."""
+    before, now = (dict(flatten(to_table(each))) for each in (stored, config))
+
+    def matches(key: str, patterns: list[str] | tuple[str, ...]) -> bool:
+        return any(fnmatch.fnmatch(key, pattern) for pattern in patterns)
+
+    different = {
+        key: f"{key} was {before.get(key, 'none')} and is now {now.get(key, 'none')}"
+        for key in before | now
+        if before.get(key) != now.get(key)
+        and not (now.get(key) in ("none", []) and matches(key, _FILLED_IN))
+    }
+    if refused := [text for key, text in different.items() if not matches(key, _MAY_CHANGE)]:
+        raise UserError(
+            f"{folder} holds a run with another config: {'; '.join(refused)}. Undo that to resume "
+            f"it, or choose another --out (with init={folder} to start from its weights)."
+        )
+    return list(different.values())
+
+
+def check_data(folder: epath.Path, fingerprints: dict[str, str]) -> None:
+    try:
+        stored = dict(json.loads((folder / RECORD).read_bytes())["data"])
+    except (ValueError, KeyError, TypeError):
+        raise UserError(f"{folder / RECORD} is damaged. Restore it from a copy.") from None
+    for name, fingerprint in fingerprints.items():
+        if stored.get(name) != fingerprint:
+            raise UserError(
+                f"The training data of {name} has changed since {folder} began: its fingerprint was "
+                f"{str(stored.get(name))[:12]} and is now {fingerprint[:12]}. Bring the old data back "
+                f"to resume, or choose another --out (with init={folder} to start from its weights)."
+            )
+
+
+def write(
+    folder: epath.Path, config: Config, tokenizer: Tokenizer, fingerprints: dict[str, str]
+) -> None:
+    versions = {"attn-jax": __version__, "python": platform.python_version()}
+    versions |= {name: importlib.metadata.version(name) for name in _LIBRARIES}
+    record = {"format": FORMAT, "versions": versions, "data": fingerprints}
+    write_whole(folder / RECORD, json.dumps(record, indent=2).encode())
+    for path in (folder / "tokenizer").iterdir() if (folder / "tokenizer").exists() else []:
+        if path.name not in tokenizer.files:  # from a start that never reached a checkpoint
+            path.unlink()
+    model_folder.write_tokenizer(folder, tokenizer)
+    model_folder.write_config(folder, config)

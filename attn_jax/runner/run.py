@@ -1,0 +1,184 @@
+"""A run from its config to its final model: the same call starts it and resumes it."""
+
+import contextlib
+import dataclasses
+import json
+import os
+
+from etils import epath
+from jax.sharding import Mesh
+
+from attn_jax import notices
+from attn_jax.config import Config
+from attn_jax.data import Tokenizer, load_tokenizer
+from attn_jax.errors import UserError
+from attn_jax.models import count_parameters, named_weights
+from attn_jax.parallel import connect, hosts, make_mesh
+from attn_jax.pipelines import Pipeline, load
+from attn_jax.pipelines.loading import checkpoint_weights
+from attn_jax.pretrained import folder as model_folder
+from attn_jax.runner import record, warm_start
+from attn_jax.runner.lock import locked
+from attn_jax.storage import PathLike, as_path, write_whole
+from attn_jax.tasks.base import Metrics
+from attn_jax.tasks.mixture import Mixture
+from attn_jax.training import checkpoints
+from attn_jax.training.flops import count_flops
+from attn_jax.training.ledger import Ledger
+from attn_jax.training.loop import Loop
+from attn_jax.training.metrics import Line, read_metrics
+from attn_jax.training.program import Program
+
+_TEST = "test.json"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Run:
+    """A run folder, as `train` left it. `aj.load` takes it."""
+
+    folder: epath.Path
+    step: int
+    stopped_by: int = 0
+    """The number of the signal that interrupted it, or 0 if it is finished."""
+    test: Metrics = dataclasses.field(default_factory=dict)
+    """The final model's scores on `data.test`."""
+    examples: list[str] = dataclasses.field(default_factory=list, repr=False)
+    """A few of its outputs there."""
+
+    @property
+    def metrics(self) -> list[Line]:
+        """The lines of `metrics.jsonl`."""
+        return read_metrics(self.folder)
+
+    def __fspath__(self) -> str:
+        return os.fspath(self.folder)
+
+
+def train(config: Config, out: PathLike) -> Run:
+    """Trains in the folder `out`, or goes on with the run that is there.
+
+    On SIGTERM or Ctrl-C it saves and returns.
+    """
+    if config.train.steps is None and config.train.minutes is None:
+        raise UserError("The run has no length. Set train.steps or train.minutes.")
+    connect()
+    folder = as_path(out)
+    with contextlib.ExitStack() as stack:
+        hosts.on_first_host(lambda: record.check_is_ours(folder))
+        hosts.on_first_host(lambda: stack.enter_context(locked(folder)))
+        return _train(config, folder)
+
+
+def make_program(mixture: Mixture, mesh: Mesh) -> Program:
+    shapes = named_weights(mixture.skeleton)
+    return Program(mixture.config, mesh, mixture.objective(), shapes, mixture.feed(mesh).shapes())
+
+
+def model_flops(mixture: Mixture, mesh: Mesh) -> int:
+    """Of one step, by the usual convention: what is recomputed or fused counts as if it were not."""
+    config = mixture.config
+    backend = "reference" if config.model.window is None else "blockwise"
+    plain = mixture.with_model(dataclasses.replace(config.model, remat=False, backend=backend))
+    return count_flops(make_program(plain, mesh).trace().jaxpr.jaxpr)
+
+
+def _train(config: Config, folder: epath.Path) -> Run:
+    saved = checkpoints.saved_steps(folder / "checkpoints")
+    if not saved and (folder / model_folder.WEIGHTS).exists():
+        raise UserError(
+            f"{folder} has a final model but no checkpoint to go on from. Choose another --out, "
+            f"with init={folder} to start from that model."
+        )
+    parent = load(config.init) if config.init and not saved else None
+    mixture, tokenizer, mesh = _resume(config, folder) if saved else _begin(config, folder, parent)
+    program, train = make_program(mixture, mesh), mixture.config.train
+    ledger = checkpoints.read_ledger(folder / "checkpoints", saved[-1]) if saved else Ledger()
+    if ledger.share_done(train) >= 1:
+        notices.say(f"This run finished at step {ledger.step}. To go on, raise its length.")
+        return _finish(mixture, tokenizer, mesh, folder, ledger)
+
+    shape = " × ".join(f"{size} {axis}" for axis, size in mesh.shape.items())
+    device = mesh.devices.flat[0].device_kind
+    notices.say(
+        f"{count_parameters(mixture.skeleton):,} parameters on {mesh.size} {device} ({shape})."
+    )
+    if saved:
+        notices.say(f"Resuming from step {ledger.step}.")
+        state = checkpoints.read_state(folder / "checkpoints", ledger.step, program.state_shapes)
+        hosts.on_first_host(lambda: (folder / model_folder.WEIGHTS).unlink(missing_ok=True))
+        hosts.on_first_host(lambda: (folder / _TEST).unlink(missing_ok=True))
+    else:
+        given = warm_start.first_weights(mixture, tokenizer, parent)
+        state = program.first_state(mixture.random_weights, given)
+        del given, parent
+
+    def validate(weights: dict) -> tuple[Line, float | None]:
+        return mixture.validate(mixture.predictor(weights, tokenizer, mesh))
+
+    loop = Loop(program, mixture.feed(mesh), validate, folder, ledger)
+    loop.run(state)
+    if loop.stopped_by:
+        notices.say(
+            f"Stopped and saved at step {ledger.step}. The same command goes on from there."
+        )
+        return Run(folder=folder, step=ledger.step, stopped_by=loop.stopped_by)
+    return _finish(mixture, tokenizer, mesh, folder, ledger)
+
+
+def _begin(
+    config: Config, folder: epath.Path, parent: Pipeline | None
+) -> tuple[Mixture, Tokenizer, Mesh]:
+    mixture = Mixture(config if parent is None else warm_start.inherit(config, parent.config))
+    mesh = make_mesh(config.mesh, mixture.config.model)
+
+    def prepare() -> None:
+        tokenizer = mixture.make_tokenizer() if parent is None else parent.tokenizer
+        fingerprints = mixture.prepare(tokenizer)
+        record.write(folder, mixture.config, tokenizer, fingerprints)
+
+    # The others wait, so that all have one vocabulary, and find the cache filled if they share it.
+    hosts.on_first_host(prepare)
+    tokenizer = load_tokenizer(folder)
+    if not hosts.is_first():
+        record.check_data(folder, mixture.prepare(tokenizer))
+    return mixture, tokenizer, mesh
+
+
+def _resume(config: Config, folder: epath.Path) -> tuple[Mixture, Tokenizer, Mesh]:
+    stored, tokenizer = model_folder.read_config(folder), load_tokenizer(folder)
+    mixture = Mixture(warm_start.inherit(config, stored) if config.init and stored.init else config)
+    changes = record.changes(stored, mixture.config, folder)
+    mesh = make_mesh(config.mesh, mixture.config.model)
+    record.check_data(folder, mixture.prepare(tokenizer))
+    record.changes(stored, mixture.config, folder)  # now with what the data fills in
+    if changes:
+        notices.say(f"Changed: {'; '.join(changes)}.")
+    hosts.on_first_host(lambda: model_folder.write_config(folder, mixture.config))
+    return mixture, tokenizer, mesh
+
+
+def _finish(
+    mixture: Mixture, tokenizer: Tokenizer, mesh: Mesh, folder: epath.Path, ledger: Ledger
+) -> Run:
+    """Writes the final model, and scores it on `data.test`."""
+    count = min(mixture.config.train.average, len(ledger.regular_steps))
+    weights = checkpoint_weights(folder, mixture, mesh, average=count if count > 1 else None)
+    tensors = hosts.to_host(weights)
+    hosts.on_first_host(lambda: model_folder.write_tensors(folder / model_folder.WEIGHTS, tensors))
+    origin = (
+        f"the mean of {count} checkpoints"
+        if count > 1
+        else f"step {ledger.best_step or ledger.step}"
+    )
+    notices.say(f"The model in {folder} is that of {origin}.")
+
+    predictor, test, examples = mixture.predictor(weights, tokenizer, mesh), {}, []
+    for task in mixture.tasks.values():
+        if task.data.test is not None:
+            scores = task.evaluate(predictor, task.data.test)
+            test |= {mixture.label(task, name): value for name, value in scores.items()}
+            examples += task.examples(predictor, task.data.test)
+    if test:
+        text = json.dumps(test, indent=2, default=float)
+        hosts.on_first_host(lambda: write_whole(folder / _TEST, text.encode()))
+    return Run(folder=folder, step=ledger.step, test=test, examples=examples)

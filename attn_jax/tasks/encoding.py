@@ -1,0 +1,76 @@
+"""Texts, or pairs of texts, as input for an encoder with a head on it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from attn_jax.data import Rows, Sequences, Tokenizer
+from attn_jax.data.masking import second_text
+from attn_jax.errors import UserError
+from attn_jax.models import Encoder, Tokens
+from attn_jax.models.heads import pool
+from attn_jax.tasks.inference import Predictor, places_in, warn_of_cut
+
+
+class Framed(NamedTuple):
+    ids: list[int]
+    second_start: int
+    """Where the second text starts; the length, if there is none."""
+    full_length: int
+    """Before any cut."""
+
+
+def encode_texts(
+    tokenizer: Tokenizer, texts: Sequence[str | Sequence[str]], limit: int
+) -> list[Framed]:
+    """Of a pair that is over the limit, the longer text is cut first."""
+    records = [(text,) if isinstance(text, str) else tuple(text) for text in texts]
+    if any(len(record) not in (1, 2) for record in records):
+        raise UserError("Each input is a text, or a pair of texts.")
+    encoded = iter(tokenizer.encode([text for record in records for text in record]))
+    frame, framed = tokenizer.encoder_frame, []
+    for record in records:
+        first, second = next(encoded), next(encoded) if len(record) == 2 else None
+        full = len(frame.around(first, second))
+        room = limit - len(frame.around([], None if second is None else []))
+        first = first[: max(room - len(second or []), (room + 1) // 2)]
+        ids = frame.around(first, None if second is None else second[: room - len(first)])
+        start = len(ids) if second is None else len(frame.before) + len(first) + len(frame.between)
+        framed.append(Framed(ids, start, full))
+    return framed
+
+
+def fill_tokens(rows: Rows, texts: Sequences, second_starts: np.ndarray) -> Tokens:
+    ids, segments, positions = rows.fill(texts)
+    starts = rows.table(second_starts[rows.examples], places_in(rows.length))
+    return Tokens(ids, segments, positions, second_text(segments, positions, starts))
+
+
+def per_text(
+    predictor: Predictor,
+    texts: Sequence[Any],
+    function: Callable[..., Array],
+    *,
+    first_line: int = 1,
+    **static: Any,
+) -> np.ndarray:
+    """Each text's part of `function(model, tokens, **static)`, which gives `[row, place, ...]`."""
+    limit = predictor.config.model.max_length
+    framed = encode_texts(predictor.tokenizer, texts, limit)
+    for line, text in enumerate(framed, first_line):
+        if text.full_length > limit:
+            warn_of_cut(line, text.full_length, limit)
+    sequences = Sequences.of([text.ids for text in framed])
+    starts = np.array([text.second_start for text in framed])
+    return predictor.per_example(
+        [sequences],
+        lambda rows: predictor.call(function, fill_tokens(rows, sequences, starts), **static),
+    )
+
+
+def pooled(model: Encoder, tokens: Tokens, *, first: bool) -> Float[Array, "batch places d_model"]:
+    x = model.encode(tokens).astype(jnp.float32)
+    return pool(x, tokens.segments, places_in(x.shape[1]), first=first)

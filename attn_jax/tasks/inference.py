@@ -1,0 +1,106 @@
+"""Runs a model on its mesh. Every host brings the same input, and gets the whole result."""
+
+import dataclasses
+import functools
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from attn_jax.config import Config
+from attn_jax.data import Packing, Rows, Sequences, Tokenizer
+from attn_jax.parallel.compiling import compiler_options
+from attn_jax.parallel.mesh import whole_rows
+from attn_jax.parallel.rules import batch_sharding, place, replicated
+
+_TOKENS_A_DEVICE = 2048
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Predictor:
+    """A model with all that it needs to take text."""
+
+    model: Any
+    tokenizer: Tokenizer
+    config: Config
+    mesh: Mesh
+
+    def call(self, function: Callable[..., Any], *batch: Any, **static: Any) -> Any:
+        """`function(model, *batch, **static)`, compiled, from NumPy rows to NumPy rows."""
+        count = len(jax.tree.leaves(batch)[0])
+
+        def padded(array: np.ndarray) -> np.ndarray:
+            more = whole_rows(count, self.mesh) - count
+            return np.pad(array, [(0, more)] + [(0, 0)] * (array.ndim - 1))
+
+        rows = place(jax.tree.map(padded, batch), batch_sharding(self.mesh))
+        with jax.set_mesh(self.mesh):
+            results = _compiled(function, self.mesh, tuple(static.items()))(self.model, *rows)
+        return jax.tree.map(
+            lambda array: array[:count] if array.ndim else array, jax.device_get(results)
+        )
+
+    def per_example(
+        self, sides: Sequence[Sequences], compute: Callable[[Rows], np.ndarray]
+    ) -> np.ndarray:
+        """Packs the examples, and unpacks `compute`'s `[row, place, ...]` into their order."""
+        longest = max(int(side.lengths.max()) for side in sides)
+        length = max(64 if len(sides[0]) > 4 else 16, bucket(longest))
+        packing = Packing([side.lengths for side in sides], length, most=places_in(length))
+        results = None
+        for rows in self.batches(packing):
+            computed = compute(rows)[rows.rows, rows.places]
+            if results is None:
+                results = np.zeros((len(sides[0]), *computed.shape[1:]), computed.dtype)
+            results[rows.examples] = computed
+        assert results is not None
+        return results
+
+    def batches(self, packing: Packing) -> Iterator[Rows]:
+        """One epoch, in batches of one shape."""
+        most = max(1, _TOKENS_A_DEVICE // packing.row_length) * whole_rows(1, self.mesh)
+        count = min(most, bucket(len(packing)))
+        for start in range(0, len(packing), count):
+            yield packing.rows(np.arange(start, min(start + count, len(packing))))._replace(
+                count=count
+            )
+
+    def within_limit(
+        self, encoded: list[list[int]], reserved: int, *, first_line: int = 1
+    ) -> list[list[int]]:
+        """Texts cut to what the model takes beside `reserved` special tokens, each with a warning."""
+        limit = self.config.model.max_length
+        for line, ids in enumerate(encoded, first_line):
+            if len(ids) + reserved > limit:
+                warn_of_cut(line, len(ids) + reserved, limit)
+        return [ids[: limit - reserved] for ids in encoded]
+
+
+def warn_of_cut(line: int, tokens: int, limit: int) -> None:
+    warnings.warn(
+        f"line {line} has {tokens:,} tokens, and this model's limit is {limit:,}: the rest is "
+        "left out. Split the line.",
+        stacklevel=4,
+    )
+
+
+def bucket(size: int) -> int:
+    """The next power of two, so that few shapes are compiled."""
+    return 1 << max(0, size - 1).bit_length()
+
+
+def places_in(row_length: int) -> int:
+    """The most examples that a row may hold, where each needs a result of its own."""
+    return max(1, row_length // 4)
+
+
+@functools.lru_cache(maxsize=256)
+def _compiled(function: Callable[..., Any], mesh: Mesh, static: tuple) -> Callable[..., Any]:
+    return jax.jit(
+        functools.partial(function, **dict(static)),
+        out_shardings=replicated(mesh),
+        compiler_options=compiler_options(mesh),
+    )

@@ -1,0 +1,197 @@
+"""BERT's pre-training: masked tokens, and whether one text follows another."""
+
+import collections
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from attn_jax import notices, ops
+from attn_jax.data import Sequences, Tokenizer
+from attn_jax.data.documents import open_documents
+from attn_jax.data.masking import MaskedRows, MaskedText, document_edges
+from attn_jax.data.sequences import tokenised
+from attn_jax.data.splits import MissingSplit, Split
+from attn_jax.errors import UserError
+from attn_jax.models import Encoder, MaskedLMHead, Tokens
+from attn_jax.ops.dropout import split_key
+from attn_jax.tasks.base import Metrics, Task, register_task, report_packing
+from attn_jax.tasks.inference import Predictor, bucket
+from attn_jax.training.step import Loss
+
+_HELD_OUT_SHARE, _HELD_OUT_TOKENS = 0.05, 200_000
+_COUNTED_FOR_UNIGRAMS = 50_000_000
+
+
+class Guess(NamedTuple):
+    """A token for a masked place."""
+
+    token: str
+    probability: float
+
+
+@register_task("masked_lm")
+class MaskedLM(Task):
+    _held_out: Sequences | None = None
+    _unigram_losses: np.ndarray | None = None
+
+    def texts(self) -> Iterable[str]:
+        return (line.strip() for (line,) in open_documents(self.data, self.data.train))
+
+    def texts_digest(self) -> str:
+        return open_documents(self.data, self.data.train).digest
+
+    def prepare(self, tokenizer: Tokenizer) -> str:
+        split = open_documents(self.data, self.data.train)
+        lines, fingerprint = _lines(split, tokenizer)
+        try:
+            open_documents(self.data, self.data.validation)
+        except MissingSplit:
+            lines, self._held_out = _hold_out(lines)
+        self.text = self._masked(lines, tokenizer, self.config.train.seed)
+        sample = lines.ids[: min(lines.offsets[-1], _COUNTED_FOR_UNIGRAMS)]
+        counts = np.bincount(sample, minlength=tokenizer.size) + 1
+        self._unigram_losses = -np.log(counts / counts.sum())
+        report_packing(self.text.packing, split.name, len(self.text), "spans")
+        return f"{fingerprint}:{len(lines)}"
+
+    def check_split(self, split: str) -> None:
+        if self._held_out is None or split != self.data.validation:
+            collections.deque(open_documents(self.data, split), maxlen=0)
+
+    def head(self, rngs: nnx.Rngs) -> MaskedLMHead:
+        return MaskedLMHead(self.config.model, self.settings, rngs=rngs)
+
+    def batch(self, rows: np.ndarray) -> MaskedRows:
+        return self.text.fill(self.text.packing.rows(rows), rows)
+
+    def blank(self) -> MaskedRows:
+        return MaskedRows.blank(self.data.row_length)
+
+    def count_tokens(self, batch: Any) -> Int[Array, ""]:
+        return (batch.segments != 0).sum()
+
+    def losses(self, model: Encoder, batch: Any, key: PRNGKeyArray | None) -> dict[str, Loss]:
+        chosen, next_logits = _forward(model, batch, self.name, key)
+        bias = model.heads[self.name].bias[...]
+        total = model.embedding.loss(chosen, batch.labels, batch.counted, bias=bias)
+        losses = {"masked_lm": Loss(total, batch.counted.sum())}
+        if next_logits is not None:
+            each = jnp.where(
+                batch.next_counted, ops.cross_entropy(next_logits, batch.next_labels), 0
+            )
+            losses["next_sentence"] = Loss(each.sum(), batch.next_counted.sum())
+        return losses
+
+    def evaluate(self, predictor: Predictor, split: str, *, quick: bool = False) -> Metrics:
+        if self._held_out is not None and split == self.data.validation:
+            return self._measure(predictor, self._held_out)
+        return self.evaluate_split(predictor, open_documents(self.data, split))
+
+    def evaluate_split(self, predictor: Predictor, split: Split) -> Metrics:
+        return self._measure(predictor, _lines(split, predictor.tokenizer)[0])
+
+    def fill_mask(self, predictor: Predictor, text: str, count: int) -> list[Guess]:
+        """The likeliest tokens for the one mask in `text`."""
+        tokenizer = predictor.tokenizer
+        mask = _mask_token(tokenizer)
+        parts = text.replace("<mask>", "[MASK]").split("[MASK]")
+        if len(parts) != 2:
+            raise UserError(f"Write [MASK] or <mask> once in the text, not {len(parts) - 1} times.")
+        ids = tokenizer.encoder_frame.around(tokenizer.encode_around_mask(*parts))
+        if len(ids) > (limit := predictor.config.model.max_length):
+            raise UserError(f"The text has {len(ids)} tokens, and this model's limit is {limit}.")
+        row = np.zeros((1, max(16, bucket(len(ids)))), np.int32)
+        row[0, : len(ids)] = ids
+        valid, place = np.arange(row.size)[None] < len(ids), np.array([[ids.index(mask)]])
+        probabilities = predictor.call(_probabilities, row, valid, place, name=self.name)[0, 0]
+        ranked = (
+            t for t in np.argsort(-probabilities[: tokenizer.size]) if t not in tokenizer.special
+        )
+        best = [token for token, _ in zip(ranked, range(count), strict=False)]
+        names = [
+            tokenizer.decode([t]).strip().strip("\ufffd") or tokenizer.pieces([t])[0] for t in best
+        ]
+        return [Guess(name, float(probabilities[t])) for name, t in zip(names, best, strict=True)]
+
+    def _masked(self, lines: Sequences, tokenizer: Tokenizer, seed: int) -> MaskedText:
+        _mask_token(tokenizer)
+        length = min(self.data.row_length, self.config.model.max_length)
+        return MaskedText(lines, tokenizer, length, paired=self.settings.next_sentence, seed=seed)
+
+    def _measure(self, predictor: Predictor, lines: Sequences) -> Metrics:
+        """The masks are the same every time. `mask_*` leaves out chosen tokens that stay visible."""
+        text, values = self._masked(lines, predictor.tokenizer, 0), collections.defaultdict(list)
+        for index, rows in enumerate(predictor.batches(text.packing)):
+            batch = text.fill(rows, index * rows.count + np.arange(rows.count))
+            losses, right, next_right = predictor.call(_judge, batch, name=self.name)
+            hidden = np.take_along_axis(batch.ids, batch.places, 1) == predictor.tokenizer.mask
+            values["loss"] += losses[batch.counted].tolist()
+            values["accuracy"] += right[batch.counted].tolist()
+            values["mask_loss"] += losses[batch.counted & hidden].tolist()
+            if self._unigram_losses is not None:
+                labels = batch.labels[batch.counted & hidden]
+                values["mask_unigram_loss"] += self._unigram_losses[labels].tolist()
+            if next_right is not None:
+                values["next_sentence_accuracy"] += next_right[batch.next_counted].tolist()
+        return {"loss": 0.0} | {name: float(np.mean(each)) for name, each in values.items() if each}
+
+
+def _mask_token(tokenizer: Tokenizer) -> int:
+    if tokenizer.mask is None:
+        raise UserError("Masked LM needs a vocabulary with a [MASK] or <mask> token.")
+    return tokenizer.mask
+
+
+def _lines(split: Split, tokenizer: Tokenizer) -> tuple[Sequences, str]:
+    def encode(records: list[tuple[str, ...]]) -> list[list[list[int]]]:
+        return [tokenizer.encode([line.strip() for (line,) in records])]
+
+    (lines,), fingerprint = tokenised(split, encode, ("documents", tokenizer.digest))
+    if not lines.offsets[-1]:
+        raise UserError(f"{split.name} has only blank lines.")
+    return lines, fingerprint
+
+
+def _hold_out(lines: Sequences) -> tuple[Sequences, Sequences | None]:
+    """The last documents, or of a few long ones the last lines, become the validation text."""
+    total = lines.offsets[-1]
+    wanted = total - min(_HELD_OUT_SHARE * total, _HELD_OUT_TOKENS)
+    for edges in (document_edges(lines), lines.offsets):
+        cut = edges[edges <= wanted].max()
+        if cut > 0 and total - cut <= 4 * (total - wanted):
+            line = int(lines.offsets.searchsorted(cut))
+            notices.say(f"No validation file, so the last {total - cut:,} tokens are held out.")
+            return Sequences(lines.ids[:cut], lines.offsets[: line + 1]), Sequences(
+                lines.ids[cut:], lines.offsets[line:] - cut
+            )
+    return lines, None
+
+
+def _forward(
+    model: Encoder, batch: Any, name: str, key: PRNGKeyArray | None
+) -> tuple[Array, Array | None]:
+    head, (encoder_key, head_key) = model.heads[name], split_key(key, 2)
+    tokens = Tokens(batch.ids, batch.segments, batch.positions, batch.types)
+    x, spans = model.encode(tokens, key=encoder_key), batch.next_labels.shape[1]
+    next_logits = head.next_sentence and head.next_sentence(x, tokens, spans, key=head_key)
+    return head(x, batch.places), next_logits
+
+
+def _judge(model: Encoder, batch: Any, *, name: str) -> tuple[Array, Array, Array | None]:
+    chosen, next_logits = _forward(model, batch, name, None)
+    logits = model.embedding.logits(chosen, bias=model.heads[name].bias[...])
+    next_right = None if next_logits is None else next_logits.argmax(-1) == batch.next_labels
+    return ops.cross_entropy(logits, batch.labels), logits.argmax(-1) == batch.labels, next_right
+
+
+def _probabilities(
+    model: Encoder, ids: Array, valid: Array, places: Array, *, name: str
+) -> Float[Array, "batch places vocab"]:
+    head = model.heads[name]
+    chosen = head(model.encode(Tokens.padded(ids, valid)), places)
+    return jax.nn.softmax(model.embedding.logits(chosen, bias=head.bias[...]))

@@ -1,0 +1,174 @@
+"""A config's tasks together: one model, one objective, one vocabulary. One task is a mixture of one."""
+
+import copy
+import dataclasses
+import functools
+import hashlib
+import itertools
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+from jax.sharding import Mesh
+from jaxtyping import PRNGKeyArray
+
+from attn_jax import notices
+from attn_jax.config import Config, ModelConfig
+from attn_jax.data import Tokenizer, load_tokenizer, train_tokenizer
+from attn_jax.data.splits import MissingSplit
+from attn_jax.errors import UserError
+from attn_jax.models import Encoder, Transformer, named_weights, with_weights
+from attn_jax.models.weights import Weights
+from attn_jax.ops.dropout import split_key
+from attn_jax.storage import as_path, cache_folder, write_whole
+from attn_jax.tasks.base import Task, task_class
+from attn_jax.tasks.inference import Predictor
+from attn_jax.training.feed import Feed, Source
+from attn_jax.training.step import Loss, Objective
+
+
+class Mixture:
+    """Each step has a batch of every task, and follows the weighted sum of their losses."""
+
+    def __init__(self, config: Config) -> None:
+        settings = config.tasks or {config.task.kind: config.task}
+        classes = {name: task_class(task.kind) for name, task in sorted(settings.items())}
+        if not any(task.needs_decoder for task in classes.values()):
+            config = dataclasses.replace(
+                config, model=dataclasses.replace(config.model, decoder_layers=0)
+            )
+        elif not config.model.decoder_layers:
+            raise UserError("This task needs a decoder, and model.decoder_layers is 0.")
+        self.config = config
+        self.tasks: dict[str, Task] = {name: task(name, config) for name, task in classes.items()}
+        self._validated: list[Task] = []
+
+    def make_tokenizer(self) -> Tokenizer:
+        """The user's, or one trained on the text of all tasks."""
+        settings, tasks = self.config.tokenizer, self.tasks.values()
+        if settings.path is not None:
+            return load_tokenizer(settings.path)
+        digests = [(type(task).__name__, task.texts_digest()) for task in tasks]
+        key = hashlib.sha256(repr((digests, settings.kind, settings.size)).encode()).hexdigest()
+        cached = as_path(cache_folder("vocabularies")) / f"{key[:32]}.model"
+        cacheable = all(digest for _, digest in digests)
+        if cacheable and cached.exists():
+            return load_tokenizer(cached)
+        notices.say(f"Training a {settings.kind} vocabulary.")
+        texts = itertools.chain.from_iterable(task.texts() for task in tasks)
+        tokenizer = train_tokenizer(texts, settings.size, kind=settings.kind)
+        if cacheable:
+            write_whole(cached, *tokenizer.files.values())
+        return tokenizer
+
+    def prepare(self, tokenizer: Tokenizer) -> dict[str, str]:
+        """Readies all data, completes `config` from it, and returns each task's fingerprint."""
+        model = self.config.model
+        if (model.vocab_size or tokenizer.size) < tokenizer.size:
+            raise UserError(
+                f"model.vocab_size={model.vocab_size} is below the tokenizer's {tokenizer.size}."
+            )
+        self._set(model=dataclasses.replace(model, vocab_size=model.vocab_size or tokenizer.size))
+        fingerprints = {}
+        for name, task in self.tasks.items():
+            if task.data.row_length > model.max_length:
+                raise UserError(
+                    f"data.row_length={task.data.row_length} is over model.max_length="
+                    f"{model.max_length}. Lower the one, or raise the other."
+                )
+            fingerprints[name] = task.prepare(tokenizer)
+            self._check_splits(task)
+        settings = {name: task.settings for name, task in self.tasks.items()}
+        self._set(
+            **{"tasks": settings} if self.config.tasks else {"task": next(iter(settings.values()))}
+        )
+        if self.config.train.patience and not self._validated:
+            raise UserError("train.patience needs validation: its data, and train.validate_every.")
+        return fingerprints
+
+    def with_model(self, model: ModelConfig) -> "Mixture":
+        """The same tasks and data, around a model that differs in how it computes."""
+        other = copy.copy(self)
+        other.tasks = {name: copy.copy(task) for name, task in self.tasks.items()}
+        other._set(model=model)
+        return other
+
+    def build_model(self, key: PRNGKeyArray) -> Encoder:
+        rngs, config = nnx.Rngs(params=key), self.config.model
+        model = (Transformer if config.decoder_layers else Encoder)(config, rngs=rngs)
+        for name, task in self.tasks.items():
+            if (head := task.head(rngs)) is not None:
+                model.heads[name] = head
+        return model
+
+    def random_weights(self, key: PRNGKeyArray) -> Weights:
+        return named_weights(self.build_model(key))
+
+    @functools.cached_property
+    def skeleton(self) -> Encoder:
+        """The model with shapes in place of weights."""
+        return jax.eval_shape(lambda: self.build_model(jax.random.key(0)))
+
+    def predictor(self, weights: Weights, tokenizer: Tokenizer, mesh: Mesh) -> Predictor:
+        return Predictor(with_weights(self.skeleton, weights), tokenizer, self.config, mesh)
+
+    def objective(self) -> Objective:
+        def losses(weights: Weights, batch: dict[str, Any], key: PRNGKeyArray) -> dict[str, Loss]:
+            model, keys = with_weights(self.skeleton, weights), split_key(key, len(self.tasks))
+            return {
+                self.label(task, name): Loss(*loss)
+                for task, key in zip(self.tasks.values(), keys, strict=True)
+                for name, loss in task.losses(model, batch[task.name], key).items()
+            }
+
+        def factor(label: str) -> float:
+            return self.config.tasks.get(label.partition("/")[0], self.config.task).weight
+
+        def count_tokens(batch: dict[str, Any]) -> Any:
+            return sum(task.count_tokens(batch[name]) for name, task in self.tasks.items())
+
+        return Objective(losses, factor, count_tokens)
+
+    def feed(self, mesh: Mesh) -> Feed:
+        train, sources = self.config.train, {}
+        for name, task in self.tasks.items():
+            rows = max(1, train.batch_tokens // task.data.row_length)
+            sources[name] = Source(rows, task.batch, jax.tree.map(np.asarray, task.blank()))
+        return Feed(sources, train.microbatches, mesh)
+
+    def validate(self, predictor: Predictor) -> tuple[dict[str, float], float | None]:
+        """One task is judged by its own score; several, by the weighted sum of their losses."""
+        line, scores = {}, []
+        for task in self._validated:
+            if metrics := task.evaluate(predictor, task.data.validation, quick=True):
+                for name, value in metrics.items():
+                    if isinstance(value, float | np.floating):
+                        line[self.label(task, f"val_{name}")] = float(value)
+                alone = len(self.tasks) == 1
+                scores.append(
+                    task.score(metrics) if alone else -task.settings.weight * metrics["loss"]
+                )
+        return line, float(sum(scores)) if scores else None
+
+    def label(self, task: Task, name: str) -> str:
+        """The name under which a task's number is reported."""
+        return f"{task.name}/{name}" if self.config.tasks else name
+
+    def _check_splits(self, task: Task) -> None:
+        if task.data.test is not None:
+            task.check_split(task.data.test)
+        if self.config.train.validate_every:
+            try:
+                task.check_split(task.data.validation)
+                self._validated.append(task)
+            except MissingSplit as error:
+                if task.data.validation != "val":
+                    raise
+                notices.say(f"Training without validation. {error}")
+
+    def _set(self, **sections: Any) -> None:
+        self.config = dataclasses.replace(self.config, **sections)
+        self.__dict__.pop("skeleton", None)
+        for task in self.tasks.values():
+            task.config = self.config

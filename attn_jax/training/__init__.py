@@ -1,0 +1,1 @@
+"""The optimizer, the step, the loop, checkpoints and metrics. They know no task."""

@@ -1,0 +1,115 @@
+"""Orbax checkpoints: written in the background, and visible only when whole."""
+
+import contextlib
+import dataclasses
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+from etils import epath
+
+from attn_jax.errors import UserError
+from attn_jax.models.weights import Weights, named_weights, with_weights
+from attn_jax.training.ledger import Ledger
+from attn_jax.training.step import State
+
+
+class _KeepListed(ocp.checkpoint_managers.PreservationPolicy):
+    steps: frozenset[int] = frozenset()
+
+    def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> Sequence[bool]:
+        return [checkpoint.step in self.steps for checkpoint in checkpoints]
+
+
+class CheckpointWriter:
+    """Keeps the latest checkpoint, the best, and those for averaging."""
+
+    def __init__(self, folder: epath.Path) -> None:
+        self._folder, self._policy = folder, _KeepListed()
+        options = ocp.CheckpointManagerOptions(
+            preservation_policy=self._policy, cleanup_tmp_directories=True
+        )
+        self._manager = ocp.CheckpointManager(folder, options=options)
+
+    def save(self, state: State, ledger: Ledger) -> None:
+        """Returns once the arrays are copied. Old checkpoints go only after this one is whole."""
+        with self._explaining_failure():
+            self._manager.wait_until_finished()
+            self._policy.steps = frozenset(ledger.kept_steps())
+            items = ocp.args.Composite(
+                weights=ocp.args.StandardSave(state.weights),
+                optimizer=ocp.args.StandardSave(named_weights(state.optimizer)),
+                ledger=ocp.args.JsonSave(dataclasses.asdict(ledger)),
+            )
+            self._manager.save(ledger.step, args=items, force=True)
+
+    def close(self) -> None:
+        with self._explaining_failure():
+            self._manager.close()
+
+    @contextlib.contextmanager
+    def _explaining_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError
+            raise UserError(
+                f"Could not write a checkpoint in {self._folder}: {_first_line(error)}\nThe one "
+                "before it is unharmed. Make room, and run the same command again."
+            ) from error
+
+
+def saved_steps(folder: epath.Path) -> list[int]:
+    return sorted(ocp.utils.checkpoint_steps(folder)) if folder.exists() else []
+
+
+def read_ledger(folder: epath.Path, step: int) -> Ledger:
+    with _explaining_damage(folder, step):
+        return Ledger(**json.loads((folder / str(step) / "ledger" / "metadata").read_text()))
+
+
+def read_state(folder: epath.Path, step: int, shapes: State) -> State:
+    """Into the shardings of `shapes`, whatever those of the run that saved it were."""
+    optimizer = _read(folder, step, "optimizer", named_weights(shapes.optimizer))
+    weights = _read(folder, step, "weights", shapes.weights)
+    return State(weights, with_weights(shapes.optimizer, optimizer))
+
+
+def read_mean_weights(folder: epath.Path, steps: Sequence[int], shapes: Weights) -> Weights:
+    """The mean of these checkpoints (section 6.1 of the paper), with one more in memory at a time."""
+    total = _read(folder, steps[0], "weights", shapes)
+    if len(steps) == 1:
+        return total
+    add = jax.jit(lambda *trees: jax.tree.map(lambda a, b: a + b, *trees))
+    for step in steps[1:]:
+        total = add(total, _read(folder, step, "weights", shapes))
+    return jax.jit(lambda tree: jax.tree.map(lambda a: a / np.float32(len(steps)), tree))(total)
+
+
+def _read(folder: epath.Path, step: int, item: str, shapes: Weights) -> Weights:
+    with _explaining_damage(folder, step), ocp.StandardCheckpointer() as reader:
+        path = folder / str(step) / item
+        # Checked first, which also keeps the names in the metadata from ever being used as paths.
+        with_weights(shapes, reader.metadata(path).item_metadata.tree)
+        return reader.restore(path, shapes)
+
+
+@contextlib.contextmanager
+def _explaining_damage(folder: epath.Path, step: int) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(
+            f"{folder / str(step)} is not a checkpoint of this model. {error}"
+        ) from None
+    except Exception as error:  # Orbax passes on whatever its many layers raise
+        raise UserError(
+            f"The checkpoint {folder / str(step)} is damaged ({_first_line(error)}). Restore it "
+            "from a copy, or move it away to fall back on an earlier one."
+        ) from error
+
+
+def _first_line(error: Exception) -> str:
+    return (str(error).strip() or repr(error)).splitlines()[0][:300]

@@ -1,0 +1,54 @@
+"""All that a run knows beside its arrays. It is saved with each checkpoint."""
+
+import dataclasses
+from collections.abc import Callable
+
+from attn_jax.config import TrainConfig
+from attn_jax.training.step import Report
+
+
+@dataclasses.dataclass
+class Ledger:
+    step: int = 0
+    seconds: float = 0.0
+    target_tokens: int = 0
+    sums: dict[str, list[float]] = dataclasses.field(default_factory=dict)
+    """Each loss's total and weight since the last log line."""
+    best_step: int | None = None
+    best_score: float | None = None
+    stale: int = 0
+    """Validations since the best."""
+    regular_steps: list[int] = dataclasses.field(default_factory=list)
+    """The checkpoints that are kept for averaging."""
+
+    def add(self, report: Report) -> None:
+        self.step += 1
+        self.target_tokens += int(report.tokens)
+        for name, loss in report.losses.items():
+            total, weight = self.sums.get(name, (0.0, 0.0))
+            self.sums[name] = [total + float(loss.total), weight + float(loss.weight)]
+
+    def take_losses(self, factor: Callable[[str], float]) -> dict[str, float]:
+        """The means since the last call: `loss`, and its parts if it has several."""
+        means = {name: total / (weight or 1) for name, (total, weight) in self.sums.items()}
+        self.sums = {}
+        parts = {f"{name}_loss": mean for name, mean in means.items() if len(means) > 1}
+        return {"loss": sum(factor(name) * mean for name, mean in means.items())} | parts
+
+    def note_score(self, score: float) -> None:
+        if self.best_score is None or score > self.best_score:
+            self.best_step, self.best_score, self.stale = self.step, score, 0
+        else:
+            self.stale += 1
+
+    def share_done(self, train: TrainConfig) -> float:
+        """1 or more once the run is over."""
+        by_steps = self.step / train.steps if train.steps else 0
+        by_time = self.seconds / (60 * train.minutes) if train.minutes else 0
+        return max(by_steps, by_time, self.out_of_patience(train))
+
+    def out_of_patience(self, train: TrainConfig) -> bool:
+        return train.patience is not None and self.stale >= train.patience
+
+    def kept_steps(self) -> set[int]:
+        return {self.step, *self.regular_steps, self.best_step or self.step}

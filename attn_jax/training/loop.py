@@ -1,0 +1,149 @@
+"""The training loop: steps, log lines, validations and checkpoints, until the end or a signal."""
+
+import collections
+import contextlib
+import math
+import time
+from collections.abc import Callable
+
+import jax
+from etils import epath
+
+from attn_jax import notices
+from attn_jax.errors import UserError
+from attn_jax.models.weights import Weights
+from attn_jax.parallel import hosts
+from attn_jax.training.checkpoints import CheckpointWriter
+from attn_jax.training.display import Display
+from attn_jax.training.feed import Feed
+from attn_jax.training.interruption import StopRequest
+from attn_jax.training.ledger import Ledger
+from attn_jax.training.metrics import Line, MetricsLog
+from attn_jax.training.program import Program
+from attn_jax.training.step import Report, State
+
+# A step's report is read only once this many later steps are queued, so the device never idles.
+_IN_FLIGHT = 2
+
+Validate = Callable[[Weights], tuple[Line, float | None]]
+"""From weights to metrics, and a score of which higher is better; None without validation data."""
+
+
+class Loop:
+    """Every decision rests on reports, which all hosts share, so all hosts decide alike."""
+
+    def __init__(
+        self, program: Program, feed: Feed, validate: Validate, folder: epath.Path, ledger: Ledger
+    ) -> None:
+        self.program, self.feed, self.validate = program, feed, validate
+        self.folder, self.ledger, self.train = folder, ledger, program.config.train
+        self.stopped_by = 0
+        """The signal that ended the loop early, if one did."""
+        self._out_of_time = False
+        self._reports = collections.deque[Report]()
+
+    def run(self, state: State) -> None:
+        lowered, backends = self.program.lower()
+        step_function = self.program.compile(lowered)
+        notices.say(f"Compiled the step. Attention: {', '.join(backends) or 'none'}.")
+        with contextlib.ExitStack() as stack:
+            request = stack.enter_context(StopRequest())
+            self._checkpoints = CheckpointWriter(self.folder / "checkpoints")
+            stack.callback(self._checkpoints.close)
+            self._log = MetricsLog(self.folder, self.ledger.step) if hosts.is_first() else None
+            self._display = stack.enter_context(
+                contextlib.closing(Display(self.train, self.ledger))
+            )
+            batches = stack.enter_context(
+                contextlib.closing(self.feed.batches(self.ledger.step + 1))
+            )
+            self._zero = time.monotonic() - self.ledger.seconds
+            self._mark = self.ledger.seconds, self.ledger.target_tokens
+            for step, batch in enumerate(batches, self.ledger.step + 1):
+                signals = self.program.signals(step, seconds=self._seconds(), stop=request.signal)
+                state, report = step_function(state, batch, signals)
+                self._reports.append(report)
+                if self._after_step(step, state):
+                    break
+
+    def _after_step(self, step: int, state: State) -> bool:
+        """Whether to stop."""
+        train, ledger = self.train, self.ledger
+        while len(self._reports) > _IN_FLIGHT:
+            self._log_if_due(self._read_report())
+        regular = step % train.checkpoint_every == 0
+        validating = train.validate_every > 0 and step % train.validate_every == 0
+        if not (
+            regular or validating or step == train.steps or self._out_of_time or self.stopped_by
+        ):
+            return False
+
+        while len(self._reports) > 1:
+            self._log_if_due(self._read_report())
+        report = self._read_report()
+        finished = step == train.steps or self._out_of_time
+        if validating or finished:
+            line = self._line(report)
+            metrics, score = self.validate(state.weights) if train.validate_every else ({}, None)
+            if score is not None:
+                ledger.note_score(score)
+            self._write(line | metrics)
+        else:
+            self._log_if_due(report)
+        if ledger.out_of_patience(train):
+            notices.say(f"Stopping early: no new best since step {ledger.best_step}.")
+            finished = True
+        if regular or finished:
+            ledger.regular_steps = [*ledger.regular_steps, step][-train.average :]
+        if regular or finished or self.stopped_by or ledger.best_step == step:
+            if self._log:
+                self._log.flush()
+            self._checkpoints.save(state, ledger)
+        if finished:
+            self.stopped_by = 0
+        return finished or bool(self.stopped_by)
+
+    def _read_report(self) -> Report:
+        report = jax.device_get(self._reports.popleft())
+        numbers = [report.gradient_norm, *(loss.total for loss in report.losses.values())]
+        if not all(map(math.isfinite, numbers)):
+            raise UserError(
+                f"The loss or its gradient is NaN or infinite at step {self.ledger.step + 1}, so the "
+                "run has stopped. Its checkpoints are all from before. Try a lower "
+                "optimizer.learning_rate, a longer warm-up, or optimizer.clip_norm=1."
+            )
+        self.ledger.add(report)
+        # Never behind the fastest host's clock, so that a finished run stays finished.
+        agreed = float(report.signals.time_used) * 60 * (self.train.minutes or 0)
+        self.ledger.seconds = max(self._seconds(), agreed)
+        self._out_of_time |= bool(report.signals.time_used >= 1)
+        self.stopped_by = self.stopped_by or int(report.signals.stop)
+        self._display.update()
+        return report
+
+    def _log_if_due(self, report: Report) -> None:
+        if self.ledger.step % self.train.log_every == 0:
+            self._write(self._line(report))
+
+    def _line(self, report: Report) -> Line:
+        ledger, (seconds, tokens) = self.ledger, self._mark
+        self._mark = ledger.seconds, ledger.target_tokens
+        return {
+            "step": ledger.step,
+            **ledger.take_losses(self.program.objective.factor),
+            "target_tokens": ledger.target_tokens,
+            "seconds": round(ledger.seconds, 4),
+            "tokens_per_second": round(
+                (ledger.target_tokens - tokens) / max(ledger.seconds - seconds, 1e-6)
+            ),
+            "learning_rate": float(report.learning_rate),
+            "gradient_norm": float(report.gradient_norm),
+        }
+
+    def _write(self, line: Line) -> None:
+        if self._log:
+            self._log.write(line)
+        self._display.show(line)
+
+    def _seconds(self) -> float:
+        return time.monotonic() - self._zero

@@ -1,0 +1,77 @@
+"""`metrics.jsonl`, and the same numbers as TensorBoard events."""
+
+import json
+import struct
+import time
+
+from etils import epath
+from tensorboardX.proto.event_pb2 import Event
+from tensorboardX.record_writer import masked_crc32c
+
+from attn_jax.errors import UserError
+from attn_jax.storage import is_remote, write_whole
+
+Line = dict[str, float]
+_REMOTE_SECONDS = 60  # between uploads; Cloud Storage limits how often one object is replaced
+
+
+def read_metrics(folder: epath.Path) -> list[Line]:
+    """A last line that a kill cut short is left out."""
+    path, lines = folder / "metrics.jsonl", []
+    texts = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+    for number, text in enumerate(texts, 1):
+        try:
+            if text.strip():
+                line = json.loads(text)
+                lines.append(line | {"step": int(line["step"])})
+        except (ValueError, KeyError, TypeError):
+            raise UserError(f"{path}, line {number}, is damaged. Delete that line.") from None
+    return lines
+
+
+class MetricsLog:
+    """Goes on from `step`: lines of later steps, which the run will now repeat, are dropped."""
+
+    def __init__(self, folder: epath.Path, step: int) -> None:
+        self._paths = folder / "metrics.jsonl", folder / "tensorboard" / "events.out.tfevents.0.run"
+        self._contents = bytearray(), bytearray(_record(Event(file_version="brain.Event:2")))
+        self._remote, self._uploaded = is_remote(folder), time.monotonic()
+        for line in read_metrics(folder):
+            if line["step"] <= step:
+                self._add(line)
+        self._write_all()
+
+    def write(self, line: Line) -> None:
+        additions = self._add(line)
+        if not self._remote:
+            for path, addition in zip(self._paths, additions, strict=True):
+                with open(path, "ab") as file:
+                    file.write(addition)
+        elif time.monotonic() - self._uploaded > _REMOTE_SECONDS:
+            self.flush()
+
+    def flush(self) -> None:
+        """An object store cannot append, so there the files are replaced."""
+        if self._remote:
+            self._write_all()
+
+    def _write_all(self) -> None:
+        self._uploaded = time.monotonic()
+        for path, content in zip(self._paths, self._contents, strict=True):
+            write_whole(path, bytes(content))
+
+    def _add(self, line: Line) -> tuple[bytes, bytes]:
+        event = Event(step=int(line["step"]), wall_time=line.get("seconds", 0))
+        for name in line.keys() - {"step"}:
+            event.summary.value.add(tag=name, simple_value=line[name])
+        additions = (json.dumps(line) + "\n").encode(), _record(event)
+        for content, addition in zip(self._contents, additions, strict=True):
+            content.extend(addition)
+        return additions
+
+
+def _record(event: Event) -> bytes:
+    """TFRecord's framing. tensorboardX's own writer opens files by itself, and only appends."""
+    content = event.SerializeToString()
+    parts = struct.pack("<Q", len(content)), content
+    return b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in parts)

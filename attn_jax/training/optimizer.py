@@ -1,0 +1,67 @@
+"""The update rule and its learning rate."""
+
+import fnmatch
+from collections.abc import Iterable, Sequence
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Float
+
+from attn_jax.config import Config, OptimizerConfig
+from attn_jax.errors import UserError, suggestion
+from attn_jax.ops import paper_schedule
+
+_LONGEST_WARMUP = 0.25  # of a run
+
+
+def make_optimizer(config: OptimizerConfig) -> optax.GradientTransformation:
+    """The direction of each update. The step multiplies it by minus the learning rate."""
+    # Named, because the names of its state are those in a checkpoint.
+    return optax.named_chain(
+        (
+            "clip",
+            optax.clip_by_global_norm(config.clip_norm) if config.clip_norm else optax.identity(),
+        ),
+        ("adam", optax.scale_by_adam(config.beta1, config.beta2, config.epsilon)),
+        ("decay", optax.add_decayed_weights(config.weight_decay, _matrices)),
+    )
+
+
+def learning_rate(
+    config: Config, step: Float[Array, ""], steps: Float[Array, ""], time_used: Float[Array, ""]
+) -> Float[Array, ""]:
+    """The rate at `step`, from 1, of `steps`, once the share `time_used` of the minutes has passed."""
+    settings, d_model = config.optimizer, config.model.d_model
+    warmup_steps = settings.warmup_steps
+    paper_peak = (d_model * warmup_steps) ** -0.5
+    peak = settings.learning_rate or paper_peak
+    if settings.schedule == "paper":
+        return paper_schedule(step, d_model, warmup_steps=warmup_steps) * (peak / paper_peak)
+    done = jnp.maximum(step / steps, time_used)
+    rising = jnp.maximum(step / warmup_steps, done / _LONGEST_WARMUP)
+    # The share of the run that the warm-up takes, at the pace so far.
+    warmup_share = jnp.minimum(done * warmup_steps / step, _LONGEST_WARMUP)
+    left = jnp.clip((1 - jnp.maximum((step - 1) / steps, time_used)) / (1 - warmup_share), 0, 1)
+    falling = {"linear": left, "cosine": (1 - jnp.cos(jnp.pi * left)) / 2, "constant": 1.0}
+    return peak * jnp.minimum(rising, falling[settings.schedule])
+
+
+def trainable_names(names: Iterable[str], freeze: Sequence[str]) -> list[str]:
+    """The weights that no pattern of `train.freeze` matches, whole or up to a dot."""
+    names, frozen = list(names), set[str]()
+    for pattern in freeze:
+        matched = fnmatch.filter(names, pattern) + fnmatch.filter(names, f"{pattern}.*")
+        if not matched:
+            groups = {".".join(name.split(".")[:depth]) for name in names for depth in (1, 2, 3)}
+            raise UserError(
+                f"train.freeze: no weight matches {pattern}. {suggestion(pattern, groups)}"
+            )
+        frozen.update(matched)
+    if len(frozen) == len(names):
+        raise UserError("train.freeze leaves nothing to train.")
+    return [name for name in names if name not in frozen]
+
+
+def _matrices(weights: optax.Params) -> optax.Params:
+    return jax.tree.map(lambda weight: weight.ndim > 1, weights)

@@ -1,0 +1,83 @@
+"""The step laid out on a mesh and compiled, and the state that it starts from."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from attn_jax.config import Config
+from attn_jax.models.weights import Weights
+from attn_jax.ops import backends
+from attn_jax.parallel.compiling import compiler_options
+from attn_jax.parallel.rules import batch_sharding, described, place, replicated, weight_shardings
+from attn_jax.training.step import Objective, Signals, State, initial_state, train_step
+
+_SIGNAL_TYPES = (np.int32, np.float32, np.float32, np.int32, np.uint32)
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """Needs only shapes, so the mesh may be of devices that are not attached."""
+
+    config: Config
+    mesh: Mesh
+    objective: Objective
+    weight_shapes: Weights
+    batch_shapes: Any
+
+    @functools.cached_property
+    def state_shapes(self) -> State:
+        """With the sharding of every array."""
+        shapes = jax.eval_shape(functools.partial(initial_state, self.config), self.weight_shapes)
+        return described(shapes, weight_shardings(shapes, self.mesh))
+
+    def trace(self) -> jax.stages.Traced:
+        state_shardings = jax.tree.map(lambda leaf: leaf.sharding, self.state_shapes)
+        step = jax.jit(
+            functools.partial(train_step, self.config, self.objective),
+            out_shardings=(state_shardings, replicated(self.mesh)),
+            donate_argnums=0,
+        )
+        batch = described(self.batch_shapes, batch_sharding(self.mesh, axis=1))
+        signals = described([np.zeros(self.mesh.size, t) for t in _SIGNAL_TYPES], self._each)
+        with jax.set_mesh(self.mesh):
+            return step.trace(self.state_shapes, batch, Signals(*signals))
+
+    def lower(self) -> tuple[jax.stages.Lowered, list[str]]:
+        """The step, and the attention back ends in it."""
+        with backends.recording() as names:
+            traced = self.trace()
+        with jax.set_mesh(self.mesh):
+            return traced.lower(), sorted(names)
+
+    def compile(self, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
+        """Compiled ahead of time, a step can never compile again unnoticed."""
+        return lowered.compile(compiler_options(self.mesh))
+
+    def first_state(self, random_weights: Callable[[jax.Array], Weights], given: Weights) -> State:
+        """Each device makes only its own part. Weights that are `given` replace the random ones."""
+        shardings = jax.tree.map(lambda leaf: leaf.sharding, self.state_shapes)
+
+        def make(seed: jax.Array, given: Weights) -> State:
+            key = jax.random.key(seed, impl="threefry2x32")
+            return initial_state(self.config, random_weights(key) | given)
+
+        placed = place(given, {name: shardings.weights[name] for name in given})
+        with jax.set_mesh(self.mesh):
+            return jax.jit(make, out_shardings=shardings)(np.uint32(self.config.train.seed), placed)
+
+    def signals(self, step: int, *, seconds: float, stop: int) -> Signals:
+        train = self.config.train
+        time_used = seconds / (60 * (train.minutes or math.inf))
+        values = (step, train.steps or math.inf, time_used, stop, train.seed)
+        arrays = (np.full(self.mesh.size, v, t) for v, t in zip(values, _SIGNAL_TYPES, strict=True))
+        return Signals(*place(list(arrays), self._each))
+
+    @functools.cached_property
+    def _each(self) -> NamedSharding:
+        return NamedSharding(self.mesh, PartitionSpec(self.mesh.axis_names))
