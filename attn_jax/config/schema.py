@@ -64,8 +64,8 @@ class ModelConfig(Checked, section="model"):
     """Distances from this one on share one relative bias."""
     window: Natural | None = None
     """Restrict self-attention to this radius."""
-    tie: Literal["all", "output", "none"] = "all"
-    """Which of the source, target and output matrices are one: all, the last two, or none."""
+    tie: Literal["all", "input", "output", "none"] = "all"
+    """Which of the source, target and output matrices are one: all, the first or last two, none."""
     scale_embeddings: bool = True
     """Multiply embeddings by √d_model."""
     scale_attention: bool = True

@@ -56,7 +56,8 @@ class Beam:
         prefixes = _take(progress.prefixes, parents).at[:, :, step].set(tokens)
 
         ends = (tokens == end) | (step >= progress.limits[:, None])
-        scores = jnp.where(ends, totals / self._penalty(step), -jnp.inf)
+        in_beam = jnp.arange(ends.shape[1]) < self.width
+        scores = jnp.where(ends & in_beam, totals / self._penalty(step), -jnp.inf)
         ended = Hypotheses(prefixes[..., 1:], jnp.full_like(tokens, step), scores)
         found = jax.tree.map(lambda *both: jnp.concatenate(both, axis=1), progress.found, ended)
         found = _take(found, jax.lax.top_k(found.scores, self.outputs)[1])

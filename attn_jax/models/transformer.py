@@ -45,8 +45,9 @@ class Transformer(Encoder):
         super().__init__(config, rngs=rngs)
         self.decoder = Stack(config, decoder=True, rngs=rngs)
         # A tied matrix is stored once: held in two places, it would become two under `jit`.
-        self.target_embedding = None if config.tie == "all" else Embedding(config, rngs=rngs)
-        self.output_embedding = Embedding(config, rngs=rngs) if config.tie == "none" else None
+        own_target, own_output = config.tie in ("output", "none"), config.tie in ("input", "none")
+        self.target_embedding = Embedding(config, rngs=rngs) if own_target else None
+        self.output_embedding = Embedding(config, rngs=rngs) if own_output else None
         self.output_bias = nnx.Param(jnp.zeros(config.vocab_size)) if config.output_bias else None
 
     def __call__(

@@ -55,7 +55,7 @@ def load(
         config, tokenizer, weights = model_folder.read_model(folder)
 
     model = dataclasses.replace(config.model, dtype=dtype or config.model.dtype)
-    if model.vocab_size is None or model.vocab_size < tokenizer.size:
+    if model.vocab_size is None or not tokenizer.fits(model.vocab_size):
         raise UserError(f"{name} is damaged: its tokenizer has more tokens than model.vocab_size.")
     mixture = Mixture(dataclasses.replace(config, model=model))
     devices = make_mesh(mesh or MeshConfig(), model)
@@ -121,6 +121,6 @@ def _foreign(name: PathLike, folder: epath.Path) -> model_folder.StoredModel:
         )
     # `runs/typo` is a mistake, not a name to send to a server.
     looks_local = not isinstance(name, str) or ("/" in name and folder.parent.exists())
-    if looks_local or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", str(name), re.ASCII):
+    if looks_local or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?(@[\w./-]+)?", str(name), re.ASCII):
         raise UserError(f"{name} does not exist.")
     return importing.read_hub(str(name))

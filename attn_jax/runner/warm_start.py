@@ -41,9 +41,13 @@ def inherit(config: Config, parent: Config) -> Config:
         for key, value in dataclasses.asdict(config.decode).items()
         if value != defaults[key] or f"decode.{key}" in asked
     }
-    return dataclasses.replace(
-        config, model=model, decode=dataclasses.replace(parent.decode, **chosen)
-    )
+    decode, task = dataclasses.replace(parent.decode, **chosen), config.task
+    if (
+        task.pooler_activation == TaskConfig().pooler_activation
+        and "task.pooler_activation" not in asked
+    ):
+        task = dataclasses.replace(task, pooler_activation=parent.task.pooler_activation)
+    return dataclasses.replace(config, model=model, decode=decode, task=task)
 
 
 def first_weights(mixture: Mixture, tokenizer: Tokenizer, parent: Pipeline | None) -> Weights:

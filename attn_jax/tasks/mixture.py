@@ -65,7 +65,7 @@ class Mixture:
     def prepare(self, tokenizer: Tokenizer) -> dict[str, str]:
         """Readies all data, completes `config` from it, and returns each task's fingerprint."""
         model = self.config.model
-        if (model.vocab_size or tokenizer.size) < tokenizer.size:
+        if not tokenizer.fits(model.vocab_size or tokenizer.size):
             raise UserError(
                 f"model.vocab_size={model.vocab_size} is below the tokenizer's {tokenizer.size}."
             )

@@ -64,10 +64,10 @@ class Translation(Task):
             return sides
 
         split = open_pairs(self.data, self.data.train)
-        self._sides, fingerprint = tokenised(
+        self.sides, fingerprint = tokenised(
             split, encode, ("pairs", tokenizer.digest, self.data.prefix)
         )
-        lengths = [side.lengths for side in self._sides]
+        lengths = [side.lengths for side in self.sides]
         self.packing = Packing(lengths, self.data.row_length, seed=self.config.train.seed)
         self._start = start_token(self.config.decode, tokenizer)
         report_packing(self.packing, split.name, len(lengths[0]), "pairs")
@@ -77,7 +77,7 @@ class Translation(Task):
         self._read(split)
 
     def batch(self, rows: np.ndarray) -> Batch:
-        return _batch(self.packing.rows(rows), self._sides, self._start)
+        return _batch(self.packing.rows(rows), self.sides, self._start)
 
     def blank(self) -> Batch:
         tokens = blank_tokens(self.data.row_length)
@@ -132,6 +132,10 @@ def encode_side(
     """Texts as the model takes them: framed, and within its limit."""
     tokenizer, frame = predictor.tokenizer, predictor.tokenizer.translation_frame
     encoded = tokenizer.encode_prompts(texts) if prompts else tokenizer.encode(texts, target=target)
+    if prompts and any(
+        max(ids, default=0) >= len(predictor.model.embedding.table) for ids in encoded
+    ):
+        raise UserError("This model has no mask token. Take it out of the prompt.")
     encoded = predictor.within_limit(encoded, len(frame.around([])), first_line=first_line)
     return [frame.around(ids) for ids in encoded]
 

@@ -62,6 +62,10 @@ class Tokenizer(abc.ABC):
         tail = tail[len(word) :] if tail[: len(word)] == word else self.encode([after])[0]
         return [*head, self.mask, *tail]
 
+    def fits(self, vocab_size: int) -> bool:
+        """Whether an embedding table this long will do. Some lack only an unused mask token."""
+        return all(token == self.mask for token in range(vocab_size, self.size))
+
     @functools.cached_property
     def blank(self) -> tuple[int, ...]:
         """The tokens that print as nothing or as white space."""

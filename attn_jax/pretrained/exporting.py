@@ -1,0 +1,162 @@
+"""Writes a model as one of a Hugging Face family, where it fits one."""
+
+import dataclasses
+import json
+import re
+import warnings
+
+import numpy as np
+from etils import epath
+
+from attn_jax.config import ModelConfig, TaskConfig
+from attn_jax.errors import UserError
+from attn_jax.pretrained import settings
+from attn_jax.pretrained.families import FAMILIES
+from attn_jax.pretrained.families.family import Family, Json
+from attn_jax.pretrained.folder import StoredModel, Tensors, write_tensors
+from attn_jax.pretrained.vocabularies import tokenizer_files
+from attn_jax.storage import write_whole
+
+_KINDS = ("translation", "classification", "masked_lm")
+# These do not change what a trained model computes, or are dealt with here.
+_FREE_KEYS = {"dropout", "attention_dropout", "activation_dropout", "dtype", "backend", "remat"}
+_FREE_KEYS |= {
+    "max_length",
+    "tie",
+    "d_k",
+    "d_v",
+    "output_bias",
+    "relative_buckets",
+    "relative_distance",
+}
+
+
+def write_folder(folder: epath.Path, stored: StoredModel) -> None:
+    name, task = _chosen_task(stored)
+    model, weights = _with_sinusoids_in_halves(stored.config.model, stored.weights)
+    tokenizer, decode, seq2seq = stored.tokenizer, stored.config.decode, model.decoder_layers > 0
+    family = _family_for(model, task)
+    files, pad = tokenizer_files(
+        tokenizer, seq2seq=seq2seq, typed=model.token_types > 1, limit=model.max_length
+    )
+    tokens = {"pad_token_id": pad, "eos_token_id": tokenizer.end, "bos_token_id": tokenizer.start}
+    config: Json = {
+        "architectures": [family.heads[task.kind].architecture],
+        "tie_word_embeddings": model.tie == "all",
+    }
+    if seq2seq:
+        tokens["decoder_start_token_id"] = (
+            tokenizer.start if decode.start_token is None else decode.start_token
+        )
+        generation = tokens | settings.write_generation(decode, model, tokenizer)
+        files["generation_config.json"] = json.dumps(generation, indent=2).encode()
+        config["forced_eos_token_id"] = decode.last_token
+    if task.kind == "classification":
+        config["id2label"] = dict(enumerate(task.labels))
+        config["label2id"] = {label: number for number, label in enumerate(task.labels)}
+    config |= settings.write_model_config(family, model, tokens)
+
+    weights = {
+        k: v
+        for k, v in weights.items()
+        if not k.startswith("heads.") or k.startswith(f"heads.{name}.")
+    }
+    tensors = _tensors(family, config, model, task.kind, weights)
+    write_tensors(folder / "model.safetensors", tensors, metadata={"format": "pt"})
+    for file, content in (files | {"config.json": json.dumps(config, indent=2).encode()}).items():
+        write_whole(folder / file, content)
+
+
+def _chosen_task(stored: StoredModel) -> tuple[str, TaskConfig]:
+    tasks = stored.config.tasks or {stored.config.task.kind: stored.config.task}
+    known = [(name, task) for kind in _KINDS for name, task in tasks.items() if task.kind == kind]
+    name, task = known[0] if known else ("none", TaskConfig(kind="none"))
+    if others := sorted(tasks.keys() - {name}):
+        warnings.warn(
+            f"a model in Transformers has one head, so {', '.join(others)} is left out.",
+            stacklevel=2,
+        )
+    return name, task
+
+
+def _family_for(model: ModelConfig, task: TaskConfig) -> Family:
+    """The first whose `config.json` would be read back as this model."""
+    obstacles = {}
+    for family in FAMILIES.values():
+        if task.kind not in family.heads:
+            continue
+        fixed = dataclasses.replace(model, **family.fixed)
+        twin = settings.read_model_config(family, settings.write_model_config(family, fixed, {}))
+        keys = {field.name for field in dataclasses.fields(model)} - _FREE_KEYS
+        keys -= {"scale_output"} if not model.decoder_layers else set()
+        needs = {
+            f"model.{k}": getattr(twin, k)
+            for k in sorted(keys)
+            if getattr(twin, k) != getattr(model, k)
+        }
+        if (twin.key_width, twin.value_width) != (model.key_width, model.value_width):
+            needs["model.d_k"] = needs["model.d_v"] = twin.key_width
+        if model.output_bias and not twin.output_bias:
+            needs["model.output_bias"] = False
+        if task.kind == "classification":
+            wanted = {"pooling": "first", "pooler_activation": family.pooler_activation}
+            needs |= {
+                f"task.{k}": value for k, value in wanted.items() if getattr(task, k) != value
+            }
+        if not needs:
+            return family
+        obstacles[family.model_type] = needs
+    nearest = min(obstacles, key=lambda name: len(obstacles[name]))
+    listing = " ".join(f"{key}={str(value).lower()}" for key, value in obstacles[nearest].items())
+    raise UserError(
+        f"This model fits no family of Transformers. The nearest, {nearest}, needs {listing}. "
+        "Export it without --format."
+    )
+
+
+def _with_sinusoids_in_halves(model: ModelConfig, weights: Tensors) -> tuple[ModelConfig, Tensors]:
+    """The same function, with the channels of d_model reordered so that the sines come first."""
+    if model.positions != "sinusoidal":
+        return model, weights
+    order = np.concatenate([np.arange(0, model.d_model, 2), np.arange(1, model.d_model, 2)])
+
+    def reordered(name: str, weight: np.ndarray) -> np.ndarray:
+        if re.search(r"\.(query|key|value|expand|gate)\.kernel$", name):
+            return weight[order]
+        writes = re.search(r"(embedding\.table|norm\.\w+|\.(output|contract)\.\w+)$", name)
+        return weight[..., order] if writes else weight
+
+    halves = dataclasses.replace(model, positions="sinusoidal_halves")
+    return halves, {name: reordered(name, weight) for name, weight in weights.items()}
+
+
+def _tensors(
+    family: Family, config: Json, model: ModelConfig, kind: str, weights: Tensors
+) -> Tensors:
+    source = weights["embedding.table"]
+    target = weights.get("target_embedding.table", source)
+    tables = {
+        "source": source,
+        "target": target,
+        "output": weights.get("output_embedding.table", target),
+    }
+    tensors = {family.expanded(family.embeddings["source"][-1]): source}
+    if model.tie != "all" and model.decoder_layers:
+        tensors |= {
+            family.expanded(names[0]): tables[role] for role, names in family.embeddings.items()
+        }
+    if family.fixed.get("output_bias"):
+        weights = {"output_bias": np.zeros(len(source), np.float32)} | weights
+    for name, weight in weights.items():
+        if name.endswith("position_table"):
+            weight = np.pad(weight, [(family.position_offset(config), 0), (0, 0)])
+        # What has no name there is an embedding, or a next-sentence head that the family lacks.
+        if theirs := family.their_name(name, kind, gated=model.gated):
+            tensors[theirs] = (
+                weight.T
+                if name.endswith(".kernel")
+                else weight[None]
+                if name == "output_bias"
+                else weight
+            )
+    return tensors

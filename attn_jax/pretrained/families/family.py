@@ -1,0 +1,76 @@
+"""What there is to say about a family of Hugging Face models: settings, and names of weights."""
+
+import dataclasses
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+Json = dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Head:
+    architecture: str
+    names: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """As `Family.names`, below `heads.<task>.`."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Family:
+    model_type: str
+    fixed: Mapping[str, Any]
+    """The `model` keys that every member has."""
+    keys: Mapping[str, str]
+    """From the keys of `config.json` to our `model` keys. Two that lead to one must agree."""
+    defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    """Of `config.json`."""
+    required: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    """Keys of `config.json` that we follow at this value only."""
+    read: Callable[[Json], Json] = lambda config: {}
+    """The `model` keys that take more than renaming."""
+    write: Callable[[Any], Json] = lambda model: {}
+    """The reverse of `read`."""
+    position_offset: Callable[[Json], int] = lambda config: 0
+    """Unused rows at the start of a position table."""
+    pooler_activation: str = "tanh"
+
+    prefix: str
+    """Of the body's tensors. A checkpoint without a head lacks it."""
+    names: Mapping[str, str]
+    """From our layers and tables to theirs. `#` is a layer's number, and `~` the prefix."""
+    embeddings: Mapping[str, tuple[str, ...]]
+    """For the source, the target and the output: the tensors that may hold the matrix."""
+    heads: Mapping[str, Head]
+    """By the kind of task."""
+    unused: str = ""
+    """A pattern of tensors that may be left over."""
+
+    def their_name(self, name: str, kind: str, *, gated: bool = False) -> str | None:
+        """The tensor for one of our weights, other than the embedding matrices."""
+        names = self.names
+        if name.startswith("heads."):
+            names, name = self.heads[kind].names, name.split(".", 2)[2]
+        number = re.search(r"\.(\d+)\.", name)
+        general = name.replace(number[0], ".#.") if number else name
+        layer, _, part = general.rpartition(".")
+        if gated and f"{layer} beside a gate" in names:
+            layer += " beside a gate"
+        if general in names:
+            found = names[general]
+        elif layer in names:
+            found = names[layer] + (".bias" if part == "bias" else ".weight")
+        else:
+            return None
+        return self.expanded(found).replace("#", number[1] if number else "")
+
+    def expanded(self, name: str) -> str:
+        return name.replace("~", self.prefix)
+
+
+def below(ours: str, theirs: str, names: Mapping[str, str]) -> dict[str, str]:
+    return {ours + name: theirs + other for name, other in names.items()}
+
+
+def attention(ours: str, theirs: str, *projections: str) -> dict[str, str]:
+    names = dict(zip(("query", "key", "value", "output"), projections, strict=True))
+    return below(f"{ours}.", f"{theirs}.", names)
