@@ -7,7 +7,7 @@ from pathlib import PurePath
 from typing import Any
 
 import attn_jax as aj
-from attn_jax.cli import printing, streams
+from attn_jax.cli import printing, process, streams
 from attn_jax.config import MeshConfig
 from attn_jax.data.pairs import file_pairs
 from attn_jax.errors import UserError
@@ -17,6 +17,7 @@ from attn_jax.pipelines.pipeline import Options, Pipeline
 
 def train(arguments: Namespace) -> int:
     config = aj.load_config(arguments.config, *arguments.overrides)
+    process.give_each_core_a_device(config)
     run = aj.train(config, arguments.out or f"runs/{PurePath(arguments.config).stem}")
     if run.test and hosts.is_first():
         generated = config.data.corpus == "generated" and not (config.data.path or config.data.tfds)

@@ -9,10 +9,12 @@ import platform
 
 import jax
 
+from attn_jax.config import Config, MeshConfig
 from attn_jax.parallel import connect
 from attn_jax.storage import cache_folder
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+_SMALL_WIDTH, _MOST_DEVICES = 256, 16
 
 
 def set_up(arguments: argparse.Namespace) -> None:
@@ -30,6 +32,28 @@ def set_up(arguments: argparse.Namespace) -> None:
             num_processes=arguments.num_processes,
             process_id=arguments.process_id,
         )
+
+
+def give_each_core_a_device(config: Config) -> None:
+    """A small model's products are too brief to share among threads, so each core takes its own rows.
+
+    Every device holds a copy of the model, which is why a large one is left alone.
+    """
+    arranged = (
+        jax.config.jax_num_cpu_devices > 0
+        or "device_count" in os.environ.get("XLA_FLAGS", "")
+        or jax.distributed.is_initialized()
+        or config.mesh != MeshConfig()
+    )
+    if not arranged and config.init is None and config.model.d_model <= _SMALL_WIDTH:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        rows = config.train.batch_tokens // config.train.microbatches // config.data.row_length
+        with contextlib.suppress(
+            RuntimeError
+        ):  # too late where a program that uses JAX calls `main`
+            jax.config.update(
+                "jax_num_cpu_devices", max(1, min(cores or 1, rows // 2, _MOST_DEVICES))
+            )
 
 
 def keep_freed_memory() -> None:

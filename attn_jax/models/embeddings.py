@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
@@ -109,10 +110,7 @@ class InputLayer(nnx.Module):
         if self.position_table is not None:
             x += ops.learned_positions(tokens.positions, self.position_table[...])
         elif config.positions.startswith("sinusoidal"):
-            waves = ops.sinusoidal_positions(tokens.positions, config.d_model)
-            if config.positions == "sinusoidal_halves":
-                waves = jnp.concatenate([waves[..., 0::2], waves[..., 1::2]], axis=-1)
-            x += waves
+            x += self._sinusoids(tokens.positions)
         if self.type_table is not None:
             types = 0 if tokens.types is None else tokens.types
             x += jnp.take(self.type_table[...], types, axis=0, mode="clip")
@@ -120,6 +118,19 @@ class InputLayer(nnx.Module):
             x = self.norm(x)
         x = ops.dropout(x, config.dropout, key)
         return layout.constrain(x.astype(activation_dtype(config)))
+
+    def _sinusoids(
+        self, positions: Int[Array, "*batch length"]
+    ) -> Float[Array, "*batch length d_model"]:
+        def compute(positions: Array) -> Array:
+            waves = ops.sinusoidal_positions(positions, self.config.d_model)
+            halves = jnp.concatenate([waves[..., 0::2], waves[..., 1::2]], axis=-1)
+            return halves if self.config.positions == "sinusoidal_halves" else waves
+
+        # Sines are slow and rows repeat the same few positions, so where they can, they share a table.
+        length = positions.shape[-1]
+        in_table = jnp.all((positions >= 0) & (positions < length))
+        return jax.lax.cond(in_table, lambda p: compute(jnp.arange(length))[p], compute, positions)
 
 
 def activation_dtype(config: ModelConfig) -> DTypeLike:

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from attn_jax import ops
 from attn_jax.config import ModelConfig
-from attn_jax.ops.layout import constrain
+from attn_jax.ops.layout import constrain, per_token, platform
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "relu": jax.nn.relu,
@@ -32,8 +32,10 @@ class Linear(nnx.Module):
         self.bias = nnx.Param(jnp.zeros(outputs)) if bias else None
 
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
-        y = x @ self.kernel[...].astype(x.dtype)
-        return y if self.bias is None else y + self.bias[...].astype(x.dtype)
+        # On a CPU, XLA copies a batch with several axes before it takes the kernel's gradient.
+        rows = x.reshape(-1, x.shape[-1]) if platform() == "cpu" else x
+        y = (rows @ self.kernel[...].astype(x.dtype)).reshape(*x.shape[:-1], self.kernel.shape[1])
+        return y if self.bias is None else y + per_token(self.bias[...].astype(x.dtype), y)
 
 
 class Norm(nnx.Module):
@@ -45,9 +47,10 @@ class Norm(nnx.Module):
         self.bias = nnx.Param(jnp.zeros(config.d_model)) if config.norm == "layer" else None
 
     def __call__(self, x: Float[Array, "*batch d_model"]) -> Float[Array, "*batch d_model"]:
+        scale = per_token(self.scale[...], x)
         if self.bias is None:
-            return ops.rms_norm(x, self.scale[...], epsilon=self.epsilon)
-        return ops.layer_norm(x, self.scale[...], self.bias[...], epsilon=self.epsilon)
+            return ops.rms_norm(x, scale, epsilon=self.epsilon)
+        return ops.layer_norm(x, scale, per_token(self.bias[...], x), epsilon=self.epsilon)
 
 
 class AddAndNorm(nnx.Module):

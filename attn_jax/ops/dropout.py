@@ -1,10 +1,15 @@
 """Dropout as a pure function of its key."""
 
+import contextlib
+import contextvars
 import math
+from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray, UInt32
+
+_part: contextvars.ContextVar[Array] = contextvars.ContextVar("part of the batch")
 
 
 def dropout(
@@ -19,8 +24,19 @@ def dropout(
         raise ValueError(f"A dropout rate is at least 0 and below 1, not {rate}.")
     if key is None or rate == 0:
         return x
-    keep = _random_bits(key, x.shape) >= jnp.uint32(rate * 2**32)
+    first = jnp.uint32(_part.get(0)) * jnp.uint32(x.size % 2**32)
+    keep = _random_bits(key, x.shape, first) >= jnp.uint32(rate * 2**32)
     return jnp.where(keep, x * (1 / (1 - rate)), 0)
+
+
+@contextlib.contextmanager
+def part_of_batch(number: Array) -> Iterator[None]:
+    """While tracing one of several equal runs of rows: drop what the whole batch would drop there."""
+    token = _part.set(number)
+    try:
+        yield
+    finally:
+        _part.reset(token)
 
 
 def split_key(key: PRNGKeyArray | None, count: int) -> list[PRNGKeyArray | None]:
@@ -35,7 +51,9 @@ def split_key(key: PRNGKeyArray | None, count: int) -> list[PRNGKeyArray | None]
     return [jax.random.wrap_key_data(pair, impl="threefry2x32") for pair in words]
 
 
-def _random_bits(key: PRNGKeyArray, shape: tuple[int, ...]) -> UInt32[Array, "*shape"]:
+def _random_bits(
+    key: PRNGKeyArray, shape: tuple[int, ...], first: Array | int = 0
+) -> UInt32[Array, "*shape"]:
     """A keyed hash of each element's index.
 
     It costs a few integer operations, fuses into its consumer, and is the same on every mesh.
@@ -46,7 +64,7 @@ def _random_bits(key: PRNGKeyArray, shape: tuple[int, ...]) -> UInt32[Array, "*s
     for axis in range(len(shape)):
         stride = jnp.uint32(math.prod(shape[axis + 1 :]) % 2**32)
         index += jax.lax.broadcasted_iota(jnp.uint32, shape, axis) * stride
-    return _avalanche(_avalanche(index + words[0]) ^ words[-1])
+    return _avalanche(_avalanche(index + (words[0] + first)) ^ words[-1])
 
 
 def _avalanche(x: UInt32[Array, "*shape"]) -> UInt32[Array, "*shape"]:

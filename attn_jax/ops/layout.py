@@ -3,6 +3,7 @@
 import math
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 from jaxtyping import Array
 
@@ -40,3 +41,15 @@ def constrain(x: Array, tensor_axis: int | None = None) -> Array:
     """Pins an activation's layout, so that XLA gathers weights rather than moving the batch."""
     spec = activation_spec(x.shape, tensor_axis)
     return x if spec is None else jax.lax.with_sharding_constraint(x, spec)
+
+
+def per_token(vector: Array, x: Array) -> Array:
+    """`vector`, for broadcasting against `x`.
+
+    On a CPU it is spread out by an outer product. XLA makes a plain broadcast of that, but keeps its
+    gradient a product, which is eight times as fast as its sum over several axes.
+    """
+    if platform() != "cpu":
+        return vector
+    ones = jnp.ones((math.prod(x.shape[:-1]), 1), vector.dtype)
+    return (ones @ vector[None]).reshape(x.shape)

@@ -1,6 +1,5 @@
 """Multi-head attention (section 3.2.2), and attention as a way to pool a sequence."""
 
-import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 

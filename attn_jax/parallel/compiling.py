@@ -8,13 +8,19 @@ from jax.sharding import Mesh
 
 _CPU_OPTIONS = {
     # YNNPACK has XLA's best matrix products, but its larger fusions write out every broadcast.
-    "xla_cpu_experimental_ynn_fusion_type": "individual_dot",
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
     "xla_cpu_prefer_vector_width": 512,
+    # By default, a process whose devices wait 40 s for each other is aborted: by Ctrl-Z, for one.
+    "xla_cpu_collective_call_warn_stuck_timeout_seconds": 10**8,
+    "xla_cpu_collective_call_terminate_timeout_seconds": 10**8,
 }
 
 
 def compiler_options(mesh: Mesh) -> dict[str, Any]:
-    return _known_cpu_options() if mesh.devices.flat[0].platform == "cpu" else {}
+    if mesh.devices.flat[0].platform != "cpu":
+        return {}
+    # With a device for each core, threads within an operation would only get in each other's way.
+    return _known_cpu_options() | {"xla_cpu_multi_thread_eigen": len(mesh.local_devices) == 1}
 
 
 @functools.cache

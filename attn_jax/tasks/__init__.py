@@ -5,7 +5,7 @@ from attn_jax.tasks.classification import Classification
 from attn_jax.tasks.inference import Predictor
 from attn_jax.tasks.masked_lm import MaskedLM
 from attn_jax.tasks.translation import Translation
-from attn_jax.training.step import Loss
+from attn_jax.training.gradients import Loss
 
 __all__ = [
     "Classification",

@@ -14,7 +14,7 @@ from attn_jax.data import Packing, Tokenizer
 from attn_jax.errors import UserError, suggestion
 from attn_jax.models import Tokens
 from attn_jax.tasks.inference import Predictor
-from attn_jax.training.step import Loss
+from attn_jax.training.gradients import Loss
 
 Metrics = dict[str, Any]
 
@@ -26,6 +26,8 @@ class Task:
     """
 
     needs_decoder: ClassVar[bool] = False
+    separable: ClassVar[bool] = False
+    """No row's loss depends on another row. That lets a CPU take a batch in faster, smaller parts."""
 
     def __init__(self, name: str, config: Config) -> None:
         self.name, self.config = name, config

@@ -11,7 +11,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from attn_jax import notices, ops
-from attn_jax.data import Packing, Sequences, Tokenizer
+from attn_jax.data import Packing, Tokenizer
 from attn_jax.data.labelled import open_labelled
 from attn_jax.data.sequences import tokenised
 from attn_jax.data.splits import Split
@@ -22,7 +22,7 @@ from attn_jax.ops.dropout import split_key
 from attn_jax.tasks.base import Metrics, Task, blank_tokens, register_task, report_packing
 from attn_jax.tasks.encoding import encode_texts, fill_tokens, per_text
 from attn_jax.tasks.inference import Predictor, places_in
-from attn_jax.training.step import Loss
+from attn_jax.training.gradients import Loss
 
 _MOST_LABELS = 10_000
 
@@ -43,6 +43,8 @@ class Prediction(NamedTuple):
 
 @register_task("classification")
 class Classification(Task):
+    separable = True
+
     def texts(self) -> Iterable[str]:
         return (text for *texts, _ in open_labelled(self.data, self.data.train) for text in texts)
 

@@ -21,7 +21,7 @@ from attn_jax.models import Encoder, MaskedLMHead, Tokens
 from attn_jax.ops.dropout import split_key
 from attn_jax.tasks.base import Metrics, Task, register_task, report_packing
 from attn_jax.tasks.inference import Predictor, bucket
-from attn_jax.training.step import Loss
+from attn_jax.training.gradients import Loss
 
 _HELD_OUT_SHARE, _HELD_OUT_TOKENS = 0.05, 200_000
 _COUNTED_FOR_UNIGRAMS = 50_000_000
@@ -36,6 +36,7 @@ class Guess(NamedTuple):
 
 @register_task("masked_lm")
 class MaskedLM(Task):
+    separable = True
     _held_out: Sequences | None = None
     _unigram_losses: np.ndarray | None = None
 

@@ -8,6 +8,7 @@ import itertools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
@@ -25,7 +26,7 @@ from attn_jax.storage import as_path, cache_folder, write_whole
 from attn_jax.tasks.base import Task, task_class
 from attn_jax.tasks.inference import Predictor
 from attn_jax.training.feed import Feed, Source
-from attn_jax.training.step import Loss, Objective
+from attn_jax.training.gradients import Loss, Objective
 
 
 class Mixture:
@@ -117,7 +118,7 @@ class Mixture:
         def losses(weights: Weights, batch: dict[str, Any], key: PRNGKeyArray) -> dict[str, Loss]:
             model, keys = with_weights(self.skeleton, weights), split_key(key, len(self.tasks))
             return {
-                self.label(task, name): Loss(*loss)
+                self.label(task, name): Loss(*map(jnp.float32, loss))
                 for task, key in zip(self.tasks.values(), keys, strict=True)
                 for name, loss in task.losses(model, batch[task.name], key).items()
             }
@@ -128,7 +129,9 @@ class Mixture:
         def count_tokens(batch: dict[str, Any]) -> Any:
             return sum(task.count_tokens(batch[name]) for name, task in self.tasks.items())
 
-        return Objective(losses, factor, count_tokens)
+        return Objective(
+            losses, factor, count_tokens, all(t.separable for t in self.tasks.values())
+        )
 
     def feed(self, mesh: Mesh) -> Feed:
         train, sources = self.config.train, {}

@@ -22,7 +22,7 @@ from attn_jax.tasks.base import Metrics, Task, blank_tokens, register_task, repo
 from attn_jax.tasks.bleu import corpus_scores
 from attn_jax.tasks.generation import Request, generate, start_token
 from attn_jax.tasks.inference import Predictor, places_in
-from attn_jax.training.step import Loss
+from attn_jax.training.gradients import Loss
 
 # Whatever any reader could take for the end of a line.
 _LINE_BREAKS = dict.fromkeys(map(ord, "\0\n\r\v\f\x1c\x1d\x1e\x85\u2028\u2029"), " ")
@@ -45,6 +45,7 @@ class Candidate(NamedTuple):
 @register_task("translation")
 class Translation(Task):
     needs_decoder = True
+    separable = True
 
     def texts(self) -> Iterable[str]:
         return itertools.chain.from_iterable(open_pairs(self.data, self.data.train))

@@ -15,7 +15,8 @@ from attn_jax.models.weights import Weights
 from attn_jax.ops import backends
 from attn_jax.parallel.compiling import compiler_options
 from attn_jax.parallel.rules import batch_sharding, described, place, replicated, weight_shardings
-from attn_jax.training.step import Objective, Signals, State, initial_state, train_step
+from attn_jax.training.gradients import Objective
+from attn_jax.training.step import Signals, State, initial_state, train_step
 
 _SIGNAL_TYPES = (np.int32, np.float32, np.float32, np.int32, np.uint32)
 

@@ -55,7 +55,9 @@ def ratios(ours: Sequence[float], theirs: Sequence[float]) -> dict[str, float]:
 
 
 def report(results: Mapping[str, Any], *libraries: str) -> None:
-    cpu = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) or [platform.machine()]
+    cpu = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) or [
+        platform.machine()
+    ]
     machine = {"cpu": cpu[0], "cores": len(os.sched_getaffinity(0))}
     versions = {name: metadata.version(name) for name in ("jax", *libraries)}
     for name, value in {"machine": machine | versions, **results}.items():

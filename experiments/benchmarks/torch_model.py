@@ -35,8 +35,12 @@ class TorchTransformer(nn.Module):
         for module in self.core.modules():
             if isinstance(module, nn.MultiheadAttention):
                 module.dropout = 0.0
-        angles = torch.arange(config.max_length)[:, None] / 10000 ** (torch.arange(0, width, 2) / width)
-        self.register_buffer("waves", torch.stack([angles.sin(), angles.cos()], -1).flatten(1), False)
+        angles = torch.arange(config.max_length)[:, None] / 10000 ** (
+            torch.arange(0, width, 2) / width
+        )
+        self.register_buffer(
+            "waves", torch.stack([angles.sin(), angles.cos()], -1).flatten(1), False
+        )
 
     def forward(self, source: Tensor, padding: Tensor, target: Tensor) -> Tensor:
         """Logits. Padding at a target's end needs no mask beside the causal one."""
@@ -66,7 +70,9 @@ def as_state_dict(weights: Mapping[str, Any], config: ModelConfig) -> dict[str, 
         state[f"{theirs}bias"] = np.concatenate([weights[f"{name}.bias"] for name in ours])
 
     for stack, depth in (("encoder", config.encoder_layers), ("decoder", config.decoder_layers)):
-        attentions = {"self": "self_attn"} | ({"cross": "multihead_attn"} if stack == "decoder" else {})
+        attentions = {"self": "self_attn"} | (
+            {"cross": "multihead_attn"} if stack == "decoder" else {}
+        )
         for layer in (f"{stack}.layers.{number}" for number in range(depth)):
             for ours, theirs in attentions.items():
                 inputs = (f"{layer}.{ours}_attention.{part}" for part in ("query", "key", "value"))

@@ -53,7 +53,9 @@ def translation(config: Config, data: dict) -> tuple[nn.Module, Callable, Iterat
 
     def loss(source: Tensor, padding: Tensor, inputs: Tensor, labels: Tensor) -> Tensor:
         logits = model(source, padding, inputs).flatten(0, 1)
-        return nn.functional.cross_entropy(logits, labels.flatten(), label_smoothing=config.task.label_smoothing)
+        return nn.functional.cross_entropy(
+            logits, labels.flatten(), label_smoothing=config.task.label_smoothing
+        )
 
     return model, loss, batches()
 
@@ -99,14 +101,21 @@ def main() -> None:
         data = dict(archive)
     torch.manual_seed(0)
     device, settings = "cuda" if torch.cuda.is_available() else "cpu", config.optimizer
-    model, loss_of, batches = {"translation": translation, "masked_lm": masked_lm}[config.task.kind](config, data)
+    model, loss_of, batches = {"translation": translation, "masked_lm": masked_lm}[
+        config.task.kind
+    ](config, data)
     rates = data["learning_rates"]
     del data
     model.to(device).train()
     if arguments.compile:
         loss_of = torch.compile(loss_of, dynamic=config.task.kind == "translation")
     optimizer = torch.optim.AdamW(
-        model.parameters(), 0, (settings.beta1, settings.beta2), settings.epsilon, settings.weight_decay, fused=True
+        model.parameters(),
+        0,
+        (settings.beta1, settings.beta2),
+        settings.epsilon,
+        settings.weight_decay,
+        fused=True,
     )
 
     tokens, start = 0, time.monotonic()

@@ -98,7 +98,9 @@ def main() -> None:
     arguments = parser.parse_args()
     config = aj.load_config(arguments.config, *arguments.overrides)
     quiet = {"validate_every": 0, "checkpoint_every": _NEVER, "log_every": arguments.log_every}
-    train = dataclasses.replace(config.train, steps=config.train.steps or 5000, minutes=None, **quiet)
+    train = dataclasses.replace(
+        config.train, steps=config.train.steps or 5000, minutes=None, **quiet
+    )
 
     with tempfile.TemporaryDirectory() as name, contextlib.ExitStack() as stack:
         folder, contestants = Path(name), {}

@@ -28,7 +28,7 @@ def weights(
     scores = jnp.einsum("...qhd,...khd->...hqk", q, k, preferred_element_type=precise) * scale
     if bias is not None:
         scores += bias
-    return softmax(jnp.where(allowed, scores, -jnp.inf))
+    return softmax(scores + jnp.where(allowed, precise.type(0), -jnp.inf))
 
 
 @jax.custom_jvp

@@ -1,0 +1,65 @@
+"""`batch_gradient` as a CPU is fastest at it, with the same result.
+
+Rows are taken a few at a time, so that their activations stay in the cache. Where each core is a
+device, it works through its own rows, and the cores meet once a step rather than in every product.
+"""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+from jaxtyping import PRNGKeyArray
+
+from attn_jax.models.weights import Weights
+from attn_jax.ops import layout
+from attn_jax.ops.dropout import part_of_batch
+from attn_jax.training.gradients import Losses, Objective, accumulate
+
+
+def applies(objective: Objective) -> bool:
+    mesh = jax.sharding.get_abstract_mesh()
+    return (
+        layout.platform() == "cpu" and objective.separable and mesh.size == mesh.shape.get("data")
+    )
+
+
+def batch_gradient(
+    objective: Objective,
+    trainable: Weights,
+    frozen: Weights,
+    batch: Any,
+    key: PRNGKeyArray,
+    *,
+    width: int,
+) -> tuple[Losses, Weights]:
+    devices = jax.sharding.get_abstract_mesh().size
+    # Fewer tokens than this, and reading the weights and adding up gradients would take over.
+    tokens = max(256, 2 * width) * (2 if devices == 1 else 1)
+
+    def on_one_device(trainable: Weights, frozen: Weights, batch: Any, key: PRNGKeyArray) -> Any:
+        shapes = [array.shape for array in jax.tree.leaves(batch)]
+        rows, slots = math.gcd(*(s[1] for s in shapes)), max(math.prod(s[1:3]) for s in shapes)
+        chunks = max(n for n in range(1, max(1, slots // tokens) + 1) if rows % n == 0)
+        parts = jax.tree.map(lambda a: a.reshape(-1, a.shape[1] // chunks, *a.shape[2:]), batch)
+
+        microbatches, within = jnp.divmod(jnp.arange(shapes[0][0] * chunks), chunks)
+        keys = jax.vmap(jax.random.fold_in, (None, 0))(key, microbatches)
+        numbers = jax.lax.axis_index("data") * chunks + within
+
+        def losses_of(trainable: Weights, part: Any) -> Losses:
+            rows, key, number = part
+            with part_of_batch(number):
+                return objective.losses(frozen | trainable, rows, key)
+
+        total = functools.partial(jax.lax.psum, axis_name="data")
+        return accumulate(
+            losses_of, objective.factor, trainable, (parts, keys, numbers), across_devices=total
+        )
+
+    whole, by_rows = PartitionSpec(), PartitionSpec(None, "data")
+    return jax.shard_map(
+        on_one_device, in_specs=(whole, whole, by_rows, whole), out_specs=whole, check_vma=False
+    )(trainable, frozen, batch, key)
