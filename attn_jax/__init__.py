@@ -55,6 +55,7 @@ _PACKAGES = (
     "pipelines",
     "runner",
     "tasks",
+    "viz",
 )
 
 

@@ -10,6 +10,8 @@ from pathlib import Path
 import platformdirs
 from etils import epath
 
+from attn_jax.errors import UserError
+
 PathLike = str | os.PathLike[str]
 
 
@@ -20,7 +22,15 @@ def is_remote(path: PathLike) -> bool:
 def as_path(path: PathLike) -> epath.Path:
     """An absolute path, with `~` expanded."""
     name = os.fspath(path)
-    return epath.Path(name if is_remote(name) else os.path.abspath(os.path.expanduser(name)))
+    if not is_remote(name):
+        return epath.Path(os.path.abspath(os.path.expanduser(name)))
+    if not name.startswith("gs://"):
+        raise UserError(f"{name} is neither a local path nor a gs:// one.")
+    import fsspec
+
+    # Other hosts, and Orbax's own client, write here too, so a remembered listing would be wrong.
+    fsspec.config.conf.setdefault("gcs", {}).setdefault("use_listings_cache", False)
+    return epath.Path(name)
 
 
 def write_whole(path: epath.Path, content: bytes) -> None:

@@ -101,6 +101,30 @@ def make_parser() -> Parser:
     _lines(fill)
     _json(fill)
 
+    attention = command("attention", "Draw what a model attends to in a text.")
+    _model(attention)
+    attention.add_argument("text", metavar="TEXT")
+    attention.add_argument(
+        "--out",
+        required=True,
+        metavar="FILE",
+        help=".html for a page; .png, .svg or .pdf for a plot",
+    )
+    attention.add_argument(
+        "--target", metavar="TEXT", help="in place of the model's own translation"
+    )
+    attention.add_argument("--words", action="store_true", help="merge subwords into words")
+    attention.add_argument(
+        "--kind",
+        choices=("encoder", "decoder", "cross"),
+        help="of a plot (default: cross, or encoder)",
+    )
+    attention.add_argument(
+        "--layer", type=int, metavar="N", help="of a plot, from 0 (default: all)"
+    )
+    attention.add_argument("--head", type=int, metavar="N", help="likewise")
+    _search(attention)
+
     export = command("export", "Write a model as a small folder of its own.")
     _model(export, tasks=False)
     export.add_argument("--out", required=True, metavar="FOLDER", help="a new folder")

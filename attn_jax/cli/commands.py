@@ -98,6 +98,15 @@ def fill_mask(arguments: Namespace) -> None:
             write([printing.guesses(guesses, arguments.json)])
 
 
+def attention(arguments: Namespace) -> None:
+    found = _load(arguments).attention(arguments.text, arguments.target, **_options(arguments))
+    found = found.merge_words() if arguments.words else found
+    if hosts.is_first():
+        found.save(arguments.out, kind=arguments.kind, layer=arguments.layer, head=arguments.head)
+        if found.output is not None:
+            print(found.output)
+
+
 def export(arguments: Namespace) -> None:
     _load(arguments).save(arguments.out, format=arguments.format)
 

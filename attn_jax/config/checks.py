@@ -45,6 +45,16 @@ class Checked:
             object.__setattr__(self, name, conform(getattr(self, name), hint, key))
         self.check()
 
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        """In a notebook: one key a line, spelled as an override."""
+
+        def lines(prefix: str, value: Any) -> list[str]:
+            if isinstance(value, dict):
+                return [line for name in value for line in lines(f"{prefix}.{name}", value[name])]
+            return [] if value in (None, (), "") else [f"{prefix.lstrip('.')} = {value}"]
+
+        printer.text("\n".join(lines(self.section, dataclasses.asdict(self))))  # type: ignore[call-overload]
+
     def check(self) -> None:
         """Raises where keys contradict each other."""
 

@@ -80,6 +80,8 @@ class ModelConfig(Checked, section="model"):
     """Number of BERT's segment embeddings."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """Of activations; `auto` is bfloat16 on accelerators, float32 on CPU. Weights are float32."""
+    attention: str = "softmax"
+    """The paper's attention, or a function given to `register_attention` under this name."""
     backend: Literal["auto", "reference", "blockwise", "splash", "cudnn"] = "auto"
     """The attention implementation for training. Inference always chooses its own."""
     remat: bool = False
@@ -219,6 +221,8 @@ class TrainConfig(Checked, section="train"):
     """Keep this many checkpoints; above 1, a finished run's model is their mean."""
     patience: Count | None = None
     """Stop after this many validations in a row without a new best."""
+    profile: Count | None = None
+    """Trace five steps from this one on into the run's `tensorboard/`, for XProf or Perfetto."""
     freeze: tuple[str, ...] = ()
     """Weights that stay as they start, by name or pattern: `embedding`, `encoder.layers.[0-3]`."""
 

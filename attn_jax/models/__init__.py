@@ -1,7 +1,7 @@
 """Flax NNX layers, and the encoder and encoder-decoder built from them."""
 
-from attn_jax.models.attention import KeysAndValues, MultiHeadAttention
-from attn_jax.models.block import Block, Context
+from attn_jax.models.attention import KeysAndValues, MultiHeadAttention, register_attention
+from attn_jax.models.block import Block, BlockOutput, Context
 from attn_jax.models.cache import Cache
 from attn_jax.models.embeddings import Embedding, Tokens
 from attn_jax.models.heads import ClassificationHead, MaskedLMHead
@@ -13,6 +13,7 @@ from attn_jax.models.weights import count_parameters, named_weights, with_weight
 __all__ = [
     "AddAndNorm",
     "Block",
+    "BlockOutput",
     "Cache",
     "ClassificationHead",
     "Context",
@@ -29,5 +30,6 @@ __all__ = [
     "Transformer",
     "count_parameters",
     "named_weights",
+    "register_attention",
     "with_weights",
 ]

@@ -1,17 +1,38 @@
 """Multi-head attention with its four projections."""
 
 import functools
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from attn_jax import ops
 from attn_jax.config import ModelConfig
+from attn_jax.errors import UserError, suggestion
 from attn_jax.models.layers import OUTPUT_GAIN, Linear
 from attn_jax.ops.layout import constrain
+
+Function = TypeVar("Function", bound=Callable[..., Array])
+_FUNCTIONS: dict[str, Callable[..., Array]] = {}
+
+
+def register_attention(name: str) -> Callable[[Function], Function]:
+    """A decorator for `function(q, k, v, mask, *, bias, scale)`, with the shapes of `attention`.
+
+    With `model.attention = "<name>"`, every layer then calls it, in training and in decoding.
+    """
+
+    def register(function: Function) -> Function:
+        if name in _FUNCTIONS:  # a notebook's cell was run again, and compiled code has the old one
+            jax.clear_caches()
+        _FUNCTIONS[name] = function
+        return function
+
+    return register
 
 
 class KeysAndValues(NamedTuple):
@@ -34,6 +55,11 @@ class MultiHeadAttention(nnx.Module):
     """
 
     def __init__(self, config: ModelConfig, *, rngs: nnx.Rngs) -> None:
+        if config.attention not in (known := ["softmax", *_FUNCTIONS]):
+            raise UserError(
+                f"Unknown model.attention {config.attention!r}. {suggestion(config.attention, known)} "
+                "A function of your own must be registered first, with attn_jax.models.register_attention."
+            )
         linear = functools.partial(Linear, bias=config.bias, rngs=rngs)
         keys, values = config.heads * config.key_width, config.heads * config.value_width
         self.config = config
@@ -63,19 +89,54 @@ class MultiHeadAttention(nnx.Module):
         positions: Int[Array, "*batch query"] | None = None,
         key: PRNGKeyArray | None = None,
     ) -> Float[Array, "*batch query d_model"]:
-        memory = self.project(x, positions=positions) if memory is None else memory
-        heads = ops.attention(
-            self._heads(self.query(x), positions),
-            memory.keys.swapaxes(-3, -2),
-            memory.values.swapaxes(-3, -2),
-            mask,
-            bias=bias,
-            scale=None if self.config.scale_attention else 1.0,
-            backend="auto" if key is None else self.config.backend,
-            dropout_rate=self.config.attention_dropout,
-            key=key,
-        )
+        q, k, v = self._inputs(x, memory, positions)
+        config = self.config
+        if config.attention in _FUNCTIONS:
+            heads = _FUNCTIONS[config.attention](q, k, v, mask, bias=bias, scale=self._scale())
+        else:
+            backend = "auto" if key is None else config.backend
+            heads = ops.attention(
+                q,
+                k,
+                v,
+                mask,
+                bias=bias,
+                scale=self._scale(),
+                backend=backend,
+                dropout_rate=config.attention_dropout,
+                key=key,
+            )
         return self.output(ops.join_heads(heads))
+
+    def weights(
+        self,
+        x: Float[Array, "*batch query d_model"],
+        memory: KeysAndValues | None = None,
+        mask: ops.Mask | ArrayLike | None = None,
+        *,
+        bias: Float[Array, "... query key"] | None = None,
+        positions: Int[Array, "*batch query"] | None = None,
+    ) -> Float[Array, "*batch heads query key"]:
+        """Those of the same call, before dropout."""
+        q, k, _ = self._inputs(x, memory, positions)
+        if self.config.attention not in _FUNCTIONS:
+            return ops.attention_weights(q, k, mask, bias=bias, scale=self._scale())
+        # With one-hot values, a function's output is its weights.
+        one_hot = jnp.broadcast_to(
+            jnp.eye(k.shape[-3], dtype=k.dtype)[:, None], (*k.shape[:-1], k.shape[-3])
+        )
+        return _FUNCTIONS[self.config.attention](
+            q, k, one_hot, mask, bias=bias, scale=self._scale()
+        ).swapaxes(-3, -2)
+
+    def _inputs(
+        self, x: Array, memory: KeysAndValues | None, positions: Array | None
+    ) -> tuple[Array, Array, Array]:
+        keys, values = self.project(x, positions=positions) if memory is None else memory
+        return self._heads(self.query(x), positions), keys.swapaxes(-3, -2), values.swapaxes(-3, -2)
+
+    def _scale(self) -> float:
+        return self.config.key_width**-0.5 if self.config.scale_attention else 1.0
 
     def _heads(self, x: Array, positions: Array | None) -> Array:
         x = constrain(ops.split_heads(x, self.config.heads), tensor_axis=-2)

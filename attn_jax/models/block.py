@@ -23,6 +23,14 @@ class Context(NamedTuple):
     """Where in the cache the new keys and values go."""
 
 
+class BlockOutput(NamedTuple):
+    x: Float[Array, "*batch length d_model"]
+    seen: KeysAndValues
+    """Its self-attention's keys and values: the updated cache."""
+    weights: dict[str, Float[Array, "*batch heads query key"]]
+    """If asked for: those of "self" and of "cross" attention."""
+
+
 class Block(nnx.Module):
     """Self-attention, in a decoder attention over the encoder's output, and feed-forward."""
 
@@ -43,15 +51,19 @@ class Block(nnx.Module):
         memory: KeysAndValues | None = None,
         cache: KeysAndValues | None = None,
         key: PRNGKeyArray | None = None,
-    ) -> tuple[Float[Array, "*batch length d_model"], KeysAndValues]:
-        """The block's output, and its self-attention's keys and values: the updated `cache`."""
+        return_weights: bool = False,
+    ) -> BlockOutput:
         keys = iter(split_key(key, 6))
-        positions = context.rotary_positions
+        positions, weights = context.rotary_positions, {}
 
         y = self.self_residual.prepare(x)
         seen = self.self_attention.project(y, positions=positions)
         if cache is not None and context.cache_slot is not None:
             seen = cache.write(seen, context.cache_slot)
+        if return_weights:
+            weights["self"] = self.self_attention.weights(
+                y, seen, context.mask, bias=context.bias, positions=positions
+            )
         y = self.self_attention(
             y, seen, context.mask, bias=context.bias, positions=positions, key=next(keys)
         )
@@ -59,8 +71,10 @@ class Block(nnx.Module):
 
         if memory is not None:
             y = self.cross_residual.prepare(x)
+            if return_weights:
+                weights["cross"] = self.cross_attention.weights(y, memory, context.memory_mask)
             y = self.cross_attention(y, memory, context.memory_mask, key=next(keys))
             x = self.cross_residual.add(x, y, key=next(keys))
 
         y = self.feed_forward(self.feed_forward_residual.prepare(x), key=next(keys))
-        return self.feed_forward_residual.add(x, y, key=next(keys)), seen
+        return BlockOutput(self.feed_forward_residual.add(x, y, key=next(keys)), seen, weights)

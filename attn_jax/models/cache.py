@@ -42,6 +42,15 @@ class Cache(NamedTuple):
         """The cache in which beam b goes on from what was beam `parents[:, b]`."""
         return self._replace(history=jnp.take_along_axis(self.history, parents[..., None], axis=1))
 
+    def grow(self, length: int) -> "Cache":
+        """The same cache, with room for `length` steps."""
+
+        def padded(array: Array) -> Array:
+            more = [(0, 0), (0, 0), (0, (length - self.length) * self.beams)]
+            return jnp.pad(array, more + [(0, 0)] * (array.ndim - 3))
+
+        return self._replace(past=jax.tree.map(padded, self.past), history=padded(self.history))
+
     def claim_slots(self) -> "Cache":
         """Adds the slot of the current step to each beam's history."""
         if not isinstance(self.index, jax.core.Tracer) and self.index >= self.length:

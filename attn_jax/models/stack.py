@@ -8,11 +8,13 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from attn_jax import ops
 from attn_jax.config import ModelConfig
 from attn_jax.models.attention import KeysAndValues
-from attn_jax.models.block import Block, Context
+from attn_jax.models.block import Block, BlockOutput, Context
 from attn_jax.models.cache import Cache
 from attn_jax.models.embeddings import InputLayer, Tokens
 from attn_jax.models.layers import Norm, random_weights
 from attn_jax.ops.dropout import split_key
+
+AttentionWeights = dict[str, Float[Array, "layer *batch head query key"]]
 
 
 class Stack(nnx.Module):
@@ -35,7 +37,9 @@ class Stack(nnx.Module):
         memory: Float[Array, "*batch source d_model"] | None = None,
         memory_segments: Int[Array, "*batch source"] | None = None,
         key: PRNGKeyArray | None = None,
-    ) -> Float[Array, "*batch length d_model"]:
+        return_weights: bool = False,
+    ) -> tuple[Float[Array, "*batch length d_model"], AttentionWeights]:
+        """The output and, if asked for, the weights of "self" and of "cross" attention."""
         mask = ops.segment_mask(tokens.segments)
         if self.causal:
             mask &= ops.causal_mask()
@@ -50,15 +54,19 @@ class Stack(nnx.Module):
             rotary_positions=self._rotary(tokens),
         )
 
-        def apply(block: Block, x: Array, key: PRNGKeyArray | None) -> Array:
+        def apply(block: Block, x: Array, key: PRNGKeyArray | None) -> BlockOutput:
             projected = None if memory is None else block.cross_attention.project(memory)
-            return block(x, context, memory=projected, key=key)[0]
+            return block(x, context, memory=projected, key=key, return_weights=return_weights)
 
         input_key, *layer_keys = split_key(key, 1 + len(self.layers))
-        x = self.input(x, tokens, key=input_key)
+        x, layers = self.input(x, tokens, key=input_key), []
         for block, layer_key in zip(self.layers, layer_keys, strict=True):
-            x = (jax.checkpoint(apply) if self.config.remat else apply)(block, x, layer_key)
-        return x if self.final_norm is None else self.final_norm(x)
+            x, _, weights = (jax.checkpoint(apply) if self.config.remat else apply)(
+                block, x, layer_key
+            )
+            layers.append(weights)
+        stacked = jax.tree.map(lambda *each: jnp.stack(each), *layers) if layers else {}
+        return x if self.final_norm is None else self.final_norm(x), stacked
 
     def step(
         self, x: Float[Array, "batch beams d_model"], tokens: Tokens, cache: Cache
@@ -78,7 +86,7 @@ class Stack(nnx.Module):
         x = self.input(x, tokens)
         written: list[KeysAndValues] = []
         for block, memory, past in zip(self.layers, cache.memory, cache.past, strict=True):
-            x, past = block(x, context, memory=memory, cache=past)
+            x, past, _ = block(x, context, memory=memory, cache=past)
             written.append(past)
         x = x if self.final_norm is None else self.final_norm(x)
         return x, cache._replace(past=tuple(written), index=cache.index + 1)

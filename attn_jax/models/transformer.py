@@ -2,13 +2,14 @@
 
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from attn_jax.config import ModelConfig
 from attn_jax.models.attention import KeysAndValues
 from attn_jax.models.cache import Cache
 from attn_jax.models.embeddings import Embedding, Tokens
-from attn_jax.models.stack import Stack
+from attn_jax.models.stack import AttentionWeights, Stack
+from attn_jax.models.weights import summary
 from attn_jax.ops.dropout import split_key
 
 
@@ -25,11 +26,22 @@ class Encoder(nnx.Module):
         self.encoder = Stack(config, rngs=rngs)
         self.heads = nnx.Dict()
 
+    def __repr__(self) -> str:
+        return summary(self)
+
     def encode(
         self, source: Tokens, *, key: PRNGKeyArray | None = None
     ) -> Float[Array, "*batch source d_model"]:
         """One vector for each token."""
-        return self.encoder(self.embedding(source.ids), source, key=key)
+        return self.encoder(self.embedding(source.ids), source, key=key)[0]
+
+    def attention_weights(self, source: Tokens, target: Tokens | None = None) -> AttentionWeights:
+        """Under "encoder" and, given a decoder's `target`, "decoder" and "cross"."""
+        return self._encode_with_weights(source)[1]
+
+    def _encode_with_weights(self, source: Tokens) -> tuple[Array, AttentionWeights]:
+        x, weights = self.encoder(self.embedding(source.ids), source, return_weights=True)
+        return x, {"encoder": weights["self"]} if weights else {}
 
 
 class Transformer(Encoder):
@@ -65,7 +77,17 @@ class Transformer(Encoder):
         x = (self.target_embedding or self.embedding)(target.ids)
         return self.decoder(
             x, target, memory=memory, memory_segments=source.segments, key=decoder_key
+        )[0]
+
+    def attention_weights(self, source: Tokens, target: Tokens | None = None) -> AttentionWeights:
+        memory, weights = self._encode_with_weights(source)
+        if target is None:
+            return weights
+        x = (self.target_embedding or self.embedding)(target.ids)
+        _, own = self.decoder(
+            x, target, memory=memory, memory_segments=source.segments, return_weights=True
         )
+        return weights | {"decoder": own["self"], "cross": own["cross"]}
 
     def logits(self, x: Float[Array, "*batch d_model"]) -> Float[Array, "*batch vocab"]:
         """The output projection, in float32."""
@@ -88,18 +110,28 @@ class Transformer(Encoder):
 
     def start(self, source: Tokens, length: int, *, beams: int = 1) -> Cache:
         """Encodes one sentence a row, and makes room for `length` calls of `step`."""
+        return self.start_from(self.encode(source), source.segments != 0, length, beams=beams)
+
+    def start_from(
+        self,
+        memory: Float[Array, "batch source d_model"],
+        valid: Bool[Array, "batch source"],
+        length: int,
+        *,
+        beams: int = 1,
+    ) -> Cache:
+        """As `start`, from the encoder's output."""
         config = self.config
         if config.positions == "learned" and length > config.max_length:
             raise ValueError(f"Learned positions have a limit of {config.max_length}: {length}.")
-        memory = self.encode(source)
-        rows, slots = len(source.ids), length * beams
+        rows, slots = len(memory), length * beams
         empty = KeysAndValues(
             jnp.zeros((rows, config.heads, slots, config.key_width), memory.dtype),
             jnp.zeros((rows, config.heads, slots, config.value_width), memory.dtype),
         )
         return Cache(
             memory=tuple(block.cross_attention.project(memory) for block in self.decoder.layers),
-            memory_valid=source.segments != 0,
+            memory_valid=valid,
             past=(empty,) * config.decoder_layers,
             history=jnp.zeros((rows, beams, slots), bool),
             index=jnp.int32(0),

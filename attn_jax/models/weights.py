@@ -1,5 +1,7 @@
 """A model's weights as a flat dictionary: the form in which they are trained and stored."""
 
+import collections
+import re
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -39,3 +41,13 @@ def with_weights(model: Model, weights: Mapping[str, Any]) -> Model:
 def count_parameters(model: Any) -> int:
     """The number of weights in a model or a layer."""
     return sum(leaf.size for leaf in jax.tree.leaves(model))
+
+
+def summary(model: Any) -> str:
+    """A model's parameter counts, part by part."""
+    counts = collections.Counter[str]()
+    for name, weight in named_weights(model).items():
+        parts = re.sub(r"layers\.\d+\.|\.(table|kernel|bias|scale)$", "", name).split(".")
+        counts[re.sub(r"\.\w+(_residual|_norm)$", ".norms", ".".join(parts[:2]))] += weight.size
+    rows = [f"  {name:<32}{count:>14,}" for name, count in counts.items()]
+    return "\n".join([f"{type(model).__name__} with {counts.total():,} parameters", *rows])

@@ -45,6 +45,24 @@ class Mask:
 
     __rand__ = __and__
 
+    def __repr__(self) -> str:
+        parts = ["causal"] * self.causal + [f"window {self.window}"] * (self.window is not None)
+        parts += [f"offset {self.offset}"] * (self.offset is not None)
+        arrays = [("padding", self.valid)] if self.valid is not None else []
+        arrays += [("segments", ids) for _, ids in self.segments] + [
+            ("array", a) for a in self.arrays
+        ]
+        parts += [f"{name}{list(getattr(array, 'shape', ()))}" for name, array in arrays]
+        return f"Mask({' & '.join(parts)})"
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        """In a notebook, with a picture of its first example's corner."""
+        queries, keys = (max(lengths, default=None) for lengths in self._lengths())
+        rows, columns = (jnp.arange(min(n or keys or 8, 32)) for n in (queries, keys))
+        corner = self._at(rows[:, None], columns[None]).reshape(-1, len(rows), len(columns))[0]
+        picture = (" ".join("■" if allowed else "·" for allowed in row) for row in corner.tolist())
+        printer.text("\n".join([repr(self), *picture]))
+
     def dense(
         self, queries: int | None = None, keys: int | None = None
     ) -> Bool[Array, "... query key"]:

@@ -1,7 +1,7 @@
 """A loaded model, with a method for each thing that it can do."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal, TypedDict, TypeVar, Unpack
 
 import numpy as np
@@ -12,8 +12,9 @@ from attn_jax.data.labelled import file_labelled
 from attn_jax.data.pairs import table_pairs
 from attn_jax.decoding import Sampling
 from attn_jax.errors import UserError, suggestion
-from attn_jax.models import count_parameters, named_weights
+from attn_jax.models import named_weights
 from attn_jax.parallel import hosts
+from attn_jax.pipelines import inspection
 from attn_jax.pretrained.folder import StoredModel
 from attn_jax.pretrained.saving import save_model
 from attn_jax.storage import PathLike
@@ -25,6 +26,7 @@ from attn_jax.tasks.generation import Request
 from attn_jax.tasks.masked_lm import Guess
 from attn_jax.tasks.mixture import Mixture
 from attn_jax.tasks.translation import Candidate
+from attn_jax.viz import Attention
 
 Kind = TypeVar("Kind", bound=Task)
 
@@ -67,12 +69,7 @@ class Pipeline:
         )
 
     def __repr__(self) -> str:
-        model = self.config.model
-        return (
-            f"<Pipeline for {', '.join(self._mixture.tasks)}: {model.encoder_layers}+"
-            f"{model.decoder_layers} layers of width {model.d_model}, "
-            f"{count_parameters(self.model):,} parameters>"
-        )
+        return f"Pipeline for {', '.join(self._mixture.tasks)}: {self.model!r}"
 
     def translate(self, texts: Iterable[str], **options: Unpack[Options]) -> list[str]:
         """One line for each text: empty for a blank text, and for no other."""
@@ -187,6 +184,35 @@ class Pipeline:
         if not (texts := _listed(texts)):
             return np.zeros((0, self.config.model.d_model), np.float32)
         return per_text(self._predictor, texts, pooled, first=pooling == "first")
+
+    def attention(
+        self, text: str | tuple[str, str], target: str | None = None, **options: Unpack[Options]
+    ) -> Attention:
+        """Every head's weights, on the model's own translation or on the given `target`.
+
+        An encoder alone takes a text, which may have a `[MASK]`, or a pair of texts.
+        """
+        if not self.config.model.decoder_layers:
+            if target is not None:
+                raise UserError("This model is an encoder alone, and takes no target.")
+            return inspection.encoder_attention(self._predictor, text)
+        if not isinstance(text, str):
+            raise UserError("Give a translation model one text, and the other as its target.")
+        return inspection.translation_attention(
+            self._predictor, text, target, *self._request(1, options)
+        )
+
+    def without_heads(self, heads: Iterable[tuple[str, int, int]]) -> "Pipeline":
+        """A copy with these heads switched off, each as ("encoder", "decoder" or "cross", layer, head)."""
+        return Pipeline(self._mixture, inspection.without_heads(self._predictor, heads))
+
+    def head_effects(
+        self, measure: Callable[["Pipeline"], float], kind: str
+    ) -> Float[np.ndarray, "layer head"]:
+        """How much `measure(model)`, such as a loss or BLEU, changes when each head alone is off."""
+        before, shape = measure(self), inspection.heads_shape(self._predictor, kind)
+        after = [measure(self.without_heads([(kind, *place)])) for place in np.ndindex(shape)]  # type: ignore[list-item]
+        return np.reshape(after, shape) - before
 
     def save(
         self, folder: PathLike, *, format: Literal["attn-jax", "huggingface"] = "attn-jax"

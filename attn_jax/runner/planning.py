@@ -19,7 +19,8 @@ from attn_jax.parallel.chips import chip_of, slice_devices
 from attn_jax.parallel.mesh import possible_shapes, whole_rows
 from attn_jax.pipelines import load
 from attn_jax.runner import warm_start
-from attn_jax.runner.run import make_program, model_flops
+from attn_jax.runner.flops import model_flops
+from attn_jax.runner.run import make_program
 from attn_jax.tasks import Task
 from attn_jax.tasks.mixture import Mixture
 

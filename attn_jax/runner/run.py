@@ -12,21 +12,22 @@ from attn_jax import notices
 from attn_jax.config import Config
 from attn_jax.data import Tokenizer, load_tokenizer
 from attn_jax.errors import UserError
+from attn_jax.metrics_file import Line, read_metrics
 from attn_jax.models import count_parameters, named_weights
 from attn_jax.parallel import connect, hosts, make_mesh
+from attn_jax.parallel.chips import chip_of
 from attn_jax.pipelines import Pipeline, load
 from attn_jax.pipelines.loading import checkpoint_weights
 from attn_jax.pretrained import folder as model_folder
 from attn_jax.runner import record, warm_start
+from attn_jax.runner.flops import model_flops
 from attn_jax.runner.lock import locked
 from attn_jax.storage import PathLike, as_path, write_whole
 from attn_jax.tasks.base import Metrics
 from attn_jax.tasks.mixture import Mixture
 from attn_jax.training import checkpoints
-from attn_jax.training.flops import count_flops
 from attn_jax.training.ledger import Ledger
 from attn_jax.training.loop import Loop
-from attn_jax.training.metrics import Line, read_metrics
 from attn_jax.training.program import Program
 
 _TEST = "test.json"
@@ -74,14 +75,6 @@ def make_program(mixture: Mixture, mesh: Mesh) -> Program:
     return Program(mixture.config, mesh, mixture.objective(), shapes, mixture.feed(mesh).shapes())
 
 
-def model_flops(mixture: Mixture, mesh: Mesh) -> int:
-    """Of one step, by the usual convention: what is recomputed or fused counts as if it were not."""
-    config = mixture.config
-    backend = "reference" if config.model.window is None else "blockwise"
-    plain = mixture.with_model(dataclasses.replace(config.model, remat=False, backend=backend))
-    return count_flops(make_program(plain, mesh).trace().jaxpr.jaxpr)
-
-
 def _train(config: Config, folder: epath.Path) -> Run:
     saved = checkpoints.saved_steps(folder / "checkpoints")
     if not saved and (folder / model_folder.WEIGHTS).exists():
@@ -115,7 +108,9 @@ def _train(config: Config, folder: epath.Path) -> Run:
     def validate(weights: dict) -> tuple[Line, float | None]:
         return mixture.validate(mixture.predictor(weights, tokenizer, mesh))
 
-    loop = Loop(program, mixture.feed(mesh), validate, folder, ledger)
+    chip = chip_of(mesh.devices.flat[0])
+    ideal = model_flops(mixture, mesh) / (mesh.size * chip.flops) if chip else None
+    loop = Loop(program, mixture.feed(mesh), validate, folder, ledger, ideal_seconds=ideal)
     loop.run(state)
     if loop.stopped_by:
         notices.say(

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from attn_jax import notices
-from attn_jax.config import Config, DecodeConfig, TaskConfig
+from attn_jax.config import Config, DecodeConfig, ModelConfig, TaskConfig
 from attn_jax.config.loading import overridden_keys
 from attn_jax.data import Tokenizer
 from attn_jax.data.vectors import with_vectors
@@ -25,8 +25,9 @@ _OWN_KEYS = ("dropout", "attention_dropout", "activation_dropout", "backend", "d
 def inherit(config: Config, parent: Config) -> Config:
     """`config` with its parent's shape, and with the parent's decoding where it has only defaults."""
     asked, kept = overridden_keys(config), {key: getattr(config.model, key) for key in _OWN_KEYS}
-    if config.model.window is not None:
-        kept["window"] = config.model.window
+    for key in ("window", "attention"):  # these have no weights, so a run may bring its own
+        if getattr(config.model, key) != getattr(ModelConfig(), key):
+            kept[key] = getattr(config.model, key)
     model = dataclasses.replace(parent.model, **kept)
     mine, theirs = dataclasses.asdict(config.model), dataclasses.asdict(model)
     if clashes := [key for key in mine if f"model.{key}" in asked and mine[key] != theirs[key]]:

@@ -1,26 +1,30 @@
 """Writes outputs for many sources: sorted by length, in batches of a few shapes."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-import jax
 import numpy as np
-from jaxtyping import Array, Int, UInt32
+from jaxtyping import Array, Float
 
 from attn_jax.config import DecodeConfig
-from attn_jax.data import Tokenizer
-from attn_jax.decoding import Hypotheses, Rules
-from attn_jax.decoding.loop import Strategy, advance
-from attn_jax.decoding.progress import begin
+from attn_jax.data import Packing, Rows, Sequences, Tokenizer
+from attn_jax.decoding import Rules
+from attn_jax.decoding.loop import Strategy
 from attn_jax.errors import UserError
-from attn_jax.models import Tokens, Transformer
+from attn_jax.models import Tokens, Transformer, count_parameters
 from attn_jax.parallel.mesh import whole_rows
 from attn_jax.tasks.inference import Predictor, bucket
+from attn_jax.tasks.stages import SMALL, Job, fewer_rows, search_batch
 
 _SHORTEST_SOURCE = 32
-_SLOTS_A_DEVICE = 8192  # rows × beams × source length, in a batch whose size is not given
+# For each device, in a batch whose size is not given: rows, and rows × beams × source length.
+_MOST_ROWS, _SLOTS_A_DEVICE = 128, 8192
+_PACKED_TOKENS = 256
+# Sentences × parameters. A smaller job is over before its further shapes would have compiled.
+_STAGED_FROM = 4e9
 
 
 class Output(NamedTuple):
@@ -55,22 +59,16 @@ def generate(
         wanted = request.decode.max_length or source_length + request.decode.extra_length
         return min(wanted, predictor.config.model.max_length)
 
+    staged = len(sources) * count_parameters(predictor.model) >= _STAGED_FROM
     for batch, rows, width in _batches(sources, request, whole_rows(1, predictor.mesh)):
-        ids, (lengths, limits) = np.zeros((rows, width), np.int32), np.zeros((2, rows), np.int32)
+        lengths, limits = np.zeros((2, rows), np.int32)
         keys = np.full((rows, 2), request.seed % 2**32, np.uint32)
         for row, index in enumerate(batch):
             lengths[row], keys[row, 1] = len(sources[index]), lines[index]
-            ids[row, : lengths[row]], limits[row] = sources[index], limit(lengths[row])
-        found = predictor.call(
-            _search,
-            ids,
-            lengths,
-            limits,
-            keys,
-            strategy=request.strategy,
-            rules=rules,
-            length=limit(width),
-        )
+            limits[row] = limit(len(sources[index]))
+        memory = _encode(predictor, [sources[index] for index in batch], rows, width, packed=staged)
+        job = Job(memory, np.arange(width) < lengths[:, None], limits, keys)
+        found = search_batch(predictor, job, request.strategy, rules, limit(width), staged=staged)
         for index, *hypotheses in zip(batch, *found, strict=False):
             outputs[index] = [
                 Output(tokens[:length].tolist(), float(score))
@@ -100,34 +98,51 @@ def _batches(
     sources: Sequence[list[int]], request: Request, shards: int
 ) -> Iterator[tuple[list[int], int, int]]:
     """Indices of sources, with the rows and the width to pad them to."""
-    order = sorted(range(len(sources)), key=lambda index: -len(sources[index]))
-    while order:
-        width = max(_SHORTEST_SOURCE, bucket(len(sources[order[0]])))
-        fitting = shards * min(64, max(1, _SLOTS_A_DEVICE // (width * request.strategy.width)))
-        rows = min(request.batch_size or fitting, bucket(len(sources)))
-        yield order[:rows], rows, width
-        order = order[rows:]
+    order = sorted(range(len(sources)), key=lambda index: len(sources[index]))
+    for width, group in itertools.groupby(
+        order, lambda i: max(_SHORTEST_SOURCE, bucket(len(sources[i])))
+    ):
+        indices = list(group)
+        fitting = shards * min(
+            _MOST_ROWS, max(1, _SLOTS_A_DEVICE // (width * request.strategy.width))
+        )
+        rows = request.batch_size or fitting
+        while indices:
+            # The last batch takes a smaller shape, from the same few that searches shrink to.
+            while (
+                rows > 1
+                and len(indices) <= fewer_rows(rows)
+                and (rows > SMALL or len(sources) == 1)
+            ):
+                rows = fewer_rows(rows)
+            yield indices[:rows], rows, width
+            indices = indices[rows:]
 
 
-def _search(
-    model: Transformer,
-    ids: Int[Array, "batch source"],
-    lengths: Int[Array, " batch"],
-    limits: Int[Array, " batch"],
-    keys: UInt32[Array, "batch 2"],
-    *,
-    strategy: Strategy,
-    rules: Rules,
-    length: int,
-) -> Hypotheses:
-    source = Tokens.padded(ids, jax.numpy.arange(ids.shape[1]) < lengths[:, None])
-    cache = model.start(source, length, beams=strategy.width)
-    progress = begin(
-        limits,
-        keys,
-        start=rules.start,
-        length=length,
-        beams=strategy.width,
-        outputs=strategy.outputs,
-    )
-    return advance(model.step, cache, progress, strategy, rules)[1].found
+def _encode(
+    predictor: Predictor, sources: list[list[int]], rows: int, width: int, *, packed: bool
+) -> Float[np.ndarray, "rows width d_model"]:
+    """The encoder's output. Packed, it costs nothing for padding."""
+    sequences = Sequences.of(sources)
+    if not packed:
+        numbers = np.arange(len(sources))
+        return predictor.call(
+            _encoded, Tokens(*Rows(rows, width, numbers, numbers, 0 * numbers).fill(sequences))
+        )
+    memory = None
+    for batch in predictor.batches(
+        Packing([sequences.lengths], max(64, width)), tokens=_PACKED_TOKENS
+    ):
+        tokens = Tokens(*batch.fill(sequences))
+        vectors, real = predictor.call(_encoded, tokens), tokens.segments != 0
+        memory = (
+            np.zeros((rows, width, vectors.shape[-1]), vectors.dtype) if memory is None else memory
+        )
+        owners = np.repeat(batch.examples, sequences.lengths[batch.examples])
+        memory[owners, tokens.positions[real]] = vectors[real]
+    assert memory is not None
+    return memory
+
+
+def _encoded(model: Transformer, tokens: Tokens) -> Float[Array, "batch length d_model"]:
+    return model.encode(tokens)

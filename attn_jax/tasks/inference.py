@@ -8,13 +8,13 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh
+from jax.sharding import Mesh, PartitionSpec
 
 from attn_jax.config import Config
 from attn_jax.data import Packing, Rows, Sequences, Tokenizer
 from attn_jax.parallel.compiling import compiler_options
 from attn_jax.parallel.mesh import whole_rows
-from attn_jax.parallel.rules import batch_sharding, place, replicated
+from attn_jax.parallel.rules import batch_sharding, place
 
 _TOKENS_A_DEVICE = 2048
 
@@ -31,17 +31,26 @@ class Predictor:
     def call(self, function: Callable[..., Any], *batch: Any, **static: Any) -> Any:
         """`function(model, *batch, **static)`, compiled, from NumPy rows to NumPy rows."""
         count = len(jax.tree.leaves(batch)[0])
+        results = self.run(
+            _everywhere, self.put(batch), function=function, static=tuple(static.items())
+        )
+        return jax.tree.map(lambda array: array[:count], jax.device_get(results))
+
+    def put(self, batch: Any) -> Any:
+        """NumPy rows on the mesh, with as many rows of zeros as it needs to divide them."""
 
         def padded(array: np.ndarray) -> np.ndarray:
-            more = whole_rows(count, self.mesh) - count
+            more = whole_rows(len(array), self.mesh) - len(array)
             return np.pad(array, [(0, more)] + [(0, 0)] * (array.ndim - 1))
 
-        rows = place(jax.tree.map(padded, batch), batch_sharding(self.mesh))
+        return place(jax.tree.map(padded, batch), batch_sharding(self.mesh))
+
+    def run(
+        self, program: Callable[..., Any], state: Any, /, *, donate: bool = False, **static: Any
+    ) -> Any:
+        """`program(model, state, **static)`, compiled, for arrays that stay on the devices."""
         with jax.set_mesh(self.mesh):
-            results = _compiled(function, self.mesh, tuple(static.items()))(self.model, *rows)
-        return jax.tree.map(
-            lambda array: array[:count] if array.ndim else array, jax.device_get(results)
-        )
+            return _compiled(program, self.mesh, donate, tuple(static.items()))(self.model, state)
 
     def per_example(
         self, sides: Sequence[Sequences], compute: Callable[[Rows], np.ndarray]
@@ -59,9 +68,9 @@ class Predictor:
         assert results is not None
         return results
 
-    def batches(self, packing: Packing) -> Iterator[Rows]:
+    def batches(self, packing: Packing, *, tokens: int = _TOKENS_A_DEVICE) -> Iterator[Rows]:
         """One epoch, in batches of one shape."""
-        most = max(1, _TOKENS_A_DEVICE // packing.row_length) * whole_rows(1, self.mesh)
+        most = max(1, tokens // packing.row_length) * whole_rows(1, self.mesh)
         count = min(most, bucket(len(packing)))
         for start in range(0, len(packing), count):
             yield packing.rows(np.arange(start, min(start + count, len(packing))))._replace(
@@ -97,10 +106,21 @@ def places_in(row_length: int) -> int:
     return max(1, row_length // 4)
 
 
+def on_every_device(arrays: Any) -> Any:
+    """Under `jit`: results that every host can read."""
+    return jax.lax.with_sharding_constraint(arrays, PartitionSpec())
+
+
+def _everywhere(model: Any, batch: tuple, *, function: Callable[..., Any], static: tuple) -> Any:
+    return on_every_device(function(model, *batch, **dict(static)))
+
+
 @functools.lru_cache(maxsize=256)
-def _compiled(function: Callable[..., Any], mesh: Mesh, static: tuple) -> Callable[..., Any]:
+def _compiled(
+    program: Callable[..., Any], mesh: Mesh, donate: bool, static: tuple
+) -> Callable[..., Any]:
     return jax.jit(
-        functools.partial(function, **dict(static)),
-        out_shardings=replicated(mesh),
+        functools.partial(program, **dict(static)),
+        donate_argnums=1 if donate else (),
         compiler_options=compiler_options(mesh),
     )

@@ -4,8 +4,8 @@ from tqdm import tqdm
 
 from attn_jax import notices
 from attn_jax.config import TrainConfig
+from attn_jax.metrics_file import Line
 from attn_jax.training.ledger import Ledger
-from attn_jax.training.metrics import Line
 
 
 class Display:

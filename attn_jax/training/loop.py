@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dataclasses
 import math
 import time
 from collections.abc import Callable
@@ -19,6 +20,7 @@ from attn_jax.training.feed import Feed
 from attn_jax.training.interruption import StopRequest
 from attn_jax.training.ledger import Ledger
 from attn_jax.training.metrics import Line, MetricsLog
+from attn_jax.training.profile import Profile
 from attn_jax.training.program import Program
 from attn_jax.training.step import Report, State
 
@@ -33,10 +35,19 @@ class Loop:
     """Every decision rests on reports, which all hosts share, so all hosts decide alike."""
 
     def __init__(
-        self, program: Program, feed: Feed, validate: Validate, folder: epath.Path, ledger: Ledger
+        self,
+        program: Program,
+        feed: Feed,
+        validate: Validate,
+        folder: epath.Path,
+        ledger: Ledger,
+        *,
+        ideal_seconds: float | None = None,
     ) -> None:
         self.program, self.feed, self.validate = program, feed, validate
         self.folder, self.ledger, self.train = folder, ledger, program.config.train
+        self.ideal_seconds = ideal_seconds
+        """What a step's arithmetic would take at the chips' peak rate, where that is known."""
         self.stopped_by = 0
         """The signal that ended the loop early, if one did."""
         self._out_of_time = False
@@ -57,9 +68,11 @@ class Loop:
             batches = stack.enter_context(
                 contextlib.closing(self.feed.batches(self.ledger.step + 1))
             )
+            profile = stack.enter_context(Profile(self.folder / "tensorboard", self.train.profile))
             self._zero = time.monotonic() - self.ledger.seconds
-            self._mark = self.ledger.seconds, self.ledger.target_tokens
+            self._mark = dataclasses.replace(self.ledger)
             for step, batch in enumerate(batches, self.ledger.step + 1):
+                profile.before_step(step, state)
                 signals = self.program.signals(step, seconds=self._seconds(), stop=request.signal)
                 state, report = step_function(state, batch, signals)
                 self._reports.append(report)
@@ -126,19 +139,23 @@ class Loop:
             self._write(self._line(report))
 
     def _line(self, report: Report) -> Line:
-        ledger, (seconds, tokens) = self.ledger, self._mark
-        self._mark = ledger.seconds, ledger.target_tokens
-        return {
+        ledger, before = self.ledger, self._mark
+        self._mark, elapsed = (
+            dataclasses.replace(ledger),
+            max(ledger.seconds - before.seconds, 1e-6),
+        )
+        line = {
             "step": ledger.step,
             **ledger.take_losses(self.program.objective.factor),
             "target_tokens": ledger.target_tokens,
             "seconds": round(ledger.seconds, 4),
-            "tokens_per_second": round(
-                (ledger.target_tokens - tokens) / max(ledger.seconds - seconds, 1e-6)
-            ),
+            "tokens_per_second": round((ledger.target_tokens - before.target_tokens) / elapsed),
             "learning_rate": float(report.learning_rate),
             "gradient_norm": float(report.gradient_norm),
         }
+        if self.ideal_seconds is not None:
+            line["flop_utilisation"] = self.ideal_seconds * (ledger.step - before.step) / elapsed
+        return line
 
     def _write(self, line: Line) -> None:
         if self._log:

@@ -8,25 +8,10 @@ from etils import epath
 from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.record_writer import masked_crc32c
 
-from attn_jax.errors import UserError
+from attn_jax.metrics_file import Line, read_metrics
 from attn_jax.storage import is_remote, write_whole
 
-Line = dict[str, float]
 _REMOTE_SECONDS = 60  # between uploads; Cloud Storage limits how often one object is replaced
-
-
-def read_metrics(folder: epath.Path) -> list[Line]:
-    """A last line that a kill cut short is left out."""
-    path, lines = folder / "metrics.jsonl", []
-    texts = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
-    for number, text in enumerate(texts, 1):
-        try:
-            if text.strip():
-                line = json.loads(text)
-                lines.append(line | {"step": int(line["step"])})
-        except (ValueError, KeyError, TypeError):
-            raise UserError(f"{path}, line {number}, is damaged. Delete that line.") from None
-    return lines
 
 
 class MetricsLog:

@@ -37,7 +37,8 @@ class Program:
         shapes = jax.eval_shape(functools.partial(initial_state, self.config), self.weight_shapes)
         return described(shapes, weight_shardings(shapes, self.mesh))
 
-    def trace(self) -> jax.stages.Traced:
+    def lower(self) -> tuple[jax.stages.Lowered, list[str]]:
+        """The step, and the attention back ends in it."""
         state_shardings = jax.tree.map(lambda leaf: leaf.sharding, self.state_shapes)
         step = jax.jit(
             functools.partial(train_step, self.config, self.objective),
@@ -46,15 +47,8 @@ class Program:
         )
         batch = described(self.batch_shapes, batch_sharding(self.mesh, axis=1))
         signals = described([np.zeros(self.mesh.size, t) for t in _SIGNAL_TYPES], self._each)
-        with jax.set_mesh(self.mesh):
-            return step.trace(self.state_shapes, batch, Signals(*signals))
-
-    def lower(self) -> tuple[jax.stages.Lowered, list[str]]:
-        """The step, and the attention back ends in it."""
-        with backends.recording() as names:
-            traced = self.trace()
-        with jax.set_mesh(self.mesh):
-            return traced.lower(), sorted(names)
+        with jax.set_mesh(self.mesh), backends.recording() as names:
+            return step.lower(self.state_shapes, batch, Signals(*signals)), sorted(names)
 
     def compile(self, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
         """Compiled ahead of time, a step can never compile again unnoticed."""

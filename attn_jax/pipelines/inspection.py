@@ -1,0 +1,104 @@
+"""Looks inside a model: the weights of its heads, and what it does without some of them."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+
+import jax
+import numpy as np
+
+from attn_jax.errors import UserError, suggestion
+from attn_jax.models import Encoder, Tokens, named_weights, with_weights
+from attn_jax.models.stack import AttentionWeights
+from attn_jax.tasks import Predictor
+from attn_jax.tasks.encoding import encode_texts
+from attn_jax.tasks.generation import Request, generate, start_token
+from attn_jax.tasks.inference import bucket, warn_of_cut
+from attn_jax.tasks.translation import encode_side
+from attn_jax.viz import Attention, AttentionMap
+
+_LAYERS = {
+    "encoder": "encoder.layers.{}.self_attention",
+    "decoder": "decoder.layers.{}.self_attention",
+    "cross": "decoder.layers.{}.cross_attention",
+}
+
+
+def encoder_attention(predictor: Predictor, text: str | Sequence[str]) -> Attention:
+    tokenizer, limit = predictor.tokenizer, predictor.config.model.max_length
+    ((ids, second_start, length),) = encode_texts(tokenizer, [text], limit)
+    parts = text.replace("<mask>", "[MASK]").split("[MASK]") if isinstance(text, str) else []
+    if len(parts) == 2 and tokenizer.mask is not None:
+        ids = tokenizer.encoder_frame.around(tokenizer.encode_around_mask(*parts))
+        ids, second_start, length = ids[:limit], len(ids), len(ids)
+    if length > limit:
+        warn_of_cut(1, length, limit)
+    weights, pieces = predictor.call(_weights, _row(ids, second_start)), tokenizer.pieces(ids)
+    return Attention(encoder=_map(weights["encoder"], pieces, pieces))
+
+
+def translation_attention(
+    predictor: Predictor, text: str, target: str | None, request: Request, prefix: str
+) -> Attention:
+    tokenizer = predictor.tokenizer
+    if not text.strip():
+        raise UserError("The text is blank.")
+    (source,) = encode_side(predictor, [prefix + text], prompts=True)
+    if target is None:
+        labels = generate(predictor, [source], request, lines=[1])[0][0].ids
+    else:
+        (labels,) = encode_side(predictor, [target], target=True, prompts=True)
+    inputs = [start_token(request.decode, tokenizer), *labels[:-1]]
+    weights = predictor.call(_weights, _row(source), _row(inputs))
+    read, written, fed = (tokenizer.pieces(ids) for ids in (source, labels, inputs))
+    return Attention(
+        encoder=_map(weights["encoder"], read, read),
+        decoder=_map(weights["decoder"], written, fed),
+        cross=_map(weights["cross"], written, read),
+        output=tokenizer.decode(labels),
+    )
+
+
+def heads_shape(predictor: Predictor, kind: str) -> tuple[int, int]:
+    """Layers and heads."""
+    config = predictor.config.model
+    kinds = list(_LAYERS) if config.decoder_layers else ["encoder"]
+    if kind not in kinds:
+        raise UserError(f"This model has no {kind!r} attention. {suggestion(kind, kinds)}")
+    return config.encoder_layers if kind == "encoder" else config.decoder_layers, config.heads
+
+
+def without_heads(predictor: Predictor, heads: Iterable[tuple[str, int, int]]) -> Predictor:
+    """A head's rows of W_O become zero. The program stays the same, so nothing compiles again."""
+    weights, width = named_weights(predictor.model), predictor.config.model.value_width
+    for kind, layer, head in heads:
+        layers, count = heads_shape(predictor, kind)
+        if not (0 <= layer < layers and 0 <= head < count):
+            raise UserError(
+                f"{kind} has layers 0 to {layers - 1} and heads 0 to {count - 1}, not {layer} and {head}."
+            )
+        name = _LAYERS[kind].format(layer) + ".output.kernel"
+        kept = np.arange(count * width)[:, None] // width != head
+        weights[name] = jax.device_put(weights[name] * kept, weights[name].sharding)
+    return dataclasses.replace(predictor, model=with_weights(predictor.model, weights))
+
+
+def _row(ids: list[int], second_start: int | None = None) -> Tokens:
+    places = np.arange(max(32, bucket(len(ids))), dtype=np.int32)[None]
+    real = (places < len(ids)).astype(np.int32)
+    types = real * (places >= (second_start or len(ids)))
+    return Tokens(
+        np.pad(np.array([ids], np.int32), [(0, 0), (0, places.size - len(ids))]),
+        real,
+        places * real,
+        types,
+    )
+
+
+def _weights(model: Encoder, *tokens: Tokens) -> AttentionWeights:
+    return {kind: w.swapaxes(0, 1) for kind, w in model.attention_weights(*tokens).items()}
+
+
+def _map(weights: np.ndarray, queries: list[str], keys: list[str]) -> AttentionMap:
+    return AttentionMap(
+        weights[0, :, :, : len(queries), : len(keys)].astype(np.float32), queries, keys
+    )

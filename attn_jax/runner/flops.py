@@ -1,0 +1,48 @@
+"""Counts the arithmetic of a step from its matrix products.
+
+XLA's own count takes a loop's body once and a kernel as nothing, so it misses microbatches, the
+chunked loss and fused attention.
+"""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+from jax.sharding import Mesh
+
+from attn_jax.models import named_weights
+from attn_jax.tasks.mixture import Mixture
+
+
+def model_flops(mixture: Mixture, mesh: Mesh) -> int:
+    """Of one step, by the usual convention: what is recomputed or fused counts as if it were not."""
+    config = mixture.config
+    backend = "reference" if config.model.window is None else "blockwise"
+    plain = mixture.with_model(dataclasses.replace(config.model, remat=False, backend=backend))
+    objective = plain.objective()
+
+    def loss(weights: dict, batch: dict) -> jax.Array:
+        losses = objective.losses(
+            weights, jax.tree.map(lambda array: array[0], batch), jax.random.key(0)
+        )
+        return jnp.stack([each.total for each in losses.values()]).sum()
+
+    traced = jax.make_jaxpr(jax.grad(loss))(
+        named_weights(plain.skeleton), plain.feed(mesh).shapes()
+    )
+    return config.train.microbatches * _count(traced.jaxpr)
+
+
+def _count(jaxpr: Any) -> int:
+    total = 0
+    for equation in jaxpr.eqns:
+        if equation.primitive.name == "dot_general":
+            (contracted, _), _ = equation.params["dimension_numbers"]
+            depth = math.prod(equation.invars[0].aval.shape[axis] for axis in contracted)
+            total += 2 * depth * math.prod(equation.outvars[0].aval.shape)
+        repeats = equation.params["length"] if equation.primitive.name == "scan" else 1
+        total += repeats * sum(map(_count, core.jaxprs_in_params(equation.params)))
+    return total

@@ -1,0 +1,104 @@
+"""One batch's search, in stages. Between two, finished rows are dropped and the cache grows.
+
+The outputs are those of `decoding.search` on the whole batch with a cache of full length.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, UInt32
+
+from attn_jax.decoding import Hypotheses, Rules
+from attn_jax.decoding.loop import Strategy, advance
+from attn_jax.decoding.progress import Progress, begin
+from attn_jax.models import Cache, Transformer
+from attn_jax.models.embeddings import AnyArray
+from attn_jax.ops.layout import constrain
+from attn_jax.tasks.inference import Predictor, on_every_device
+
+SMALL = 16
+"""Rows. A step with fewer is no faster, since it is spent reading the weights."""
+_SHORT = 128  # steps: a cache of this length is not worth compiling a shorter one for
+
+State = tuple[Cache, Progress]
+
+
+class Job(NamedTuple):
+    memory: Float[AnyArray, "batch source d_model"]
+    valid: Bool[AnyArray, "batch source"]
+    limits: Int[AnyArray, " batch"]
+    keys: UInt32[AnyArray, "batch 2"]
+
+
+def fewer_rows(rows: int) -> int:
+    """Each shape is compiled, so they are far apart."""
+    return -(-rows // 4)
+
+
+def search_batch(
+    predictor: Predictor, job: Job, strategy: Strategy, rules: Rules, longest: int, *, staged: bool
+) -> Hypotheses:
+    """Unless `staged`, rows are never dropped, and only a long cache starts short."""
+    width, rows = job.valid.shape[1], len(job.limits)
+    length = min(longest, width if staged and rows > SMALL else max(_SHORT, 2 * width))
+    settings = {"strategy": strategy, "rules": rules}
+    state = predictor.run(_begin, predictor.put(job), length=length, longest=longest, **settings)
+    owners, results = np.arange(rows), None
+    while True:
+        target = fewer_rows(rows) if staged and rows > SMALL else 0
+        state, report = predictor.run(_advance, state, donate=True, until_active=target, **settings)
+        found, done = jax.tree.map(
+            lambda array: np.array(array[: len(owners)]), jax.device_get(report)
+        )
+        results = results or found
+        for result, array in zip(results, found, strict=True):
+            result[owners] = array
+        active = np.flatnonzero(~done)
+        if not len(active):
+            return results
+        owners, rows = owners[active], target if len(active) <= target else rows
+        length = min(longest, 2 * length if rows > SMALL else max(_SHORT, 2 * length))
+        kept = predictor.put(np.pad(active + 1, (0, rows - len(active))))
+        state = predictor.run(_regroup, (state, kept), length=length)
+
+
+def _begin(
+    model: Transformer, job: Job, *, length: int, longest: int, strategy: Strategy, rules: Rules
+) -> State:
+    cache = model.start_from(job.memory, job.valid, length, beams=strategy.width)
+    progress = begin(
+        job.limits,
+        job.keys,
+        start=rules.start,
+        length=longest,
+        beams=strategy.width,
+        outputs=strategy.outputs,
+    )
+    return _by_rows((cache, progress))
+
+
+def _advance(
+    model: Transformer, state: State, *, until_active: int, strategy: Strategy, rules: Rules
+) -> tuple[State, tuple[Hypotheses, Array]]:
+    def pause(progress: Progress) -> Array:
+        return (progress.step >= state[0].length) | ((~progress.done).sum() <= until_active)
+
+    cache, progress = advance(model.step, *state, strategy, rules, pause=pause)
+    return _by_rows((cache, progress)), on_every_device((progress.found, progress.done))
+
+
+def _regroup(
+    model: Transformer, inputs: tuple[State, Int[Array, " rows"]], *, length: int
+) -> State:
+    """`kept` numbers rows from 1, and 0 is a row of padding."""
+    state, kept = inputs
+    cache, progress = jax.tree.map(
+        lambda array: array[jnp.maximum(kept - 1, 0)] if array.ndim else array, state
+    )
+    return _by_rows((cache.grow(length), progress._replace(done=kept == 0)))
+
+
+def _by_rows(state: Any) -> Any:
+    return jax.tree.map(lambda a: constrain(a, 1 if a.ndim == 4 else None) if a.ndim else a, state)

@@ -1,0 +1,169 @@
+"""Attention weights with their tokens, and what can be read from them."""
+
+import dataclasses
+import html
+import io
+from collections.abc import Sequence
+
+import numpy as np
+from jaxtyping import Float
+
+from attn_jax.errors import UserError, suggestion
+from attn_jax.storage import PathLike, as_path, write_whole
+from attn_jax.viz import heat_maps, page, words
+from attn_jax.viz.canvas import Axes, Figure
+
+_PICTURES = (".png", ".svg", ".pdf")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class AttentionMap:
+    """One kind of attention on one text. A decoder's query is named by the token that it predicts."""
+
+    weights: Float[np.ndarray, "layer head query key"]
+    queries: Sequence[str]
+    keys: Sequence[str]
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "weights", np.asarray(self.weights, np.float32))
+        if self.weights.shape[2:] != (len(self.queries), len(self.keys)):
+            raise ValueError(
+                f"Weights [layer, head, query, key] of shape {self.weights.shape} do not fit "
+                f"{len(self.queries)} queries and {len(self.keys)} keys."
+            )
+
+    def __repr__(self) -> str:
+        return "AttentionMap({} layers, {} heads, {} queries, {} keys)".format(*self.weights.shape)
+
+    def merge_words(self) -> "AttentionMap":
+        """Weights to a word's subwords are summed, and from them averaged, so rows still sum to 1."""
+        queries, keys = words.read(self.queries), words.read(self.keys)
+        rows, columns = (np.eye(len(side.words))[side.word_of] for side in (queries, keys))
+        return AttentionMap(
+            (rows / rows.sum(axis=0)).T @ self.weights @ columns, queries.words, keys.words
+        )
+
+    def entropy(self) -> Float[np.ndarray, "layer head"]:
+        """In nats, averaged over the queries: 0 for a head that looks at one key at a time."""
+        return (
+            -(self.weights * np.log(np.where(self.weights > 0, self.weights, 1))).sum(-1).mean(-1)
+        )
+
+    def mean_distance(self) -> Float[np.ndarray, "layer head"]:
+        """How many places away a head looks, on average."""
+        queries, keys = np.indices(self.weights.shape[2:])
+        return (self.weights * abs(queries - keys)).sum(-1).mean(-1)
+
+    def plot(
+        self, *, layer: int | None = None, head: int | None = None, ax: Axes | None = None
+    ) -> Figure:
+        """One head as a heat map; with the layer or the head left out, a grid of all of them."""
+        layers, heads = self._chosen(layer, head)
+        if layer is None or head is None:
+            return heat_maps.plot_heads(
+                self.weights, self.queries, self.keys, layers=layers, heads=heads, ax=ax
+            )
+        title = f"layer {layers[0]}, head {heads[0]}"
+        return heat_maps.plot_head(
+            self.weights[layer, head], self.queries, self.keys, title=title, ax=ax
+        )
+
+    def plot_query(self, query: int, *, layer: int, head: int, ax: Axes | None = None) -> Figure:
+        """One query's weights as bars."""
+        layers, heads = self._chosen(layer, head)
+        title = f"{words.read(self.queries).labels[query]}: layer {layers[0]}, head {heads[0]}"
+        return heat_maps.plot_query(self.weights[layer, head, query], self.keys, title=title, ax=ax)
+
+    def _chosen(self, layer: int | None, head: int | None) -> list[Sequence[int]]:
+        chosen: list[Sequence[int]] = []
+        for name, index, count in zip(
+            ("layer", "head"), (layer, head), self.weights.shape, strict=False
+        ):
+            if index is not None and not -count <= index < count:
+                raise UserError(f"There is no {name} {index}: they go from 0 to {count - 1}.")
+            chosen.append(range(count) if index is None else [index % count])
+        return chosen
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class Attention:
+    """A model's attention on one text. In a notebook it shows as an interactive page."""
+
+    encoder: AttentionMap | None = None
+    decoder: AttentionMap | None = None
+    cross: AttentionMap | None = None
+    output: str | None = None
+    """The translation that the decoder's weights are of."""
+
+    def merge_words(self) -> "Attention":
+        return Attention(
+            output=self.output, **{kind: each.merge_words() for kind, each in self._maps().items()}
+        )
+
+    def alignment(
+        self, *, layer: int | None = None, head: int | None = None
+    ) -> list[tuple[str, str]]:
+        """Each output word, with the source word that it attends to most.
+
+        By default that is over all heads of the last layer but one. Special tokens are left out.
+        """
+        merged = self._map("cross").merge_words()
+        layers, heads = merged._chosen(
+            max(0, len(merged.weights) - 2) if layer is None else layer, head
+        )
+        weights = merged.weights[layers[0], list(heads)].mean(axis=0)
+        best = np.where([words.is_special(key) for key in merged.keys], -1, weights).argmax(axis=1)
+        pairs = zip(merged.queries, best, strict=True)
+        return [(word, merged.keys[key]) for word, key in pairs if not words.is_special(word)]
+
+    def plot(
+        self,
+        kind: str | None = None,
+        *,
+        layer: int | None = None,
+        head: int | None = None,
+        ax: Axes | None = None,
+    ) -> Figure:
+        """`AttentionMap.plot` of one kind: by default "cross", or else "encoder"."""
+        return self._map(kind).plot(layer=layer, head=head, ax=ax)
+
+    def to_html(self) -> str:
+        """The interactive page: one file that makes no network request."""
+        return page.render(
+            {kind: (m.weights, m.queries, m.keys) for kind, m in self._maps().items()}
+        )
+
+    def save(
+        self,
+        path: PathLike,
+        *,
+        kind: str | None = None,
+        layer: int | None = None,
+        head: int | None = None,
+    ) -> None:
+        """The page as .html, or the plot as .png, .svg or .pdf."""
+        file = as_path(path)
+        if (suffix := file.suffix.lower()) in (".html", ".htm"):
+            write_whole(file, self.to_html().encode())
+        elif suffix in _PICTURES:
+            self.plot(kind, layer=layer, head=head).savefig(
+                buffer := io.BytesIO(), format=suffix[1:], dpi=130
+            )
+            write_whole(file, buffer.getvalue())
+        else:
+            raise UserError(f"{path} must end in .html, {', '.join(_PICTURES)}.")
+
+    def _repr_html_(self) -> str:
+        tokens = max(max(each.weights.shape[2:]) for each in self._maps().values())
+        style = f"width:100%;height:{min(760, max(420, 170 + 22 * tokens))}px;border:0"
+        return f'<iframe title="Attention" sandbox="allow-scripts" style="{style}" srcdoc="{html.escape(self.to_html())}"></iframe>'
+
+    def _maps(self) -> dict[str, AttentionMap]:
+        maps = {"cross": self.cross, "encoder": self.encoder, "decoder": self.decoder}
+        return {kind: each for kind, each in maps.items() if each is not None}
+
+    def _map(self, kind: str | None) -> AttentionMap:
+        maps = self._maps()
+        if (kind := kind or next(iter(maps), "")) not in maps:
+            raise UserError(f"There is no {kind} attention here. {suggestion(kind, maps)}")
+        return maps[kind]

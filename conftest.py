@@ -1,0 +1,28 @@
+"""Keeps the tests, and the processes that they start, off the network and out of the user's cache."""
+
+import atexit
+import os
+import shutil
+import tempfile
+
+import hypothesis
+
+os.environ.update(
+    JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1", NO_GCE_CHECK="true", MPLBACKEND="agg"
+)
+if "PYTEST_XDIST_WORKER" not in os.environ:  # workers inherit these
+    cache = os.environ["ATTN_JAX_CACHE"] = tempfile.mkdtemp(prefix="attn-jax-tests-")
+    atexit.register(shutil.rmtree, cache, ignore_errors=True)
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", os.path.join(cache, "compiled"))
+    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.2"
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=60
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--long", action="store_true", help="check every real model, and kill a run 20 times"
+    )

@@ -1,0 +1,73 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import attn_jax as aj
+from attn_jax.config import presets
+from attn_jax.config.loading import dumps, loads
+from tests.helpers import ROOT
+
+EXPERIMENTS = sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("experiments/**/*.toml"))
+
+
+@pytest.mark.parametrize("name", presets() + EXPERIMENTS)
+def test_every_shipped_config_loads_and_survives_being_stored(name):
+    config = aj.load_config(name if name in presets() else ROOT / name)
+    assert loads(dumps(config).encode(), name) == config
+
+
+@given(
+    st.integers(1, 10**9),
+    st.floats(1e-12, 1e3),
+    st.booleans(),
+    st.text().filter(lambda t: t[:1] not in "'\""),
+)
+def test_overrides_mean_what_they_look_like(steps, rate, flag, text):
+    overrides = f"train.steps={steps:_}", f"optimizer.learning_rate={rate!r}", f"model.remat={flag}"
+    config = aj.load_config("base", *overrides, f"data.prefix={text}")
+    assert (config.train.steps, config.optimizer.learning_rate) == (steps, rate)
+    assert (config.model.remat, config.data.prefix) == (flag, text)
+
+
+def test_minutes_replace_inherited_steps():
+    assert aj.load_config("base", "train.minutes=3").train.steps is None
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("model.haeds=4", "Did you mean model.heads"),
+        ("steps=4", "train.steps"),
+        ("model.heads=7", "does not divide"),
+        ("model.dropout=1.5", "model.dropout must be at least 0 and below 1"),
+        ("train.steps=many", "train.steps must be a whole number"),
+        ("model.positions=rotory", "Did you mean rotary"),
+        ("train.steps", "section.key=value"),
+    ],
+)
+def test_mistakes_name_the_key(override, message):
+    with pytest.raises(aj.UserError, match=message):
+        aj.load_config("base", override)
+
+
+def test_a_file_from_windows_extends_another(tmp_path):
+    (tmp_path / "é a.toml").write_text('extends = "big"\n[model]\nheads = 4')
+    (tmp_path / "b.toml").write_bytes(
+        '\ufeffextends = "é a.toml"\r\n[model]\r\nd_ff = 8\r\n'.encode()
+    )
+    model = aj.load_config(tmp_path / "b.toml").model
+    assert (model.d_model, model.heads, model.d_ff) == (1024, 4, 8)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('extends = "a.toml"', "circle"),
+        ("format = 99", "Upgrade"),
+        ("[model\n", "a.toml is not valid TOML.*line 1"),
+    ],
+)
+def test_bad_files_are_named(tmp_path, text, message):
+    (tmp_path / "a.toml").write_text(text)
+    with pytest.raises(aj.UserError, match=message):
+        aj.load_config(tmp_path / "a.toml")

@@ -1,0 +1,62 @@
+import pytest
+
+import attn_jax as aj
+from attn_jax.config import DataConfig
+from attn_jax.data.labelled import open_labelled
+from attn_jax.data.pairs import open_pairs
+
+CLEAN = [('"A fine film, truly', "good"), ("Dull; long", "bad")]
+SPELLINGS = {
+    "plain.tsv": '"A fine film, truly\tgood\nDull; long\tbad',
+    "label first.txt": 'good\t"A fine film, truly\n\nbad\tDull; long\n',
+    "header.tsv": 'id\t Label \tSENTENCE\r\n1\tgood\t"A fine film, truly\r\n2\tbad\tDull; long\r\n',
+    "comma.csv": 'text,label\n"""A fine film, truly",good\nDull; long, bad\n',
+    "sheet.csv": '\ufeffMy reviews;\n;\nText;Label\n"""A fine film, truly";"good"\n"Dull; long";bad\n;\n',
+    "excel.csv": 'sep=|\ntext|label\n"""A fine film, truly"|good\nDull; long|bad\n',
+    "lines.jsonl": '{"text": "\\"A fine film, truly", "label": "good"}\n{"label": "bad", "text": "Dull; long"}',
+}
+
+
+def read(tmp_path, name, content, reader=open_labelled, **keys):
+    (tmp_path / name).write_bytes(content.encode())
+    return list(reader(DataConfig(path=tmp_path / name, **keys), "train"))
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_every_spelling_of_a_label_table_reads_as_the_clean_one(tmp_path, name):
+    assert read(tmp_path, name, SPELLINGS[name]) == CLEAN
+
+
+def test_pairs_of_texts_and_named_columns(tmp_path):
+    assert read(tmp_path, "a.csv", 'Premise,Hypothesis,label\n"a\nb",c,1') == [("a\nb", "c", "1")]
+    assert read(tmp_path, "b.csv", "Stars,My Note\n5,fine", columns=["my_note"], label="stars") == [
+        ("fine", "5")
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.tsv", "dog\tHund\n"),
+        ("a.csv", "DE;EN\nHund;dog\n"),
+        ("b.csv", "id,source,target\n7,dog,Hund\n"),
+        ("a.jsonl", '{"translation": {"de": "Hund", "en": "dog"}}'),
+    ],
+)
+def test_parallel_text_in_one_file(tmp_path, name, content):
+    assert read(tmp_path, name, content, open_pairs) == [("dog", "Hund")]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.tsv", "one two\t1\nthree\tfour\t0\nfive six\t1\n", "line 2, has 3 cells"),
+        ("a.csv", 'text,label\nfine,1\n"open,0\nmore,1\n', "line 3, is not valid CSV"),
+        ("a.csv", "text,label\nfine,\n", "line 2, has no label"),
+        ("a.jsonl", '{"text": "a", "label": 1}\n[1]', "line 2, is not a JSON object"),
+        ("a.tsv", "Opinion\tStars\n" + "some text\t1\nother text\t0\n" * 9, "header.*data.columns"),
+    ],
+)
+def test_what_is_unclear_is_refused_with_its_place(tmp_path, name, content, message):
+    with pytest.raises(aj.UserError, match=message):
+        read(tmp_path, name, content)

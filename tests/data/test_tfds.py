@@ -1,0 +1,54 @@
+import pytest
+import tensorflow_datasets as tfds
+
+import attn_jax as aj
+from attn_jax.config import DataConfig
+from attn_jax.data.documents import open_documents
+from attn_jax.data.labelled import open_labelled
+from attn_jax.data.pairs import open_pairs
+from tests.helpers import generated, losses_of, shared, tiny
+
+
+def prepared(folder, features, splits):
+    class Local(tfds.core.GeneratorBasedBuilder, skip_registration=True):
+        name, VERSION = "local", tfds.core.Version("1.0.0")
+
+        def _info(self):
+            return tfds.core.DatasetInfo(builder=self, features=features, disable_shuffling=True)
+
+        def _split_generators(self, manager):
+            return {name: self._generate_examples(records) for name, records in splits.items()}
+
+        def _generate_examples(self, records):
+            yield from enumerate(records)
+
+    builder = Local(data_dir=folder, file_format="array_record")
+    builder.download_and_prepare()
+    return builder.data_dir
+
+
+def test_multi30k_through_tfds_trains_as_from_its_files(tmp_path):
+    files = DataConfig(path=shared("multi30k"))
+    pairs = list(open_pairs(files, "val"))
+    records = [{"en": en, "de": de} for en, de in pairs]
+    name = prepared(tmp_path, tfds.features.Translation(["de", "en"]), {"validation": records})
+    assert list(open_pairs(DataConfig(tfds=name), "val")) == pairs
+    for run, source in (("a", f"data.tfds={name}"), ("b", f"data.path={files.path}")):
+        aj.train(tiny(source, "data.train=val", "train.steps=4"), tmp_path / run)
+    assert losses_of(tmp_path / "a") == losses_of(tmp_path / "b")
+
+
+def test_labels_documents_slices_and_mistakes(tmp_path):
+    texts = [f"{en}\n{de}" for en, de in generated("train", 4)]
+    features = tfds.features.FeaturesDict(
+        {"text": tfds.features.Text(), "label": tfds.features.ClassLabel(names=["no", "yes"])}
+    )
+    data = DataConfig(
+        tfds=prepared(tmp_path, features, {"train": [{"text": t, "label": 1} for t in texts]})
+    )
+    assert list(open_labelled(data, "train[:2]")) == [(text, "yes") for text in texts[:2]]
+    assert [line for (line,) in open_documents(data, "train")][:3] == [*texts[0].split("\n"), ""]
+    with pytest.raises(aj.UserError, match="no feature en"):
+        open_pairs(data, "train")
+    with pytest.raises(aj.UserError, match="no split test"):
+        open_labelled(data, "test")

@@ -1,0 +1,126 @@
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from attn_jax.decoding import Beam, Greedy, Rules, Sampling, search
+from attn_jax.decoding.top_k import top_k
+
+VOCAB, END, LENGTH = 3, 0, 4
+RULES = Rules(start=0, end=END)
+
+
+def tree_search(tables, strategy, rules=RULES, **options):
+    """Over a model that has other logits for every prefix, and for every sentence."""
+
+    def step(state, tokens):
+        state = state * VOCAB + tokens
+        return jnp.asarray(tables)[jnp.arange(len(tables))[:, None], state], state
+
+    state = jnp.ones((len(tables), strategy.width), int)
+    return search(step, state, strategy, rules, length=LENGTH, **options)
+
+
+def random_tables(count):
+    logits = 2 * np.random.default_rng(0).normal(size=(count, 2 * VOCAB**LENGTH, VOCAB))
+    return np.asarray(jax.nn.log_softmax(logits))
+
+
+def brute_force(table, alpha, limit):
+    scored = []
+    for length in range(1, limit + 1):
+        for tokens in itertools.product(range(VOCAB), repeat=length):
+            if END not in tokens[:-1] and (tokens[-1] == END or length == limit):
+                state, total = VOCAB, 0.0
+                for token in tokens:
+                    total, state = total + table[state, token], state * VOCAB + token
+                scored.append((total / ((5 + length) / 6) ** alpha, list(tokens)))
+    return sorted(scored, reverse=True)
+
+
+def outputs(found, row):
+    return [t[:n].tolist() for t, n in zip(found.tokens[row], found.lengths[row], strict=True)]
+
+
+@pytest.mark.parametrize("alpha", [-1.0, 0.0, 0.6, 3.0])
+@pytest.mark.parametrize("n", [1, 3])
+def test_a_beam_that_holds_everything_finds_what_brute_force_finds(alpha, n):
+    tables, limits = random_tables(30), np.resize([4, 4, 3, 2], 30)
+    found = jax.device_get(tree_search(tables, Beam(31, alpha=alpha, outputs=n), limits=limits))
+    for row, table in enumerate(tables):
+        scores, tokens = zip(*brute_force(table, alpha, limits[row])[:n], strict=True)
+        assert outputs(found, row) == list(tokens)
+        assert_allclose(found.scores[row], scores, rtol=1e-4, atol=1e-6)
+
+
+def test_greedy_takes_the_likeliest_token():
+    tables = random_tables(10)
+    found = jax.device_get(tree_search(tables, Greedy()))
+    for row, table in enumerate(tables):
+        state, tokens, total = VOCAB, [], 0
+        while len(tokens) < LENGTH and END not in tokens:
+            tokens.append(int(table[state].argmax()))
+            total, state = total + table[state].max(), state * VOCAB + tokens[-1]
+        assert outputs(found, row) == [tokens]
+        assert found.scores[row, 0] == pytest.approx(total, abs=1e-5)
+
+
+def constant_search(probabilities, strategy, rules, rows=1, length=6, **options):
+    def step(state, tokens):
+        return jnp.broadcast_to(
+            jnp.log(jnp.array(probabilities)), (*tokens.shape, len(probabilities))
+        ), state
+
+    return search(
+        step, jnp.zeros((rows, strategy.width)), strategy, rules, length=length, **options
+    )
+
+
+@pytest.mark.parametrize("strategy", [Greedy(), Beam(3), Sampling(top_k=1)])
+def test_an_eager_end_token_leaves_no_output_blank(strategy):
+    found = constant_search(
+        [0.9, 0.09, 0.01], strategy, Rules(start=0, end=0, blank=(0, 1)), key=jax.random.key(0)
+    )
+    assert 2 in outputs(found, 0)[0]
+
+
+@pytest.mark.parametrize(
+    ("rules", "expected"),
+    [
+        ({"banned": (1,)}, [2, 2, 2, 2, 2, 2]),
+        ({"no_repeat_ngram": 2}, [1, 1, 2, 1, 0]),
+        ({"first": 3, "last": 0}, [3, 1, 1, 1, 1, 0]),
+        ({"banned": (1, 2), "min_length": 2}, [3, 3, 0]),
+    ],
+)
+def test_rules(rules, expected):
+    found = constant_search([0.2, 0.4, 0.3, 0.1], Greedy(), Rules(start=0, end=0, **rules))
+    assert outputs(found, 0) == [expected]
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({}, [1, 4, 3, 2]),
+        ({"temperature": 0.5}, [1, 16, 9, 4]),
+        ({"top_k": 2}, [0, 4, 3, 0]),
+        ({"top_p": 0.75}, [0, 4, 3, 2]),
+    ],
+)
+def test_samples_follow_their_distribution(settings, expected):
+    found = constant_search(
+        [0.1, 0.4, 0.3, 0.2], Sampling(**settings), RULES, 8000, 1, key=jax.random.key(0)
+    )
+    shares = np.bincount(found.tokens.ravel(), minlength=4) / 8000
+    assert_allclose(shares, np.array(expected) / sum(expected), atol=0.02)
+    assert (shares == 0).tolist() == [count == 0 for count in expected]
+
+
+@pytest.mark.parametrize("k", [1, 8])
+def test_the_cheap_top_k_is_exact(k):
+    x = np.float32(np.random.default_rng(0).normal(size=(3, 2, 5003)))
+    x[0, 0, -5:] += 10
+    jax.tree.map(np.testing.assert_array_equal, top_k(x, k), tuple(jax.lax.top_k(x, k)))

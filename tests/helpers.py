@@ -1,0 +1,117 @@
+"""What several test files need."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+
+import attn_jax as aj
+from attn_jax.config import ModelConfig
+from attn_jax.data import grammar
+from attn_jax.models import Transformer, named_weights, with_weights
+from attn_jax.pretrained.folder import read_tensors
+
+ROOT = Path(__file__).parents[1]
+# On top of the demo preset: the smallest run that has every part.
+TINY = (
+    "model.encoder_layers=1",
+    "model.decoder_layers=1",
+    "model.d_model=16",
+    "model.d_ff=32",
+    "model.heads=2",
+    "model.dropout=0.1",
+    "data.test=none",
+    "data.row_length=32",
+    "train.batch_tokens=256",
+    "train.steps=12",
+    "train.log_every=2",
+    "train.validate_every=0",
+    "train.checkpoint_every=4",
+)
+
+
+def tiny(*overrides):
+    return aj.load_config("demo", *TINY, *overrides)
+
+
+def shared(name):
+    path = ROOT.parent / "shared" / "data" / name
+    if not path.exists():
+        pytest.skip(f"needs real data in ../shared/data/{name}")
+    return path
+
+
+def generated(split, count=None):
+    return list(grammar.open_split(split, "en", "de"))[:count]
+
+
+def write_lines(path, lines):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
+    return path
+
+
+def write_corpus(folder, train=300, val=11):
+    for split, count in (("train", train), ("val", val)):
+        for side, language in enumerate(("en", "de")):
+            write_lines(folder / f"{split}.{language}", [p[side] for p in generated(split, count)])
+    return folder
+
+
+def small_model(**settings):
+    """With every weight random, so that no bias or scale hides at 0 or 1."""
+    sizes = {
+        "vocab_size": 23,
+        "encoder_layers": 2,
+        "decoder_layers": 2,
+        "d_model": 16,
+        "d_ff": 24,
+        "heads": 2,
+    }
+    model = jax.eval_shape(lambda: Transformer(ModelConfig(**sizes | settings), rngs=nnx.Rngs(0)))
+    rng, weights = np.random.default_rng(0), {}
+    for name, shape in named_weights(model).items():
+        spread = model.config.d_model**-0.5 if shape.ndim == 2 else 0.1
+        weights[name] = np.float32(rng.normal(name.endswith("scale"), spread, shape.shape))
+    return with_weights(model, jax.device_put(weights))
+
+
+def start(*arguments, devices=1, environment=None, **options):
+    """The command, in a process of its own."""
+    variables = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices)} | (environment or {})
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    command = [sys.executable, "-m", "attn_jax", *map(str, arguments)]
+    return subprocess.Popen(command, env=variables, text=True, **pipes | options)
+
+
+def finish(process, status=0, text=None):
+    try:
+        out, errors = process.communicate(text, timeout=400)
+    finally:
+        process.kill()
+    assert process.returncode == status, errors
+    assert "Traceback" not in errors
+    return out, errors
+
+
+def log_of(folder):
+    return [
+        json.loads(line) for line in (Path(folder) / "metrics.jsonl").read_text().split("\n")[:-1]
+    ]
+
+
+def losses_of(folder):
+    return [(line["step"], line["loss"], line["target_tokens"]) for line in log_of(folder)]
+
+
+def assert_same_weights(one, other):
+    first, second = (read_tensors(Path(folder) / "model.safetensors") for folder in (one, other))
+    assert first.keys() == second.keys()
+    for name in first:
+        np.testing.assert_array_equal(first[name], second[name], name)

@@ -1,0 +1,37 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_allclose
+
+from attn_jax import ops
+from attn_jax.ops.chunked_loss import projected_cross_entropy
+
+rng = np.random.default_rng(0)
+
+
+def test_smoothed_cross_entropy_matches_pytorch_and_is_float32():
+    logits, labels = (
+        jnp.asarray(20 * rng.normal(size=(6, 9)), jnp.bfloat16),
+        rng.integers(9, size=6),
+    )
+    tensors = torch.tensor(np.float32(logits)), torch.tensor(labels)
+    expected = torch.nn.functional.cross_entropy(*tensors, reduction="none", label_smoothing=0.1)
+    assert_allclose(ops.cross_entropy(logits, labels, smoothing=0.1), expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize("bias", [None, np.float32(rng.normal(size=50))])
+def test_the_chunked_loss_equals_the_plain_one_with_its_gradients(bias):
+    x, table = np.float32(rng.normal(size=(3, 111, 8))), np.float32(rng.normal(size=(50, 8)))
+    labels, weights = rng.integers(50, size=(3, 111)), np.float32(rng.random((3, 111)) < 0.8)
+
+    def plain(x, table, bias):
+        logits = x @ table.T + (0 if bias is None else bias)
+        return (weights * ops.cross_entropy(logits, labels, smoothing=0.1)).sum() / 7
+
+    def chunked(x, table, bias):
+        return projected_cross_entropy(x, table, bias, labels, weights, smoothing=0.1) / 7
+
+    results = (jax.jit(jax.value_and_grad(f, (0, 1, 2)))(x, table, bias) for f in (chunked, plain))
+    jax.tree.map(lambda a, b: assert_allclose(a, b, rtol=1e-5, atol=1e-5), *results)

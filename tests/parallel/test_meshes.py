@@ -1,0 +1,86 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+from numpy.testing import assert_allclose
+
+import attn_jax as aj
+from attn_jax.config import MeshConfig, ModelConfig
+from attn_jax.parallel import make_mesh
+from tests.helpers import ROOT, TINY, losses_of
+
+pytestmark = pytest.mark.xdist_group("meshes")
+
+# Twelve rows, so that eight devices cannot divide the batch.
+RUN = (
+    *TINY,
+    "model.d_model=32",
+    "model.heads=8",
+    "train.batch_tokens=384",
+    "train.steps=20",
+    "train.log_every=1",
+)
+MESHES = {
+    "data": [],
+    "fsdp": ["mesh.fsdp=8"],
+    "tensor": ["mesh.tensor=8"],
+    "mixed": ["mesh.fsdp=2", "mesh.tensor=2", "model.remat=true"],
+}
+SCRIPT = """
+import json, sys, jax, attn_jax as aj
+from attn_jax.runner.run import make_program
+from attn_jax.tasks.mixture import Mixture
+folder, run, meshes = json.loads(sys.argv[1])
+for name, mesh in meshes.items():
+    aj.train(aj.load_config("demo", *run, *mesh), f"{folder}/{name}")
+mixture = Mixture(aj.load_config(f"{folder}/fsdp/config.toml"))
+mesh = aj.parallel.make_mesh(mixture.config.mesh, mixture.config.model)
+arrays = jax.tree.leaves(make_program(mixture, mesh).first_state(mixture.random_weights, {}))
+share = sum(a.addressable_shards[3].data.size for a in arrays) / sum(a.size for a in arrays)
+model = aj.load(f"{folder}/mixed", mesh=aj.config.MeshConfig(fsdp=2, tensor=2))
+texts = ["The dog sleeps.", "A cat sees a hat.", "Now a bird sings."]
+print(json.dumps([share, model.translate(texts, max_length=6), model.score(texts, texts), texts]))
+"""
+
+
+@pytest.fixture(scope="module")
+def on_eight_devices(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("meshes")
+    aj.train(aj.load_config("demo", *RUN), folder / "one")
+    command = [sys.executable, "-c", SCRIPT, json.dumps([str(folder), RUN, MESHES])]
+    out = subprocess.check_output(
+        command, cwd=ROOT, env=os.environ | {"JAX_NUM_CPU_DEVICES": "8"}, timeout=600
+    )
+    return folder, *json.loads(out)
+
+
+@pytest.mark.parametrize("name", MESHES)
+def test_every_mesh_gives_one_devices_losses_with_dropout(on_eight_devices, name):
+    folder = on_eight_devices[0]
+    assert len(losses_of(folder / name)) == 20
+    assert_allclose(losses_of(folder / name), losses_of(folder / "one"), rtol=0, atol=1e-4)
+
+
+def test_fsdp_leaves_each_device_about_an_eighth(on_eight_devices):
+    assert 0.125 <= on_eight_devices[1] < 0.15
+
+
+def test_a_sharded_model_translates_and_scores_as_on_one_device(on_eight_devices):
+    folder, _, translations, scores, texts = on_eight_devices
+    model = aj.load(folder / "mixed", checkpoint="last")
+    assert model.translate(texts, max_length=6) == translations
+    assert_allclose(model.score(texts, texts), scores, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("mesh", "message"),
+    [
+        (MeshConfig(fsdp=3), "not the number of devices, 8.*mesh.data=2 mesh.fsdp=4 mesh.tensor=1"),
+        (MeshConfig(tensor=8), "model.heads=4.*mesh.data=2 mesh.fsdp=1 mesh.tensor=4"),
+    ],
+)
+def test_a_mesh_that_cannot_be_is_refused_with_one_that_can(mesh, message):
+    with pytest.raises(aj.UserError, match=message):
+        make_mesh(mesh, ModelConfig(heads=4), devices=[None] * 8)

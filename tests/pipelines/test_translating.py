@@ -1,0 +1,80 @@
+import dataclasses
+import math
+
+import pytest
+
+import attn_jax as aj
+from attn_jax.pipelines import Pipeline
+from attn_jax.tasks.bleu import corpus_scores
+from tests.helpers import generated
+
+SOURCES, REFERENCES = map(list, zip(*generated("test", 12), strict=True))
+
+
+@pytest.mark.parametrize("options", [{"beam": 1}, {"beam": 4}])
+def test_a_sentence_alone_and_among_longer_ones_is_translated_alike(translator, options):
+    together = translator.translate([*SOURCES, " ".join(SOURCES[:4])], **options)
+    assert together[:12] == [translator.translate([source], **options)[0] for source in SOURCES]
+
+
+def test_blank_lines_stay_in_place_and_no_other_is_empty(tiny_run):
+    outputs = aj.load(tiny_run).translate(["", "A dog.", " \t", "🙂"], max_length=5)
+    assert [bool(output.strip()) for output in outputs] == [False, True, False, True]
+
+
+def test_n_best_scores_are_the_models_own_with_the_penalty(translator):
+    (candidates,) = translator.n_best(SOURCES[:1], 3, length_penalty=0.6)
+    texts, scores = zip(*candidates, strict=True)
+    assert len(set(texts)) == 3
+    lengths = [len(ids) + 1 for ids in translator.tokenizer.encode(texts)]
+    expected = [
+        p / n**0.6 for p, n in zip(translator.score(SOURCES[:1] * 3, texts), lengths, strict=True)
+    ]
+    assert list(scores) == pytest.approx(sorted(expected, reverse=True), abs=1e-4)
+
+
+def test_samples_follow_the_seed_and_not_the_batch(translator):
+    def sample(**options):
+        return translator.translate(SOURCES[:1] * 4, temperature=1.5, **options)
+
+    assert len(set(sample())) > 1
+    assert sample() == sample(batch_size=1) != sample(seed=1)
+
+
+def test_a_line_over_the_limit_is_named_and_still_scored(translator):
+    predictor = translator._predictor
+    config = dataclasses.replace(
+        predictor.config, model=dataclasses.replace(predictor.config.model, max_length=32)
+    )
+    limited = Pipeline(translator._mixture, dataclasses.replace(predictor, config=config))
+    with pytest.warns(UserWarning, match="line 2 has 41 tokens.*limit is 32"):
+        scores = limited.evaluate([SOURCES[0], " ".join(["dog"] * 40), ""], REFERENCES[:3], beam=1)
+    assert scores["sentences"] == 3
+
+
+def test_perplexity_is_per_target_token(translator):
+    tokens = sum(len(ids) + 1 for ids in translator.tokenizer.encode(REFERENCES))
+    expected = math.exp(-sum(translator.score(SOURCES, REFERENCES)) / tokens)
+    assert translator.evaluate(SOURCES, REFERENCES, beam=1)["perplexity"] == pytest.approx(expected)
+
+
+def test_chinese_references_get_their_tokenizer():
+    assert "tok:zh" in corpus_scores(["我爱我的祖国"], ["我爱我的祖国。"])["signature"]
+
+
+def test_an_export_translates_the_same_and_overwrites_nothing(translator, tmp_path):
+    translator.save(tmp_path / "model")
+    assert aj.load(tmp_path / "model").translate(SOURCES) == translator.translate(SOURCES)
+    with pytest.raises(aj.UserError, match="already exists"):
+        translator.save(tmp_path / "model")
+
+
+def test_mistakes(translator, tmp_path):
+    with pytest.raises(aj.UserError, match="cannot classify"):
+        translator.classify(["A dog."])
+    with pytest.raises(aj.UserError, match="below 1025"):
+        translator.translate(["A dog."], beam=10**6)
+    with pytest.raises(TypeError, match="Did you mean beam"):
+        translator.translate(["A dog."], beams=2)
+    with pytest.raises(aj.UserError, match="does not exist"):
+        aj.load(tmp_path / "typo")

@@ -1,0 +1,199 @@
+"""Every family, on tiny random models that Transformers saves."""
+
+import json
+
+import numpy as np
+import pytest
+import safetensors.numpy
+import sentencepiece
+import tokenizers
+import torch
+import transformers
+from numpy.testing import assert_allclose
+
+import attn_jax as aj
+from tests.helpers import generated
+from tests.pretrained.oracle import CLASSES, assert_same_logits, open_peer, peer_outputs
+
+TEXTS = [source for source, _ in generated("test", 4)]
+CORPUS = [text for pair in generated("train", 100) for text in pair]
+BERT = {
+    "hidden_size": 16,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "intermediate_size": 24,
+}
+DISTILBERT = {"dim": 16, "n_layers": 2, "n_heads": 2, "hidden_dim": 24}
+T5 = {
+    "d_model": 16,
+    "d_kv": 6,
+    "d_ff": 24,
+    "num_layers": 2,
+    "num_decoder_layers": 1,
+    "num_heads": 2,
+    "decoder_start_token_id": 1,
+}
+BART = {"d_model": 16, "encoder_layers": 2, "decoder_layers": 1, "max_position_embeddings": 128}
+BART |= {
+    f"{side}_{key}": n
+    for side in ("encoder", "decoder")
+    for key, n in (("attention_heads", 2), ("ffn_dim", 24))
+}
+CASES = {
+    "bert-masked_lm": BERT,
+    "bert-classification": BERT | {"num_labels": 3},
+    "roberta-masked_lm": BERT | {"type_vocab_size": 1},
+    "roberta-classification": BERT | {"type_vocab_size": 1},
+    "distilbert-masked_lm": DISTILBERT,
+    "distilbert-classification": DISTILBERT,
+    "t5-translation": T5,
+    "t5-translation-flan": T5 | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False},
+    "bart-translation": BART,
+    "marian-translation": BART
+    | {"activation_function": "swish", "scale_embedding": True, "decoder_start_token_id": 1},
+    "pegasus-translation": BART | {"decoder_start_token_id": 1},
+}
+
+
+def save_tokenizer(folder, family):
+    special = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
+    if family == "marian":
+        pieces = {}
+        for side, size in (("source", 70), ("target", 80)):
+            with (folder / f"{side}.spm").open("wb") as file:
+                sentencepiece.SentencePieceTrainer.train(
+                    sentence_iterator=iter(CORPUS),
+                    model_writer=file,
+                    vocab_size=size,
+                    minloglevel=2,
+                )
+            model = sentencepiece.SentencePieceProcessor(str(folder / f"{side}.spm"))
+            pieces |= dict.fromkeys(model.id_to_piece(list(range(3, size))))
+        (folder / "vocab.json").write_text(
+            json.dumps({p: n for n, p in enumerate(["x1", *special[1:4], *pieces])})
+        )
+        tokenizer = transformers.MarianTokenizer(
+            *(str(folder / name) for name in ("source.spm", "target.spm", "vocab.json"))
+        )
+    else:
+        built = tokenizers.Tokenizer(tokenizers.models.BPE(unk_token="<unk>"))
+        built.pre_tokenizer, built.decoder = (
+            tokenizers.pre_tokenizers.Metaspace(),
+            tokenizers.decoders.Metaspace(),
+        )
+        built.train_from_iterator(
+            CORPUS, tokenizers.trainers.BpeTrainer(vocab_size=150, special_tokens=special)
+        )
+        built.post_processor = tokenizers.processors.BertProcessing(("</s>", 2), ("<s>", 0))
+        names = ["input_ids", *["token_type_ids"] * (family == "bert"), "attention_mask"]
+        tokenizer = transformers.PreTrainedTokenizerFast(
+            tokenizer_object=built, pad_token="<pad>", mask_token="<mask>", model_input_names=names
+        )
+    tokenizer.save_pretrained(folder)
+    return tokenizer
+
+
+def saved(folder, case, **saving):
+    family, kind, *variant = case.split("-")
+    folder.mkdir(exist_ok=True)
+    tokenizer = save_tokenizer(folder, family)
+    ids = {"vocab_size": len(tokenizer), "bos_token_id": 0, "pad_token_id": 1, "eos_token_id": 2}
+    ids |= {"forced_eos_token_id": 2} if kind == "translation" and family != "t5" else {}
+    model = CLASSES[kind].from_config(
+        transformers.AutoConfig.for_model(family, **CASES[case], **ids)
+    )
+    if variant:
+        model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())
+    torch.manual_seed(0)
+    for name, tensor in model.requires_grad_(False).state_dict().items():
+        if "embed_positions" not in name or family == "bart":
+            tensor.normal_(float("norm.weight" in name.lower()), 0.3)
+    model.save_pretrained(folder, **saving)
+    return model.eval(), tokenizer
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_import_and_export_match_transformers(tmp_path, case):
+    peer, tokenizer = saved(tmp_path / "theirs", case)
+    ours = aj.load(tmp_path / "theirs")
+    assert_same_logits(ours, peer, tokenizer, TEXTS, 1e-4)
+    if "translation" in case:
+        assert ours.generate(TEXTS, max_length=9) == peer_outputs(
+            peer, tokenizer, TEXTS, max_new_tokens=9
+        )
+    ours.save(tmp_path / "ours", format="huggingface")
+    again, tokenizer = open_peer(tmp_path / "ours", ours.config.task.kind)
+    assert type(again) is type(peer)
+    assert_same_logits(ours, again, tokenizer, TEXTS, 1e-4)
+
+
+def test_pairs_masks_and_embeddings_match_transformers(tmp_path):
+    peer, tokenizer = saved(tmp_path / "a", "bert-classification", max_shard_size="8KB")
+    ours, batch = aj.load(tmp_path / "a"), tokenizer(TEXTS[0], TEXTS[1], return_tensors="pt")
+    assert_allclose(
+        list(ours.classify([TEXTS[:2]])[0].probabilities.values()),
+        peer(**batch).logits.softmax(-1)[0],
+        atol=1e-5,
+    )
+    hidden = peer.bert(**tokenizer(TEXTS[0], return_tensors="pt")).last_hidden_state
+    assert_allclose(ours.embed(TEXTS)[0], hidden[0].mean(0), atol=1e-4)
+    peer.bert.save_pretrained(tmp_path / "bare"), tokenizer.save_pretrained(tmp_path / "bare")
+    assert_allclose(aj.load(tmp_path / "bare").embed(TEXTS), ours.embed(TEXTS), atol=1e-6)
+
+
+def test_generation_settings_are_honoured_or_named(tmp_path):
+    peer, tokenizer = saved(tmp_path, "bart-translation")
+    settings = {
+        "forced_bos_token_id": 7,
+        "min_length": 8,
+        "max_length": 12,
+        "no_repeat_ngram_size": 2,
+        "bad_words_ids": [[20]],
+        "num_beams": 3,
+    }
+    peer.generation_config.update(**settings, early_stopping="never")
+    peer.generation_config.save_pretrained(tmp_path)
+    assert aj.load(tmp_path).generate(TEXTS) == peer_outputs(peer, tokenizer, TEXTS)
+    peer.generation_config.update(repetition_penalty=1.3)
+    peer.generation_config.save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match="ignored: repetition_penalty"):
+        aj.load(tmp_path)
+
+
+def test_what_does_not_add_up_is_refused(tmp_path):
+    saved(tmp_path, "bert-masked_lm")
+    path, name = tmp_path / "model.safetensors", "bert.encoder.layer.1.output.dense.bias"
+    tensors = safetensors.numpy.load_file(path)
+    broken = {
+        f"missing: {name}": {key: tensor for key, tensor in tensors.items() if key != name},
+        "left over: adapter": tensors | {"adapter": np.zeros(1)},
+        "has shape": tensors | {name: np.zeros(3)},
+    }
+    for message, content in broken.items():
+        safetensors.numpy.save_file(content, path)
+        with pytest.raises(aj.UserError, match=message):
+            aj.load(tmp_path)
+    path.rename(tmp_path / "pytorch_model.bin")
+    with pytest.raises(aj.UserError, match="pickle"):
+        aj.load(tmp_path)
+    (tmp_path / "model.safetensors.index.json").write_text('{"weight_map": {"a": "../elsewhere"}}')
+    with pytest.raises(aj.UserError, match="not a file in its folder"):
+        aj.load(tmp_path)
+    (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
+    with pytest.raises(aj.UserError, match="gpt2, is unknown.*bart, bert, distilbert, marian"):
+        aj.load(tmp_path)
+
+
+@pytest.mark.parametrize("case", ["t5-translation-flan", "marian-translation", "roberta-masked_lm"])
+def test_an_imported_model_starts_a_run(tmp_path, case, corpus):
+    saved(tmp_path / "theirs", case)
+    kind, short = (
+        case.split("-")[1],
+        ("train.steps=2", "train.validate_every=0", "train.batch_tokens=128", "data.test=none"),
+    )
+    config = aj.load_config(
+        "demo", f"init={tmp_path / 'theirs'}", f"task.kind={kind}", f"data.path={corpus}", *short
+    )
+    ours = aj.load(aj.train(config, tmp_path / "run"))
+    ours.save(tmp_path / "ours", format="huggingface")
+    assert_same_logits(ours, *open_peer(tmp_path / "ours", kind), TEXTS)

@@ -1,0 +1,98 @@
+"""Real weights from Hugging Face. All but t5-small are large, and need `--long`."""
+
+import huggingface_hub
+import pytest
+import transformers
+
+import attn_jax as aj
+from attn_jax.data import read_lines
+from tests.helpers import shared
+from tests.pretrained.oracle import assert_same_logits, open_peer, peer_outputs
+
+pytestmark = [
+    pytest.mark.xdist_group("real models"),
+    pytest.mark.filterwarnings("ignore:these generation"),
+]
+T5, SST2 = "google-t5/t5-small", "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+PREFIX = "translate English to German: "
+
+
+@pytest.fixture
+def both(request):
+    def load(name):
+        if name != T5 and not request.config.getoption("--long"):
+            pytest.skip("a large download: pass --long")
+        try:
+            huggingface_hub.hf_hub_download(name, "config.json")
+        except OSError:
+            pytest.skip("Hugging Face cannot be reached")
+        ours = aj.load(name, dtype="float32")
+        return ours, *open_peer(name, ours.config.task.kind)
+
+    return load
+
+
+def sentences():
+    return list(read_lines(shared("multi30k") / "val.en.gz"))[:100]
+
+
+def compare(ours, peer, tokenizer, texts):
+    largest = max(
+        assert_same_logits(ours, peer, tokenizer, texts[i : i + 50])
+        for i in range(0, len(texts), 50)
+    )
+    print(f"{peer.name_or_path}: largest difference {largest:.1e}")
+
+
+@pytest.mark.parametrize("name", [T5, "google/flan-t5-small"])
+def test_t5(both, name):
+    (ours, peer, tokenizer), texts = both(name), [PREFIX + text for text in sentences()]
+    compare(ours, peer, tokenizer, texts)
+    assert ours.generate(texts, max_length=50) == peer_outputs(
+        peer, tokenizer, texts, max_new_tokens=50
+    )
+    (plain,), (marked,) = (
+        encode(["a </s> <extra_id_0>"])
+        for encode in (ours.tokenizer.encode, ours.tokenizer.encode_prompts)
+    )
+    assert ours.tokenizer.end not in plain
+    assert [*marked, ours.tokenizer.end] == tokenizer("a </s> <extra_id_0>")["input_ids"]
+
+
+def test_bart(both):
+    ours, peer, tokenizer = both("facebook/bart-large-cnn")
+    texts = [" ".join(sentences()[start : start + 4 + start // 20]) for start in range(0, 100, 10)]
+    compare(ours, peer, tokenizer, texts)
+    assert ours.generate(texts, beam=1) == peer_outputs(peer, tokenizer, texts, num_beams=1)
+
+
+@pytest.mark.parametrize("name", ["google-bert/bert-base-uncased", "FacebookAI/roberta-base"])
+def test_masked_lm(both, name):
+    ours, peer, tokenizer = both(name)
+    compare(ours, peer, tokenizer, sentences())
+    for text in ("Paris is the [MASK] of France.", "[MASK] is in France.", "She lives in [MASK]."):
+        fill = transformers.pipeline("fill-mask", peer, tokenizer=tokenizer)
+        (expected,), (guess,) = (
+            fill(text.replace("[MASK]", tokenizer.mask_token), top_k=1),
+            ours.fill_mask(text, top_k=1),
+        )
+        assert guess == (expected["token_str"].strip(), pytest.approx(expected["score"], abs=1e-4))
+
+
+def test_the_sst2_classifier_scores_as_in_transformers(both):
+    ours, peer, tokenizer = both(SST2)
+    path = shared("sst2") / "dev.tsv"
+    texts, labels = zip(*(line.split("\t") for line in read_lines(path)), strict=True)
+    compare(ours, peer, tokenizer, list(texts[:100]))
+    batches = (
+        tokenizer(texts[i : i + 32], padding=True, return_tensors="pt")
+        for i in range(0, len(texts), 32)
+    )
+    guesses = [
+        str(guess) for batch in batches for guess in peer(**batch).logits.argmax(-1).tolist()
+    ]
+    accuracy = sum(guess == label for guess, label in zip(guesses, labels, strict=True)) / len(
+        labels
+    )
+    print(f"accuracy {accuracy:.4f}")
+    assert ours.evaluate_file(path)["accuracy"] == accuracy

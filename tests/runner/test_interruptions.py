@@ -1,0 +1,87 @@
+import random
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+
+import attn_jax as aj
+from tests.helpers import TINY, assert_same_weights, finish, losses_of, start, tiny
+
+
+def wait_for(condition, process):
+    deadline = time.monotonic() + 300
+    while not condition():
+        assert process.poll() is None, process.stderr.read()
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
+
+
+def test_kills_at_random_moments_change_no_bit(tmp_path, request):
+    kills, rng = 20 if request.config.getoption("--long") else 3, random.Random(0)
+    run = (*TINY, f"train.steps={60 * kills}", "train.log_every=5", "train.checkpoint_every=7")
+    command, folder = ("train", "demo", *run, "--out"), tmp_path / "killed"
+    finish(start(*command, tmp_path / "whole"))
+
+    def names(pattern):
+        return {path.name for path in folder.glob(f"checkpoints/{pattern}")}
+
+    during_saves = 0
+    for kill in range(kills):
+        before, process = names("*"), start(*command, folder)
+        try:
+            if kill % 5 == 4:
+                time.sleep(rng.uniform(0, 5))  # while it starts up
+            else:
+                wait_for(lambda before=before: names("*[0-9]") - before, process)
+                time.sleep(rng.uniform(0, 0.1))
+                if kill % 2 == 0:
+                    wait_for(lambda: names("*tmp*"), process)
+        finally:
+            process.kill()
+        finish(process, -signal.SIGKILL)
+        during_saves += bool(names("*tmp*"))
+    assert during_saves
+    assert "Resuming" in finish(start(*command, folder))[1]
+    assert_same_weights(folder, tmp_path / "whole")
+    assert losses_of(folder) == losses_of(tmp_path / "whole")
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_saves_and_the_run_goes_on_exactly(tmp_path, tiny_run, monkeypatch, number):
+    def signalling(self, line):
+        signal.raise_signal(number)
+        monkeypatch.undo()
+
+    monkeypatch.setattr("attn_jax.training.display.Display.show", signalling)
+    stopped = aj.train(tiny("train.checkpoint_every=100"), tmp_path)
+    assert (stopped.stopped_by, stopped.step) == (number, 7)
+    assert aj.train(tiny(), tmp_path).stopped_by == 0
+    assert_same_weights(tmp_path, tiny_run)
+    assert losses_of(tmp_path) == losses_of(tiny_run)
+
+
+def test_a_failed_write_leaves_the_previous_checkpoint(tmp_path, tiny_run):
+    """A limit on the size of files stands in for a full disk."""
+    folder = shutil.copytree(tiny_run, tmp_path / "run")
+    script = "import resource, sys, attn_jax.cli; resource.setrlimit(resource.RLIMIT_FSIZE, (20000, 20000)); sys.exit(attn_jax.cli.main())"
+    command = [
+        sys.executable,
+        "-c",
+        script,
+        "train",
+        "demo",
+        "--out",
+        folder,
+        *TINY,
+        "train.steps=30",
+    ]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert result.returncode == 2, result.stderr
+    assert "Could not write a checkpoint" in result.stderr
+    assert (
+        aj.load(folder).model.embedding.table[...] == aj.load(tiny_run).model.embedding.table[...]
+    ).all()
+    assert aj.train(tiny("train.steps=14"), folder).step == 14

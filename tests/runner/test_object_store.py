@@ -1,0 +1,56 @@
+import json
+import threading
+
+import pytest
+from etils import epath
+
+import attn_jax as aj
+from attn_jax.runner import lock
+from tests.helpers import TINY, finish, losses_of, start
+from tests.runner.object_store import ObjectStore
+
+
+@pytest.fixture
+def store():
+    with ObjectStore() as server:
+        threading.Thread(target=server.serve_forever).start()
+        yield server
+        server.shutdown()
+
+
+def test_a_run_in_a_bucket_resumes_past_a_torn_save_and_translates(store, tiny_run):
+    def run(*arguments, text=None):
+        return finish(start(*arguments, environment=store.environment()), text=text)
+
+    train = ("train", "demo", *TINY, "--out", "gs://bucket/run")
+    run(*train, "train.average=2")
+    for name in list(store.objects):  # as a kill in the last save would leave it
+        if (
+            name.startswith("run/checkpoints/12/") and name.endswith("commit_success.txt")
+        ) or name == "run/model.safetensors":
+            del store.objects[name]
+    assert "Resuming from step 8" in run(*train)[1]
+
+    log = [json.loads(line) for line in store.objects["run/metrics.jsonl"][1].splitlines()]
+    assert [(line["step"], line["loss"], line["target_tokens"]) for line in log] == losses_of(
+        tiny_run
+    )
+    assert (
+        store.objects["run/model.safetensors"][1] == (tiny_run / "model.safetensors").read_bytes()
+    )
+    assert {
+        name.split("/")[2] for name in store.objects if name.startswith("run/checkpoints/")
+    } == {"12"}
+    out, _ = run("translate", "gs://bucket/run", "--max-length", 5, text="A dog.\n")
+    assert out.splitlines() == aj.load(tiny_run).translate(["A dog."], max_length=5)
+    assert not store.unsupported
+
+
+def test_a_lease_refuses_a_second_run_and_outlives_no_dead_one(tmp_path, monkeypatch):
+    monkeypatch.setattr(lock, "is_remote", lambda path: True)
+    monkeypatch.setattr(lock, "HEARTBEAT_SECONDS", 0.3)
+    folder = epath.Path(tmp_path)
+    (folder / lock.NAME).write_text("left by a killed run")
+    with lock.locked(folder), pytest.raises(aj.UserError, match="Another run"), lock.locked(folder):
+        pass
+    assert not (folder / lock.NAME).exists()

@@ -1,0 +1,50 @@
+import importlib.util
+import json
+
+import pytest
+
+import attn_jax as aj
+from tests.helpers import TINY, finish, start, tiny
+
+# Only one process at a time can load libtpu.
+pytestmark = pytest.mark.xdist_group("libtpu")
+needs_libtpu = pytest.mark.skipif(importlib.util.find_spec("libtpu") is None, reason="needs libtpu")
+ONE_LAYER = ("model.encoder_layers=1", "model.decoder_layers=1")
+
+
+def planned(*arguments, status=0):
+    return json.loads(finish(start("plan", *arguments, "--json"), status)[0])
+
+
+def test_the_plan_counts_the_flops_of_the_step():
+    plan = aj.runner.plan(tiny("train.microbatches=2"))
+    tokens, d, d_ff, vocab, length = 256, 16, 32, 700, 32
+    per_token = 3 * (4 * d * d + 2 * length * d) + 2 * 2 * d * d_ff + vocab * d
+    assert plan.flops_per_step == pytest.approx(6 * tokens * per_token, rel=0.02)
+    assert plan.fits
+    assert plan.bytes_per_device > 12 * plan.parameters
+
+
+def test_every_task_can_be_planned(multi_task_config):
+    assert aj.runner.plan(multi_task_config).fits
+
+
+@needs_libtpu
+def test_a_multi_host_slice_compiles_with_splash_on_packed_rows():
+    mesh = ("mesh.fsdp=4", "mesh.tensor=2")
+    plan = planned("base", "--tpu", "v5e-16", *ONE_LAYER, *mesh, "data.row_length=512")
+    assert (plan["devices"], plan["fits"], plan["attention"]) == (16, True, ["splash"])
+    assert plan["collectives"]["all-gather"] > 0
+    assert 12 * plan["parameters"] / 8 < plan["bytes_per_device"] < plan["capacity"]
+
+
+@needs_libtpu
+def test_a_run_that_does_not_fit_exits_with_1_and_a_remedy():
+    plan = planned("base", "--tpu", "v5e-4", *ONE_LAYER, "train.batch_tokens=1048576", status=1)
+    assert not plan["fits"]
+    assert plan["bytes_per_device"] > plan["capacity"]
+    assert "train.microbatches=" in plan["suggestion"]
+
+
+def test_an_unknown_slice_gets_the_known_ones(command):
+    assert "v5e-{1,4,8,16" in command("plan", "demo", *TINY, "--tpu", "v5e-3", status=2)[1]

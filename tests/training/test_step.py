@@ -1,0 +1,93 @@
+import functools
+
+import jax
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_allclose
+
+import attn_jax as aj
+from attn_jax.parallel import make_mesh
+from attn_jax.tasks.mixture import Mixture
+from attn_jax.training import cpu_gradient
+from attn_jax.training.gradients import Loss, Objective, batch_gradient
+from attn_jax.training.optimizer import learning_rate
+from attn_jax.training.step import Signals, initial_state, train_step
+from tests.helpers import tiny
+
+
+def prepared(*overrides):
+    mixture = Mixture(tiny(*overrides))
+    mixture.prepare(mixture.make_tokenizer())
+    rows = {"translation": mixture.tasks["translation"].batch(np.arange(48))}
+    return mixture, jax.jit(mixture.random_weights)(jax.random.key(0)), rows
+
+
+def gradient(function, mixture, weights, rows, microbatches):
+    batch = jax.tree.map(lambda array: array.reshape(microbatches, -1, array.shape[1]), rows)
+    with jax.set_mesh(make_mesh(mixture.config.mesh, mixture.config.model)):
+        return jax.jit(functools.partial(function, mixture.objective()))(
+            weights, {}, batch, jax.random.key(1)
+        )
+
+
+def assert_close(one, other):
+    jax.tree.map(lambda a, b: assert_allclose(a, b, rtol=1e-4, atol=1e-6), one, other)
+
+
+def test_microbatches_of_unequal_weight_give_the_whole_batchs_gradient():
+    mixture, weights, rows = prepared("model.dropout=0")
+    rows["translation"].target.segments[:10] = 0
+    assert_close(*(gradient(batch_gradient, mixture, weights, rows, parts) for parts in (1, 4)))
+
+
+def test_the_cpus_fast_path_gives_the_plain_gradient_dropout_included():
+    inputs = prepared("model.attention_dropout=0.2")
+    fast = functools.partial(cpu_gradient.batch_gradient, width=16)
+    assert_close(gradient(fast, *inputs, 1), gradient(batch_gradient, *inputs, 1))
+
+
+def test_updates_match_pytorchs_adamw_with_clipping():
+    settings = (
+        "schedule=constant",
+        "warmup_steps=1",
+        "learning_rate=0.1",
+        "weight_decay=0.2",
+        "clip_norm=1",
+    )
+    config = aj.load_config("base", *(f"optimizer.{setting}" for setting in settings))
+    objective = Objective(
+        lambda weights, rows, key: {"only": Loss((rows * weights["w"] ** 3).sum(), 2.0)},
+        lambda name: 1,
+        len,
+        False,
+    )
+    first = np.float32([[1, -2], [0.5, 3]])
+    state, theirs = initial_state(config, {"w": first}), torch.tensor(first, requires_grad=True)
+    adam = torch.optim.AdamW([theirs], 0.1, (0.9, 0.98), 1e-9, 0.2)
+    for step in range(1, 5):
+        signals = Signals(*map(np.array, (step, 100.0, 0.0, 0, np.uint32(0))))
+        state, _ = train_step(config, objective, state, np.full((1, 1), step), signals)
+        adam.zero_grad()
+        ((step * theirs**3).sum() / 2).backward()
+        torch.nn.utils.clip_grad_norm_([theirs], 1)
+        adam.step()
+    assert_allclose(state.weights["w"], theirs.detach(), rtol=1e-5)
+
+
+def test_the_papers_schedule():
+    steps = np.array([1.0, 100, 4000, 100_000])
+    expected = 512**-0.5 * np.minimum(steps**-0.5, steps * 4000**-1.5)
+    assert_allclose(learning_rate(aj.load_config("base"), steps, 1e5, 0.0), expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize("schedule", ["linear", "cosine"])
+def test_decay_fits_steps_and_minutes_alike(schedule):
+    config = tiny(
+        f"optimizer.schedule={schedule}", "optimizer.learning_rate=1", "optimizer.warmup_steps=100"
+    )
+    steps = np.array([50.0, 100, 550, 1000])
+    assert_allclose(learning_rate(config, steps, 1000.0, 0.0), [0.5, 1, 0.5, 0], atol=0.003)
+    assert_allclose(
+        learning_rate(config, steps, np.inf, steps / 1000), [0.5, 1, 0.5, 0], atol=0.003
+    )
