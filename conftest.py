@@ -6,6 +6,7 @@ import shutil
 import tempfile
 
 import hypothesis
+import pytest
 
 os.environ.update(
     JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1", NO_GCE_CHECK="true", MPLBACKEND="agg"
@@ -26,3 +27,10 @@ def pytest_addoption(parser):
     parser.addoption(
         "--long", action="store_true", help="check every real model, and kill a run 20 times"
     )
+
+
+@pytest.fixture(autouse=True)
+def _names_for_doctests(doctest_namespace):
+    import jax.numpy as jnp  # only now: JAX reads the environment when it is imported
+
+    doctest_namespace["jnp"] = jnp

@@ -88,7 +88,7 @@ def multi_task_run(multi_task_config):
 @pytest.fixture
 def command(capfd, monkeypatch):
     """Runs the command in this process, and returns its output and its errors."""
-    monkeypatch.setattr("attn_jax.cli.process.give_each_core_a_device", lambda config: None)
+    monkeypatch.setattr("attn_jax.cli.process.give_each_core_a_device", lambda *most: None)
 
     def run(*arguments, stdin=b"", status=0):
         capfd.readouterr()

@@ -17,7 +17,7 @@ from attn_jax.pipelines.pipeline import Options, Pipeline
 
 def train(arguments: Namespace) -> int:
     config = aj.load_config(arguments.config, *arguments.overrides)
-    process.give_each_core_a_device(config)
+    process.give_each_core_a_device(process.devices_for_training(config))
     run = aj.train(config, arguments.out or f"runs/{PurePath(arguments.config).stem}")
     if run.test and hosts.is_first():
         generated = config.data.corpus == "generated" and not (config.data.path or config.data.tfds)

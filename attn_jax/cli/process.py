@@ -20,10 +20,7 @@ _SMALL_WIDTH, _MOST_DEVICES = 256, 16
 def set_up(arguments: argparse.Namespace) -> None:
     keep_freed_memory()
     logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax's notes on its own workings
-    if jax.config.jax_compilation_cache_dir is None:
-        with contextlib.suppress(OSError):  # a read-only home costs time, and no more
-            jax.config.update("jax_compilation_cache_dir", str(cache_folder("compiled")))
-            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+    cache_compilations()
     if getattr(arguments, "tpu", None):
         jax.config.update("jax_platforms", "cpu")  # or JAX would look for the TPU
     elif arguments.command != "plan":
@@ -34,26 +31,31 @@ def set_up(arguments: argparse.Namespace) -> None:
         )
 
 
-def give_each_core_a_device(config: Config) -> None:
-    """A small model's products are too brief to share among threads, so each core takes its own rows.
+def cache_compilations() -> None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
+        with contextlib.suppress(OSError):  # a read-only home costs time, and no more
+            jax.config.update("jax_compilation_cache_dir", str(cache_folder("compiled")))
+            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
 
-    Every device holds a copy of the model, which is why a large one is left alone.
-    """
-    arranged = (
-        jax.config.jax_num_cpu_devices > 0
-        or "device_count" in os.environ.get("XLA_FLAGS", "")
-        or jax.distributed.is_initialized()
-        or config.mesh != MeshConfig()
+
+def devices_for_training(config: Config) -> int:
+    """At most. Each holds a copy of the weights and the optimizer's state, so a large model gets one."""
+    small = config.init is None and config.model.d_model <= _SMALL_WIDTH
+    rows = config.train.batch_tokens // config.train.microbatches // config.data.row_length
+    return max(1, rows // 2) if small and config.mesh == MeshConfig() else 1
+
+
+def give_each_core_a_device(most: int = _MOST_DEVICES) -> None:
+    """Small products are too brief to share among threads: each core does better with rows of its own."""
+    arranged = jax.config.values["jax_num_cpu_devices"] > 0 or "device_count" in os.environ.get(
+        "XLA_FLAGS", ""
     )
-    if not arranged and config.init is None and config.model.d_model <= _SMALL_WIDTH:
+    if not (arranged or jax.distributed.is_initialized()):
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        rows = config.train.batch_tokens // config.train.microbatches // config.data.row_length
         with contextlib.suppress(
             RuntimeError
         ):  # too late where a program that uses JAX calls `main`
-            jax.config.update(
-                "jax_num_cpu_devices", max(1, min(cores or 1, rows // 2, _MOST_DEVICES))
-            )
+            jax.config.update("jax_num_cpu_devices", min(cores or 1, most, _MOST_DEVICES))
 
 
 def keep_freed_memory() -> None:

@@ -28,13 +28,9 @@ class MaskedRows(NamedTuple):
     @classmethod
     def blank(cls, length: int) -> "MaskedRows":
         chosen, spans = (1, int(CHOSEN * length) + 1), (1, max(1, length // 8))
-        return cls(
-            *np.zeros((4, 1, length), np.int32),
-            *np.zeros((2, *chosen), np.int32),
-            np.zeros(chosen, bool),
-            np.zeros(spans, np.int32),
-            np.zeros(spans, bool),
-        )
+        shapes = [(1, length)] * 4 + [chosen] * 3 + [spans] * 2
+        types = [bool if name.endswith("counted") else np.int32 for name in cls._fields]
+        return cls._make(map(np.zeros, shapes, types))
 
 
 class MaskedText:
@@ -70,10 +66,10 @@ class MaskedText:
     def fill(self, rows: Rows, numbers: Int[np.ndarray, " rows"]) -> MaskedRows:
         """Each row draws from a generator of its own, seeded by its number."""
         spans = self._blank.next_labels.shape[1]
-        draws = np.zeros((rows.count, 3 * rows.length + 1 + 4 * spans))
+        draws = np.zeros((rows.height, 3 * rows.length + 1 + 4 * spans))
         for row, number in enumerate(numbers):
             draws[row] = np.random.default_rng([self.seed, number]).random(draws.shape[1])
-        for_spans = draws[:, -4 * spans :].reshape(rows.count, spans, 4)[rows.rows, rows.places]
+        for_spans = draws[:, -4 * spans :].reshape(rows.height, spans, 4)[rows.rows, rows.places]
         built = [self._example(*pair) for pair in zip(rows.examples, for_spans, strict=True)]
         examples, second_starts, next_labels = zip(*built, strict=True)
 
@@ -129,7 +125,7 @@ class MaskedText:
         random = self._ordinary[(pick * len(self._ordinary)).astype(int)]
         shown = np.select(
             [~counted, action < MASKED, action < MASKED + RANDOM],
-            [labels, self.tokenizer.mask, random],
+            [labels, np.full_like(labels, self.tokenizer.mask), random],
             labels,
         )
         np.put_along_axis(ids, places, shown, axis=1)

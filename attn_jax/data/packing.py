@@ -21,7 +21,7 @@ _DISTINCT_LENGTHS = 255  # a side; longer examples are planned in coarser units
 class Rows(NamedTuple):
     """Which examples are where in a batch: an entry for each example, row by row."""
 
-    count: int
+    height: int
     length: int
     examples: Int[np.ndarray, " n"]
     rows: Int[np.ndarray, " n"]
@@ -36,16 +36,16 @@ class Rows(NamedTuple):
         columns = before - before[np.arange(len(before)) - self.places]
         within = np.arange(lengths.sum()) - np.repeat(before, lengths)
         slots = np.repeat(self.rows * self.length + columns, lengths) + within
-        ids, segments, positions = filled = np.zeros((3, self.count * self.length), np.int32)
+        ids, segments, positions = filled = np.zeros((3, self.height * self.length), np.int32)
         ids[slots] = sequences.ids[np.repeat(starts, lengths) + within]
         segments[slots] = np.repeat(self.places + 1, lengths)
         positions[slots] = within
-        ids, segments, positions = filled.reshape(3, self.count, self.length)
+        ids, segments, positions = filled.reshape(3, self.height, self.length)
         return ids, segments, positions
 
     def table(self, values: ArrayLike, places: int) -> Int[np.ndarray, "rows places"]:
         """One whole number for each entry, at its row and place; 0 elsewhere."""
-        table = np.zeros((self.count, places), np.int32)
+        table = np.zeros((self.height, places), np.int32)
         table[self.rows, self.places] = values
         return table
 

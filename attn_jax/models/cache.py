@@ -22,7 +22,7 @@ class Cache(NamedTuple):
     past: tuple[KeysAndValues, ...]
     """Of the tokens written so far, for each layer."""
     history: Bool[Array, "batch beams slots"]
-    index: Int[Array, ""]
+    steps: Int[Array, ""]
     """The number of steps taken."""
 
     @property
@@ -53,7 +53,7 @@ class Cache(NamedTuple):
 
     def claim_slots(self) -> "Cache":
         """Adds the slot of the current step to each beam's history."""
-        if not isinstance(self.index, jax.core.Tracer) and self.index >= self.length:
+        if not isinstance(self.steps, jax.core.Tracer) and self.steps >= self.length:
             raise IndexError(f"The cache is full after {self.length} steps. Start a longer one.")
-        own = self.index * self.beams + jnp.arange(self.beams)[:, None]
+        own = self.steps * self.beams + jnp.arange(self.beams)[:, None]
         return self._replace(history=self.history | (jnp.arange(self.history.shape[2]) == own))

@@ -75,13 +75,13 @@ class Stack(nnx.Module):
         cache = cache.claim_slots()
         mask = cache.history
         if self.config.window is not None:
-            mask &= cache.index - cache.slot_positions <= self.config.window
+            mask &= cache.steps - cache.slot_positions <= self.config.window
         context = Context(
             mask=ops.Mask() & mask[:, None],
             memory_mask=ops.padding_mask(cache.memory_valid),
-            bias=self._bias(cache.index[None], cache.slot_positions),
+            bias=self._bias(cache.steps[None], cache.slot_positions),
             rotary_positions=self._rotary(tokens),
-            cache_slot=cache.index * cache.beams,
+            cache_slot=cache.steps * cache.beams,
         )
         x = self.input(x, tokens)
         written: list[KeysAndValues] = []
@@ -89,7 +89,7 @@ class Stack(nnx.Module):
             x, past, _ = block(x, context, memory=memory, cache=past)
             written.append(past)
         x = x if self.final_norm is None else self.final_norm(x)
-        return x, cache._replace(past=tuple(written), index=cache.index + 1)
+        return x, cache._replace(past=tuple(written), steps=cache.steps + 1)
 
     def _bias(self, queries: Array, keys: Array) -> Array | None:
         if self.config.positions != "relative":

@@ -1,5 +1,7 @@
 """The whole models: an encoder, and the paper's encoder-decoder (figure 1)."""
 
+from typing import Any
+
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
@@ -24,7 +26,7 @@ class Encoder(nnx.Module):
         self.config = config
         self.embedding = Embedding(config, rngs=rngs)
         self.encoder = Stack(config, rngs=rngs)
-        self.heads = nnx.Dict()
+        self.heads: Any = nnx.Dict()
 
     def __repr__(self) -> str:
         return summary(self)
@@ -134,7 +136,7 @@ class Transformer(Encoder):
             memory_valid=valid,
             past=(empty,) * config.decoder_layers,
             history=jnp.zeros((rows, beams, slots), bool),
-            index=jnp.int32(0),
+            steps=jnp.int32(0),
         )
 
     def step(
@@ -144,10 +146,10 @@ class Transformer(Encoder):
 
         A step past the cache's end raises. Under `jit`, where nothing can, its logits are NaN.
         """
-        tokens = Tokens(ids, jnp.ones_like(ids), jnp.full_like(ids, cache.index))
+        tokens = Tokens(ids, jnp.ones_like(ids), jnp.full_like(ids, cache.steps))
         x = (self.target_embedding or self.embedding)(ids)
         x, cache = self.decoder.step(x, tokens, cache)
-        return self.logits(jnp.where(cache.index <= cache.length, x, jnp.nan)), cache
+        return self.logits(jnp.where(cache.steps <= cache.length, x, jnp.nan)), cache
 
     def _output(self) -> tuple[Embedding, float, Array | None]:
         return (

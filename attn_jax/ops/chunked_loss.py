@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-_CHUNK = 256
+_CHUNK = 256  # tokens at most
 
 Gradients = tuple[Array, Array, Array | None]
 
@@ -52,7 +52,8 @@ def _log_sums_and_gradients(
         return (result, d_columns, d_bias), (exponentials @ table) * share
 
     def chunks(rows: Array) -> Array:
-        return jnp.pad(rows, [(0, -len(rows) % _CHUNK), (0, 0)]).reshape(-1, _CHUNK, rows.shape[1])
+        count = -(-len(rows) // _CHUNK)
+        return jnp.pad(rows, [(0, -len(rows) % count), (0, 0)]).reshape(count, -1, rows.shape[1])
 
     columns = table.T
     zeros = jax.tree.map(jnp.zeros_like, (x[0, 0], columns, bias))

@@ -232,10 +232,10 @@ class Pipeline:
         def pick(*names: str) -> dict[str, Any]:
             return {name: given[name] for name in names if name in given}
 
-        lengths = pick("beam", "length_penalty", "max_length", "min_length")
-        decode = dataclasses.replace(
-            self.config.decode, **{"beam": max(n, self.config.decode.beam)} | lengths
+        lengths: dict[str, Any] = {"beam": max(n, self.config.decode.beam)} | pick(
+            "beam", "length_penalty", "max_length", "min_length"
         )
+        decode = dataclasses.replace(self.config.decode, **lengths)
         sampling = pick("temperature", "top_k", "top_p")
         if sampling and (given.get("beam", 1) > 1 or n > 1):
             raise UserError(

@@ -10,6 +10,7 @@ from etils import epath
 
 from attn_jax.config import ModelConfig, TaskConfig
 from attn_jax.errors import UserError
+from attn_jax.ops import sinusoidal_positions
 from attn_jax.pretrained import settings
 from attn_jax.pretrained.families import FAMILIES
 from attn_jax.pretrained.families.family import Family, Json
@@ -118,7 +119,7 @@ def _with_sinusoids_in_halves(model: ModelConfig, weights: Tensors) -> tuple[Mod
     """The same function, with the channels of d_model reordered so that the sines come first."""
     if model.positions != "sinusoidal":
         return model, weights
-    order = np.concatenate([np.arange(0, model.d_model, 2), np.arange(1, model.d_model, 2)])
+    order = _halves(model)
 
     def reordered(name: str, weight: np.ndarray) -> np.ndarray:
         if re.search(r"\.(query|key|value|expand|gate)\.kernel$", name):
@@ -128,6 +129,10 @@ def _with_sinusoids_in_halves(model: ModelConfig, weights: Tensors) -> tuple[Mod
 
     halves = dataclasses.replace(model, positions="sinusoidal_halves")
     return halves, {name: reordered(name, weight) for name, weight in weights.items()}
+
+
+def _halves(model: ModelConfig) -> np.ndarray:
+    return np.concatenate([np.arange(0, model.d_model, 2), np.arange(1, model.d_model, 2)])
 
 
 def _tensors(
@@ -147,6 +152,13 @@ def _tensors(
         }
     if family.fixed.get("output_bias"):
         weights = {"output_bias": np.zeros(len(source), np.float32)} | weights
+    if model.positions == "sinusoidal_halves":  # Transformers expects the table among the weights
+        waves = np.asarray(sinusoidal_positions(np.arange(model.max_length), model.d_model))
+        tables = {
+            f"{stack}.input.position_table": waves[:, _halves(model)]
+            for stack in ("encoder", "decoder")
+        }
+        weights = weights | tables
     for name, weight in weights.items():
         if name.endswith("position_table"):
             weight = np.pad(weight, [(family.position_offset(config), 0), (0, 0)])

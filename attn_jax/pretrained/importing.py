@@ -97,7 +97,7 @@ def _tensors(fetch: Fetch) -> Tensors:
             "It has no model.safetensors, and a pickle such as pytorch_model.bin is never loaded. "
             "Save it again with Transformers, or name a revision that has one, as in NAME@refs/pr/1."
         )
-    tensors = {}
+    tensors: Tensors = {}
     for shard in sorted(shards):
         if PurePosixPath(shard).name != shard or "\\" in shard or (path := fetch(shard)) is None:
             raise UserError(f"Its index names {shard}, which is not a file in its folder.")

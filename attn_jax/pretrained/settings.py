@@ -11,7 +11,7 @@ from attn_jax.pretrained.families.family import Family, Json
 
 _ACTIVATIONS = {"gelu_pytorch_tanh": "gelu_tanh", "gelu_new": "gelu_tanh", "swish": "silu"}
 # Each with the value at which it does nothing.
-_IGNORED_GENERATION = {
+_IGNORED_GENERATION: dict[str, tuple] = {
     "early_stopping": (False, "never"),
     "do_sample": (False,),
     "repetition_penalty": (1,),

@@ -1,5 +1,6 @@
 """Tokenizers from and to the files that Transformers keeps them in."""
 
+import importlib
 import json
 from collections.abc import Callable
 from typing import Any
@@ -34,8 +35,8 @@ def read_tokenizer(fetch: Callable[[str], epath.Path | None], settings: Json) ->
             str(path), str(merges), settings.get("add_prefix_space", False)
         )
         built.add_special_tokens([names[0] for names in ROLES.values()])
-        ends = ((name, built.token_to_id(name)) for name in ("</s>", "<s>"))
-        built.post_processor = processors.RobertaProcessing(*ends)
+        end, start = ((name, built.token_to_id(name)) for name in ("</s>", "<s>"))
+        built.post_processor = processors.RobertaProcessing(end, start)
     elif (path := fetch("spiece.model")) is not None:
         return load_tokenizer(path)
     else:
@@ -64,9 +65,8 @@ def tokenizer_files(
 
 
 def _as_json(tokenizer: SentencePieceTokenizer, seq2seq: bool) -> tokenizers.Tokenizer:
-    from sentencepiece import sentencepiece_model_pb2
-
-    proto = sentencepiece_model_pb2.ModelProto.FromString(tokenizer.files[tokenizer.FILE])
+    schema = importlib.import_module("sentencepiece.sentencepiece_model_pb2")  # slow to import
+    proto = schema.ModelProto.FromString(tokenizer.files[tokenizer.FILE])
     trainer, spec = proto.trainer_spec, proto.normalizer_spec
     pieces = [(piece.piece, piece.score) for piece in proto.pieces]
     ids, fallback = {piece: token for token, (piece, _) in enumerate(pieces)}, trainer.byte_fallback

@@ -20,7 +20,7 @@ from attn_jax.tasks.mixture import Mixture
 def model_flops(mixture: Mixture, mesh: Mesh) -> int:
     """Of one step, by the usual convention: what is recomputed or fused counts as if it were not."""
     config = mixture.config
-    backend = "reference" if config.model.window is None else "blockwise"
+    backend: Any = "reference" if config.model.window is None else "blockwise"
     plain = mixture.with_model(dataclasses.replace(config.model, remat=False, backend=backend))
     objective = plain.objective()
 

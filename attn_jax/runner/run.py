@@ -167,7 +167,7 @@ def _finish(
     )
     notices.say(f"The model in {folder} is that of {origin}.")
 
-    predictor, test, examples = mixture.predictor(weights, tokenizer, mesh), {}, []
+    predictor, test, examples = mixture.predictor(weights, tokenizer, mesh), Metrics(), []
     for task in mixture.tasks.values():
         if task.data.test is not None:
             scores = task.evaluate(predictor, task.data.test)

@@ -126,9 +126,12 @@ class MaskedLM(Task):
 
     def _measure(self, predictor: Predictor, lines: Sequences) -> Metrics:
         """The masks are the same every time. `mask_*` leaves out chosen tokens that stay visible."""
-        text, values = self._masked(lines, predictor.tokenizer, 0), collections.defaultdict(list)
+        text, values = (
+            self._masked(lines, predictor.tokenizer, 0),
+            collections.defaultdict[str, list](list),
+        )
         for index, rows in enumerate(predictor.batches(text.packing)):
-            batch = text.fill(rows, index * rows.count + np.arange(rows.count))
+            batch = text.fill(rows, index * rows.height + np.arange(rows.height))
             losses, right, next_right = predictor.call(_judge, batch, name=self.name)
             hidden = np.take_along_axis(batch.ids, batch.places, 1) == predictor.tokenizer.mask
             values["loss"] += losses[batch.counted].tolist()

@@ -3,6 +3,7 @@
 The outputs are those of `decoding.search` on the whole batch with a cache of full length.
 """
 
+import operator
 from typing import Any, NamedTuple
 
 import jax
@@ -43,14 +44,14 @@ def search_batch(
     """Unless `staged`, rows are never dropped, and only a long cache starts short."""
     width, rows = job.valid.shape[1], len(job.limits)
     length = min(longest, width if staged and rows > SMALL else max(_SHORT, 2 * width))
-    settings = {"strategy": strategy, "rules": rules}
+    settings: dict[str, Any] = {"strategy": strategy, "rules": rules}
     state = predictor.run(_begin, predictor.put(job), length=length, longest=longest, **settings)
     owners, results = np.arange(rows), None
     while True:
         target = fewer_rows(rows) if staged and rows > SMALL else 0
         state, report = predictor.run(_advance, state, donate=True, until_active=target, **settings)
         found, done = jax.tree.map(
-            lambda array: np.array(array[: len(owners)]), jax.device_get(report)
+            operator.itemgetter(slice(len(owners))), jax.tree.map(np.array, report)
         )
         results = results or found
         for result, array in zip(results, found, strict=True):

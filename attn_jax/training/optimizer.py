@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 import jax
 import jax.numpy as jnp
 import optax
+from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
 from attn_jax.config import Config, OptimizerConfig
@@ -43,7 +44,11 @@ def learning_rate(
     # The share of the run that the warm-up takes, at the pace so far.
     warmup_share = jnp.minimum(done * warmup_steps / step, _LONGEST_WARMUP)
     left = jnp.clip((1 - jnp.maximum((step - 1) / steps, time_used)) / (1 - warmup_share), 0, 1)
-    falling = {"linear": left, "cosine": (1 - jnp.cos(jnp.pi * left)) / 2, "constant": 1.0}
+    falling: dict[str, ArrayLike] = {
+        "linear": left,
+        "cosine": (1 - jnp.cos(jnp.pi * left)) / 2,
+        "constant": 1.0,
+    }
     return peak * jnp.minimum(rising, falling[settings.schedule])
 
 

@@ -156,7 +156,8 @@ class Attention:
     def _repr_html_(self) -> str:
         tokens = max(max(each.weights.shape[2:]) for each in self._maps().values())
         style = f"width:100%;height:{min(760, max(420, 170 + 22 * tokens))}px;border:0"
-        return f'<iframe title="Attention" sandbox="allow-scripts" style="{style}" srcdoc="{html.escape(self.to_html())}"></iframe>'
+        frame = f'title="Attention" sandbox="allow-scripts" style="{style}"'
+        return f'<iframe {frame} srcdoc="{html.escape(self.to_html())}"></iframe>'
 
     def _maps(self) -> dict[str, AttentionMap]:
         maps = {"cross": self.cross, "encoder": self.encoder, "decoder": self.decoder}

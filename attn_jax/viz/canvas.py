@@ -6,11 +6,13 @@ import io
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from attn_jax.errors import UserError
 
-Axes = Figure = Any  # Matplotlib is optional, and slow to import
+# Matplotlib is optional, and slow to import.
+Axes: TypeAlias = Any
+Figure: TypeAlias = Any
 _PREFERRED = ("Noto Sans CJK", "Source Han Sans", "PingFang", "Microsoft YaHei", "WenQuanYi")
 _LONGEST_LABEL = 24
 

@@ -33,7 +33,7 @@ def test_a_row_follows_from_its_number_and_epochs_and_seeds_differ():
 
     def contents(packing, numbers):
         rows = packing.rows(np.array(numbers))
-        return [rows.examples[rows.rows == row].tolist() for row in range(rows.count)]
+        return [rows.examples[rows.rows == row].tolist() for row in range(rows.height)]
 
     again = Packing(lengths, 64, seed=1)
     assert contents(packing, numbers) == [contents(again, [number])[0] for number in numbers]

@@ -11,7 +11,8 @@ SPELLINGS = {
     "label first.txt": 'good\t"A fine film, truly\n\nbad\tDull; long\n',
     "header.tsv": 'id\t Label \tSENTENCE\r\n1\tgood\t"A fine film, truly\r\n2\tbad\tDull; long\r\n',
     "comma.csv": 'text,label\n"""A fine film, truly",good\nDull; long, bad\n',
-    "sheet.csv": '\ufeffMy reviews;\n;\nText;Label\n"""A fine film, truly";"good"\n"Dull; long";bad\n;\n',
+    "sheet.csv": "\ufeffMy reviews;\n;\nText;Label\n"
+    '"""A fine film, truly";"good"\n"Dull; long";bad\n;\n',
     "excel.csv": 'sep=|\ntext|label\n"""A fine film, truly"|good\nDull; long|bad\n',
     "lines.jsonl": '{"text": "\\"A fine film, truly", "label": "good"}\n{"label": "bad", "text": "Dull; long"}',
 }

@@ -101,7 +101,7 @@ def test_remat_changes_no_gradient_and_bfloat16_changes_little():
         jax.value_and_grad(lambda model: model.loss(tokens, tokens, TARGET, key=key))
     )
     plain, remat, half = (
-        jax.tree.leaves(gradient(small_model(**s)))
+        jax.tree.leaves(gradient(small_model(encoder_layers=1, decoder_layers=1, **s)))
         for s in ({}, {"remat": True}, {"dtype": "bfloat16"})
     )
     jax.tree.map(lambda a, b: assert_allclose(a, b, atol=1e-4), plain, remat)

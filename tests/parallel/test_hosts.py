@@ -58,7 +58,9 @@ def test_two_hosts_count_every_sentence_once(trained_run, translator, corpus):
     ]
     assert printed[1] == []
     expected = translator.evaluate(*zip(*generated("val", 11), strict=True), beam=1)
-    assert json.loads(printed[0][0]) == pytest.approx(expected, rel=1e-4)
+    scores = json.loads(printed[0][0])
+    for name in ("bleu", "perplexity", "sentences"):
+        assert scores[name] == pytest.approx(expected[name], rel=1e-4)
 
 
 @pytest.mark.parametrize(

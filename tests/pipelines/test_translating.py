@@ -78,3 +78,13 @@ def test_mistakes(translator, tmp_path):
         translator.translate(["A dog."], beams=2)
     with pytest.raises(aj.UserError, match="does not exist"):
         aj.load(tmp_path / "typo")
+
+
+@pytest.mark.parametrize("beam", [1, 3])
+def test_dropping_rows_and_growing_the_cache_changes_no_output(translator, monkeypatch, beam):
+    sources = [source for source, _ in generated("test", 60)]
+    options = {"beam": beam, "min_length": 34 if beam == 1 else 0}  # past the first cache's end
+    plain = translator.n_best(sources, 1, **options)
+    monkeypatch.setattr("attn_jax.tasks.generation._STAGED_FROM", 0)
+    staged = translator.n_best(sources, 1, **options)
+    assert staged == [[(best.text, pytest.approx(best.score, abs=1e-4))] for (best,) in plain]

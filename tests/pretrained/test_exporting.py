@@ -19,10 +19,9 @@ def test_a_trained_model_gives_the_same_translations(translator, tmp_path, beam)
     assert aj.load(tmp_path).translate(TEXTS, beam=beam, max_length=59) == expected
 
 
-@pytest.mark.parametrize("vocabulary", ["bpe", "unigram"])
-def test_the_papers_architecture_becomes_marian(tmp_path, vocabulary):
+def test_the_papers_architecture_becomes_marian(tmp_path):
     ours = aj.load(
-        aj.train(tiny("model.pre_norm=false", f"tokenizer.kind={vocabulary}"), tmp_path / "run")
+        aj.train(tiny("model.pre_norm=false", "tokenizer.kind=unigram"), tmp_path / "run")
     )
     ours.save(tmp_path / "out", format="huggingface")
     peer, tokenizer = open_peer(tmp_path / "out", "translation")

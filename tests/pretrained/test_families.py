@@ -180,7 +180,7 @@ def test_what_does_not_add_up_is_refused(tmp_path):
     with pytest.raises(aj.UserError, match="not a file in its folder"):
         aj.load(tmp_path)
     (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
-    with pytest.raises(aj.UserError, match="gpt2, is unknown.*bart, bert, distilbert, marian"):
+    with pytest.raises(aj.UserError, match=r"gpt2, is unknown.*bart, bert, distilbert, marian"):
         aj.load(tmp_path)
 
 

@@ -66,7 +66,8 @@ def test_a_signal_saves_and_the_run_goes_on_exactly(tmp_path, tiny_run, monkeypa
 def test_a_failed_write_leaves_the_previous_checkpoint(tmp_path, tiny_run):
     """A limit on the size of files stands in for a full disk."""
     folder = shutil.copytree(tiny_run, tmp_path / "run")
-    script = "import resource, sys, attn_jax.cli; resource.setrlimit(resource.RLIMIT_FSIZE, (20000, 20000)); sys.exit(attn_jax.cli.main())"
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (20000, 20000))"
+    script = f"{limit}; import attn_jax.__main__ as m; raise SystemExit(m.main())"
     command = [
         sys.executable,
         "-c",

@@ -9,7 +9,6 @@ from tests.helpers import TINY, finish, start, tiny
 # Only one process at a time can load libtpu.
 pytestmark = pytest.mark.xdist_group("libtpu")
 needs_libtpu = pytest.mark.skipif(importlib.util.find_spec("libtpu") is None, reason="needs libtpu")
-ONE_LAYER = ("model.encoder_layers=1", "model.decoder_layers=1")
 
 
 def planned(*arguments, status=0):
@@ -25,25 +24,42 @@ def test_the_plan_counts_the_flops_of_the_step():
     assert plan.bytes_per_device > 12 * plan.parameters
 
 
-def test_every_task_can_be_planned(multi_task_config):
-    assert aj.runner.plan(multi_task_config).fits
+@pytest.mark.parametrize("preset", ["bert-tiny", "fine-tune"])
+def test_encoder_tasks_are_planned_without_data(preset):
+    assert aj.runner.plan(aj.load_config(preset, "model.encoder_layers=0")).fits
 
 
 @needs_libtpu
 def test_a_multi_host_slice_compiles_with_splash_on_packed_rows():
     mesh = ("mesh.fsdp=4", "mesh.tensor=2")
-    plan = planned("base", "--tpu", "v5e-16", *ONE_LAYER, *mesh, "data.row_length=512")
+    plan = planned(
+        "demo", *TINY, "--tpu", "v5e-16", *mesh, "model.d_model=128", "data.row_length=512"
+    )
     assert (plan["devices"], plan["fits"], plan["attention"]) == (16, True, ["splash"])
     assert plan["collectives"]["all-gather"] > 0
     assert 12 * plan["parameters"] / 8 < plan["bytes_per_device"] < plan["capacity"]
 
 
 @needs_libtpu
-def test_a_run_that_does_not_fit_exits_with_1_and_a_remedy():
-    plan = planned("base", "--tpu", "v5e-4", *ONE_LAYER, "train.batch_tokens=1048576", status=1)
+def test_a_model_that_is_too_large_for_a_chip_exits_with_1():
+    sizes = (
+        "tokenizer.size=6000000",
+        "model.d_model=256",
+        "model.encoder_layers=0",
+        "model.tie=none",
+    )
+    plan = planned("demo", *TINY, "--tpu", "v5e-1", *sizes, status=1)
     assert not plan["fits"]
     assert plan["bytes_per_device"] > plan["capacity"]
-    assert "train.microbatches=" in plan["suggestion"]
+
+
+def test_a_batch_that_does_not_fit_gets_a_remedy_that_does(monkeypatch):
+    monkeypatch.setattr("attn_jax.runner.planning._capacity", lambda mesh: 8_000_000)
+    monkeypatch.setattr(aj.tasks.Translation, "separable", False)  # as on an accelerator
+    large = ("train.batch_tokens=8192",)
+    plan = aj.runner.plan(tiny(*large))
+    assert not plan.fits
+    assert aj.runner.plan(tiny(*large, *plan.suggestion.split())).fits
 
 
 def test_an_unknown_slice_gets_the_known_ones(command):

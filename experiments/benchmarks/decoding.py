@@ -1,0 +1,119 @@
+"""Times translation, text in and text out, against CTranslate2 and Transformers.
+
+    python -m experiments.benchmarks.decoding google-t5/t5-small FILE --prefix "translate English to German: "
+
+MODEL is anything that `aj.load` opens and that can be exported for Transformers. Each contestant
+has its own process, and they take turns.
+"""
+
+import argparse
+import contextlib
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+
+import ctranslate2
+from tokenizers import Tokenizer
+
+import attn_jax as aj
+from attn_jax.data import read_lines
+from attn_jax.models import named_weights
+from experiments.benchmarks import common
+
+PEERS = ["ctranslate2-float32", "ctranslate2-int8", "transformers"]
+
+
+def ask(process: subprocess.Popen, texts: list[str], beam: int) -> dict:
+    print(json.dumps([texts, beam]), file=process.stdin, flush=True)
+    return json.loads(process.stdout.readline())
+
+
+def export(name: str, folder: str) -> tuple[int, int]:
+    """Gives all the same weights. Returns the FLOPs of a source token and of an output token."""
+    model = aj.load(name)
+    model.save(folder, format="huggingface")
+    ctranslate2.converters.TransformersConverter(folder).convert(f"{folder}/ct2")
+    sizes = {name: weight.size for name, weight in named_weights(model.model).items()}
+    once = ("cross_attention.key.kernel", "cross_attention.value.kernel")
+    source = sum(
+        size
+        for name, size in sizes.items()
+        if name.startswith("encoder.layers") or name.endswith(once)
+    )
+    layers = sum(size for name, size in sizes.items() if ".layers." in name)
+    return 2 * source, 2 * (layers - source + sizes["embedding.table"])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("file")
+    parser.add_argument("--prefix", default="")
+    parser.add_argument("--sentences", type=int, default=512)
+    parser.add_argument("--mode", choices=("bulk", "single"), default="bulk")
+    parser.add_argument("--beams", type=int, nargs="+", default=[1, 4])
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--peers", nargs="*", default=PEERS, choices=PEERS)
+    arguments, results = parser.parse_args(), {}
+    texts = [arguments.prefix + line for line in read_lines(arguments.file)][: arguments.sentences]
+
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        costs, processes, limit = export(arguments.model, folder), {}, common.matmul_rate()
+        tokenizer = Tokenizer.from_file(f"{folder}/tokenizer.json")
+        for name in ("ours", *arguments.peers):
+            command, start = (
+                [
+                    sys.executable,
+                    "-m",
+                    "experiments.benchmarks.decoders",
+                    name,
+                    folder,
+                    arguments.mode,
+                ],
+                time.perf_counter(),
+            )
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+            processes[name] = stack.enter_context(
+                subprocess.Popen(command, env=common.ENVIRONMENT, **pipes)
+            )
+            ask(processes[name], texts[:1], 1)
+            results[f"{name}, seconds to a first result"] = round(time.perf_counter() - start, 1)
+        for beam in arguments.beams:
+            results[f"ours, beam {beam}, seconds with compiling"] = round(
+                ask(processes["ours"], texts, beam)["seconds"], 1
+            )
+            rounds = [
+                {name: ask(p, texts, beam) for name, p in processes.items()}
+                for _ in range(arguments.rounds)
+            ]
+            seconds, ours = (
+                {name: [r[name]["seconds"] for r in rounds] for name in processes},
+                rounds[-1]["ours"],
+            )
+            for name, answer in rounds[-1].items():
+                same = sum(a == b for a, b in zip(answer["outputs"], ours["outputs"], strict=True))
+                results[f"{name}, beam {beam}"] = {
+                    "sentences_per_second": common.spread(
+                        [len(texts) / each for each in seconds[name]]
+                    ),
+                    "ours_over_it": common.ratios(seconds[name], seconds["ours"]),
+                    "same_text": round(same / len(texts), 3),
+                    "peak_megabytes": answer["peak_megabytes"],
+                }
+            read, written = (
+                sum(map(len, tokenizer.encode_batch(side))) for side in (texts, ours["outputs"])
+            )
+            flops = read * costs[0] + beam * written * costs[1]
+            results[f"ours, beam {beam}"]["matmul_share"] = round(
+                flops / statistics.median(seconds["ours"]) / limit, 2
+            )
+    common.report(
+        results | {"matmul_gflops": round(limit / 1e9)}, "ctranslate2", "transformers", "torch"
+    )
+
+
+if __name__ == "__main__":
+    main()
