@@ -17,6 +17,10 @@ if "PYTEST_XDIST_WORKER" not in os.environ:  # workers inherit these
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", os.path.join(cache, "compiled"))
     os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.2"
 
+# The models are tiny, so compiling is most of the time, and this halves it. Notebooks run without.
+QUICK_COMPILING = "--xla_backend_optimization_level=0"
+os.environ["XLA_FLAGS"] = QUICK_COMPILING
+
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=60
 )
@@ -27,6 +31,14 @@ def pytest_addoption(parser):
     parser.addoption(
         "--long", action="store_true", help="check every real model, and kill a run 20 times"
     )
+
+
+def pytest_runtest_setup(item):
+    if item.path.suffix == ".ipynb":
+        import jax
+
+        jax.devices()  # this process keeps the flag, which XLA reads only once
+    os.environ["XLA_FLAGS"] = "" if item.path.suffix == ".ipynb" else QUICK_COMPILING
 
 
 @pytest.fixture(autouse=True)

@@ -38,6 +38,8 @@ class Checked:
 
     def __init_subclass__(cls, section: str) -> None:
         cls.section = section
+        # IPython prefers a class's own `__repr__`, which a dataclass has, to an inherited display.
+        cls._repr_pretty_ = Checked._repr_pretty_  # type: ignore[method-assign]
 
     def __post_init__(self) -> None:
         for name, hint in hints(type(self)).items():

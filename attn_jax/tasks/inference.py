@@ -74,7 +74,7 @@ class Predictor:
         count = min(most, bucket(len(packing)))
         for start in range(0, len(packing), count):
             yield packing.rows(np.arange(start, min(start + count, len(packing))))._replace(
-                count=count
+                height=count
             )
 
     def within_limit(

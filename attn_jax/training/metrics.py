@@ -1,15 +1,13 @@
 """`metrics.jsonl`, and the same numbers as TensorBoard events."""
 
 import json
-import struct
 import time
 
 from etils import epath
-from tensorboardX.proto.event_pb2 import Event
-from tensorboardX.record_writer import masked_crc32c
 
 from attn_jax.metrics_file import Line, read_metrics
 from attn_jax.storage import is_remote, write_whole
+from attn_jax.training import events
 
 _REMOTE_SECONDS = 60  # between uploads; Cloud Storage limits how often one object is replaced
 
@@ -19,7 +17,7 @@ class MetricsLog:
 
     def __init__(self, folder: epath.Path, step: int) -> None:
         self._paths = folder / "metrics.jsonl", folder / "tensorboard" / "events.out.tfevents.0.run"
-        self._contents = bytearray(), bytearray(_record(Event(file_version="brain.Event:2")))
+        self._contents = bytearray(), bytearray(events.HEADER)
         self._remote, self._uploaded = is_remote(folder), time.monotonic()
         for line in read_metrics(folder):
             if line["step"] <= step:
@@ -46,17 +44,7 @@ class MetricsLog:
             write_whole(path, bytes(content))
 
     def _add(self, line: Line) -> tuple[bytes, bytes]:
-        event = Event(step=int(line["step"]), wall_time=line.get("seconds", 0))
-        for name in line.keys() - {"step"}:
-            event.summary.value.add(tag=name, simple_value=line[name])
-        additions = (json.dumps(line) + "\n").encode(), _record(event)
+        additions = (json.dumps(line) + "\n").encode(), events.scalars(line)
         for content, addition in zip(self._contents, additions, strict=True):
             content.extend(addition)
         return additions
-
-
-def _record(event: Event) -> bytes:
-    """TFRecord's framing. tensorboardX's own writer opens files by itself, and only appends."""
-    content = event.SerializeToString()
-    parts = struct.pack("<Q", len(content)), content
-    return b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in parts)
