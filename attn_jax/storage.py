@@ -1,6 +1,7 @@
 """Paths that may be local or on Cloud Storage, and the cache folder."""
 
 import contextlib
+import errno
 import os
 import shutil
 import uuid
@@ -17,6 +18,13 @@ PathLike = str | os.PathLike[str]
 
 def is_remote(path: PathLike) -> bool:
     return "://" in os.fspath(path)
+
+
+def is_storage_failure(error: BaseException) -> bool:
+    """Whether a disk or a bucket failed us. The clients of buckets have errors of their own."""
+    return isinstance(error, OSError) or type(error).__module__.startswith(
+        ("gcsfs", "google.", "aiohttp")
+    )
 
 
 def as_path(path: PathLike) -> epath.Path:
@@ -46,15 +54,18 @@ def write_whole(path: epath.Path, content: bytes) -> None:
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A name for a local file or folder, which becomes `path` if the block succeeds."""
+def replacing(path: Path, *, shared: bool = False) -> Iterator[Path]:
+    """A name for a local file or folder, which becomes `path` if the block succeeds.
+
+    A `shared` folder may be made by another process meanwhile, with the same content.
+    """
     draft = path.with_name(f".{path.name[:100]}.{uuid.uuid4().hex[:8]}.partial")
     try:
         yield draft
         try:
             draft.replace(path)
-        except OSError:
-            if not (draft.is_dir() and path.is_dir()):  # else another process has made it too
+        except OSError as error:
+            if not (shared and error.errno in (errno.ENOTEMPTY, errno.EEXIST)):
                 raise
     finally:
         if draft.is_dir():

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Sequence
 
 from attn_jax.cli.arguments import parse
-from attn_jax.errors import UserError
+from attn_jax.errors import UserError, is_out_of_memory
 
 __all__ = ["main"]
 
@@ -31,12 +31,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 141
     except KeyboardInterrupt:
         return 130
-    except (UserError, OSError) as error:
-        _complain("error", error)
-    except (MemoryError, RuntimeError) as error:
-        if not isinstance(error, MemoryError) and "RESOURCE_EXHAUSTED" not in str(error):
+    except Exception as error:
+        from attn_jax.storage import is_storage_failure
+
+        if is_out_of_memory(error):
+            _complain("error", _MEMORY_ADVICE)
+        elif isinstance(error, UserError) or is_storage_failure(error):
+            _complain("error", error)
+        else:
             raise
-        _complain("error", _MEMORY_ADVICE)
     return 2
 
 

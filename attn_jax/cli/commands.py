@@ -35,6 +35,8 @@ def plan(arguments: Namespace) -> int:
 
 
 def translate(arguments: Namespace) -> None:
+    if streams.is_bulk(arguments.input) and arguments.fsdp == arguments.tensor == 1:
+        process.give_each_core_a_device()
     streams.check_files(arguments)
     model, line, listing = _load(arguments), 1, arguments.n_best is not None
     groups = streams.input_groups(arguments)

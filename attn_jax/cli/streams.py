@@ -19,6 +19,7 @@ from attn_jax.parallel import hosts
 from attn_jax.storage import as_path, is_remote, replacing
 
 _GROUP = 4096  # lines: enough to sort into even batches, and few enough to bound the memory
+_BULK_BYTES = 8192
 
 
 def check_files(arguments: argparse.Namespace) -> None:
@@ -36,6 +37,17 @@ def check_files(arguments: argparse.Namespace) -> None:
                 raise UserError(f"{target} is the input too. Write to another file.")
     if target and as_path(target).is_dir():
         raise UserError(f"{target} is a folder. Name a file for --output.")
+
+
+def is_bulk(name: str | None) -> bool:
+    """Whether the input is a local file with enough in it to keep every core busy."""
+    try:
+        return (
+            os.stat(os.path.expanduser(_named(name) or "") or sys.stdin.fileno()).st_size
+            >= _BULK_BYTES
+        )
+    except (OSError, io.UnsupportedOperation):
+        return False
 
 
 def input_groups(arguments: argparse.Namespace) -> Iterator[list[str]]:

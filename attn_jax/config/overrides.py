@@ -32,7 +32,7 @@ def _read(text: str, hint: Any) -> Any:
     if origin is Annotated:
         return _read(text, typing.get_args(hint)[0])
     if origin is tuple:
-        items = text.strip()
+        items = "" if text.strip() == "none" else text.strip()
         if items.startswith("[") and items.endswith("]"):
             items = items[1:-1]
         return [_read(item.strip(), typing.get_args(hint)[0]) for item in items.split(",") if item]

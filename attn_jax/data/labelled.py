@@ -3,6 +3,7 @@
 import collections
 from collections.abc import Iterator
 
+from attn_jax import notices
 from attn_jax.config import DataConfig
 from attn_jax.data import tfds
 from attn_jax.data.splits import Split, find_split
@@ -43,6 +44,13 @@ def file_labelled(path: PathLike, data: DataConfig) -> Split:
     usual = [*_LABEL_NAMES, *(name for names in _TEXT_NAMES for name in names)]
     table = Table.open(path, named or usual, encoding=data.encoding)
     label = table.column(data.label) if data.label else _label_column(table)
+    if table.header is None and _first_label_stands_alone(table, label):
+        if not data.label:
+            raise UserError(
+                f"{path} seems to have a header, {table.sample[0]}, of unusual names. {_CURE}"
+            )
+        notices.say(f"The first row of {path} is taken for a header, since no other has its label.")
+        table = Table.open(path, table.sample[0], encoding=data.encoding)
     columns = [
         *(map(table.column, data.columns) if data.columns else _text_columns(table, label)),
         label,
@@ -66,13 +74,13 @@ def _label_column(table: Table) -> int:
         raise UserError(f"{table.path} has {table.width} column(s), none named label. {_CURE}")
     # Labels are shorter than texts, and stand first or last.
     column = min((table.width - 1, 0), key=lambda column: sum(len(row[column]) for row in rows))
-    counts = collections.Counter(row[column].strip() for row in rows)
-    lonely = [name for name, count in counts.items() if count == 1]
-    if table.header is None and len(rows) > 10 and lonely == [rows[0][column].strip()]:
-        raise UserError(
-            f"{table.path} seems to have a header, {rows[0]}, of unusual names. {_CURE}"
-        )
     return column
+
+
+def _first_label_stands_alone(table: Table, column: int) -> bool:
+    labels = [row[column].strip() for row in table.sample if column < len(row)]
+    lonely = [name for name, count in collections.Counter(labels).items() if count == 1]
+    return len(labels) > 10 and lonely == labels[:1]
 
 
 def _text_columns(table: Table, label: int) -> list[int]:

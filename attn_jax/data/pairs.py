@@ -73,8 +73,9 @@ def table_pairs(path: PathLike, data: DataConfig) -> Split:
     wanted = data.columns or (data.source, data.target)
     if len(wanted) != 2:
         raise UserError(f"Translation takes two data.columns, not {len(wanted)}.")
-    names = [wanted] if data.columns else [wanted, ("source", "target"), ("src", "tgt")]
-    known = [name for pair in names for name in pair if not name.isdecimal()]
+    usual = [(data.source, data.target), ("source", "target"), ("src", "tgt")]
+    names = [wanted] if data.columns else usual
+    known = [name for pair in (wanted, *usual) for name in pair if not name.isdecimal()]
     table = Table.open(path, known, encoding=data.encoding)
     if table.header is None and not data.columns:
         if table.width != 2:

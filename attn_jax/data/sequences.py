@@ -60,7 +60,7 @@ def tokenised(split: Split, encode: Encode, settings: object) -> tuple[list[Sequ
     key = hashlib.sha256(repr((_LAYOUT, split.digest, settings)).encode()).hexdigest()
     folder = cache_folder("tokens") / key[:32]
     if not folder.exists():
-        with replacing(folder) as draft:
+        with replacing(folder, shared=True) as draft:
             draft.mkdir()
             _write(split, encode, draft)
     try:

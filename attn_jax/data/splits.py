@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import hashlib
+import os
 from collections.abc import Callable, Iterator, Sequence
 
 from etils import epath
@@ -38,6 +39,10 @@ class Split:
         """Changes whenever the records do, and is much quicker than reading them."""
         digest = hashlib.sha256(repr(self.settings).encode())
         for path in self.files:
+            if os.path.exists(path) and not os.path.isfile(path):
+                raise UserError(
+                    f"{path} is not a plain file, and it is read twice. Save it as one."
+                )
             with open_bytes(path) as file:
                 while chunk := file.read(1 << 22):
                     digest.update(chunk)

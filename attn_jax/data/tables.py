@@ -5,6 +5,7 @@ import csv
 import dataclasses
 import itertools
 import json
+import os
 import re
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import PurePath
@@ -43,6 +44,8 @@ class Table:
     def open(
         cls, path: PathLike, known: Collection[str], *, encoding: str | None = None
     ) -> "Table":
+        if os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path)):
+            raise UserError(f"{path} is a pipe, and a table is read twice. Save it as a file.")
         rows = list(itertools.islice(_rows(path, encoding), _SAMPLE))
         if not rows:
             raise UserError(f"{path} has no rows.")

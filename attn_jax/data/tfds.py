@@ -59,7 +59,9 @@ def open_split(name: str, split: str, features: Sequence[str]) -> Split:
                 yield tuple(as_text(feature, record[feature]) for feature in features)
 
     shards = sorted(as_path(builder.data_dir).glob("*.array_record*"))
-    return Split(f"{name} ({found})", read, shards, (found, tuple(features)))
+    # Prepared shards never change, and may be gigabytes in a bucket, so they are not hashed.
+    facts = [(str(shard), shard.stat().length, shard.stat().mtime) for shard in shards]
+    return Split(f"{name} ({found})", read, settings=(found, tuple(features), facts))
 
 
 def _library() -> Any:

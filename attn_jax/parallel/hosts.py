@@ -4,7 +4,7 @@ import glob
 import importlib.util
 import os
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -12,8 +12,6 @@ from jax.experimental import multihost_utils
 
 from attn_jax import notices
 from attn_jax.errors import UserError
-
-Result = TypeVar("Result")
 
 
 def connect(
@@ -42,9 +40,15 @@ def connect(
     # The training loop handles SIGTERM itself, in the same way for one host as for many.
     jax.config.update("jax_enable_preemption_service", False)
     detection = "deactivate" if any(given) else None
-    jax.distributed.initialize(
-        coordinator, num_processes, process_id, cluster_detection_method=detection
-    )
+    try:
+        jax.distributed.initialize(
+            coordinator, num_processes, process_id, cluster_detection_method=detection
+        )
+    except RuntimeError as error:
+        if "before any JAX" not in str(error):
+            raise
+        if any(given) or jax.process_count() > 1:  # one host, as in a notebook, has nobody to join
+            raise UserError("Call attn_jax.parallel.connect() before JAX is first used.") from None
     if not is_first():
         notices.silence()
 
@@ -65,19 +69,22 @@ def is_first() -> bool:
     return jax.process_index() == 0
 
 
-def on_first_host(action: Callable[[], Result]) -> Result | None:
-    """One host acts while the others wait. If it fails, they all do."""
-    if jax.process_count() == 1:
-        return action()
-    succeeded = False
+def on_every_host(action: Callable[[], object]) -> None:
+    """All hosts act, and wait for each other. If one fails they all do, rather than hang."""
+    failed = True
     try:
-        result = action() if is_first() else None
-        succeeded = True
+        action()
+        failed = False
     finally:
-        agreed = multihost_utils.broadcast_one_to_all(np.int32(succeeded))
-    if not agreed:
-        raise UserError("The first host has stopped. Its message says why.")
-    return result
+        failures = (
+            multihost_utils.process_allgather(np.int32(failed)) if jax.process_count() > 1 else 0
+        )
+    if np.any(failures):
+        raise UserError(f"Host {np.argmax(failures)} has stopped. Its message says why.")
+
+
+def on_first_host(action: Callable[[], object]) -> None:
+    on_every_host(lambda: is_first() and action())
 
 
 def to_host(arrays: Any) -> Any:

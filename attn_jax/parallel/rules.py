@@ -53,6 +53,8 @@ def place(arrays: Any, shardings: Any) -> Any:
 
     def put(sharding: NamedSharding, array: Any) -> jax.Array:
         array = np.asarray(array)
+        if sharding.is_fully_replicated and sharding.mesh.devices.flat[0].platform == "cpu":
+            array = _aligned(array)
         return jax.make_array_from_callback(array.shape, sharding, lambda index: array[index])
 
     return _each_array(put, arrays, shardings)
@@ -75,3 +77,11 @@ def _each_array(function: Callable[[NamedSharding, Any], Any], arrays: Any, shar
         shardings,
         arrays,
     )
+
+
+def _aligned(array: np.ndarray) -> np.ndarray:
+    """A copy that XLA's CPU devices can all use where it lies, rather than each making its own."""
+    memory = np.empty(array.nbytes + 64, np.uint8)
+    copy = memory[-memory.ctypes.data % 64 :][: array.nbytes].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy

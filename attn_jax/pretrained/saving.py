@@ -20,7 +20,7 @@ def save_model(model: StoredModel, name: PathLike, format: str) -> None:
     if format == "huggingface":
         from attn_jax.pretrained.exporting import write_folder as write  # type: ignore[assignment]
     model = model._replace(config=_shareable(model.config))
-    if is_remote(folder):
+    if is_remote(folder) or folder.exists():  # an empty folder may be a mount point, or a link
         write(folder, model)
         return
     folder.parent.mkdir(parents=True, exist_ok=True)

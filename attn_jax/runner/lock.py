@@ -33,6 +33,14 @@ def locked(folder: epath.Path) -> Iterator[None]:
         yield
 
 
+def check_is_shared(folder: epath.Path) -> None:
+    """While the first host holds the lock."""
+    if not (folder / NAME).exists():
+        raise UserError(
+            f"This host does not see the first host's {folder}. Put --out in a bucket or on a shared disk."
+        )
+
+
 @contextlib.contextmanager
 def _leased(path: epath.Path, taken: UserError) -> Iterator[None]:
     """An object store has no locks. A live run keeps changing a file; a killed one does not."""
@@ -59,7 +67,9 @@ def _leased(path: epath.Path, taken: UserError) -> Iterator[None]:
 
     def keep_beating() -> None:
         while not ended.wait(HEARTBEAT_SECONDS):
-            with contextlib.suppress(OSError):  # one lost beat does no harm
+            with contextlib.suppress(
+                Exception
+            ):  # of the store's client; one lost beat does no harm
                 beat()
 
     ended = threading.Event()

@@ -13,6 +13,7 @@ from jax.sharding import Mesh
 from attn_jax import notices
 from attn_jax.config import Config, MeshConfig
 from attn_jax.data import load_tokenizer
+from attn_jax.errors import is_out_of_memory
 from attn_jax.models import count_parameters
 from attn_jax.parallel import make_mesh
 from attn_jax.parallel.chips import chip_of, slice_devices
@@ -74,6 +75,7 @@ def plan(config: Config, *, tpu: str | None = None) -> Plan:
 
 def _compile(config: Config, devices: list[Any]) -> Plan:
     mixture = Mixture(config)
+    mixture.check_lengths()
     mesh = make_mesh(config.mesh, mixture.config.model, devices=devices)
     if any(type(task).blank is Task.blank for task in mixture.tasks.values()):
         mixture.prepare(load(config.init).tokenizer if config.init else mixture.make_tokenizer())
@@ -83,7 +85,7 @@ def _compile(config: Config, devices: list[Any]) -> Plan:
     try:
         compiled = program.compile(lowered)
     except jax.errors.JaxRuntimeError as error:
-        if "RESOURCE_EXHAUSTED" not in str(error):
+        if not is_out_of_memory(error):
             raise
         needed, fits = _bytes_in(str(error)), False
     else:

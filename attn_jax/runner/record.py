@@ -29,6 +29,7 @@ _MAY_CHANGE = [
     *(f"model.{key}" for key in ("backend", "remat", "dtype")),
     *(f"decode.{key}" for key in ("beam", "length_*", "*_length", "no_repeat_ngram")),
     "optimizer.learning_rate",
+    "optimizer.warmup_steps",
     "optimizer.clip_norm",
     "tokenizer.path",
     "tokenizer.vectors",

@@ -21,7 +21,7 @@ from attn_jax.pipelines.loading import checkpoint_weights
 from attn_jax.pretrained import folder as model_folder
 from attn_jax.runner import record, warm_start
 from attn_jax.runner.flops import model_flops
-from attn_jax.runner.lock import locked
+from attn_jax.runner.lock import check_is_shared, locked
 from attn_jax.storage import PathLike, as_path, write_whole
 from attn_jax.tasks.base import Metrics
 from attn_jax.tasks.mixture import Mixture
@@ -67,6 +67,7 @@ def train(config: Config, out: PathLike) -> Run:
     with contextlib.ExitStack() as stack:
         hosts.on_first_host(lambda: record.check_is_ours(folder))
         hosts.on_first_host(lambda: stack.enter_context(locked(folder)))
+        hosts.on_every_host(lambda: check_is_shared(folder))
         return _train(config, folder)
 
 
@@ -87,7 +88,8 @@ def _train(config: Config, folder: epath.Path) -> Run:
     program, train = make_program(mixture, mesh), mixture.config.train
     ledger = checkpoints.read_ledger(folder / "checkpoints", saved[-1]) if saved else Ledger()
     if ledger.share_done(train) >= 1:
-        notices.say(f"This run finished at step {ledger.step}. To go on, raise its length.")
+        limit = "train.patience" if ledger.out_of_patience(train) else "its length"
+        notices.say(f"This run finished at step {ledger.step}. To go on, raise {limit}.")
         return _finish(mixture, tokenizer, mesh, folder, ledger)
 
     shape = " × ".join(f"{size} {axis}" for axis, size in mesh.shape.items())
@@ -97,6 +99,8 @@ def _train(config: Config, folder: epath.Path) -> Run:
     )
     if saved:
         notices.say(f"Resuming from step {ledger.step}.")
+        if not mixture.validated:  # or an old best would outrank all that is still to come
+            ledger.best_step, ledger.best_score, ledger.stale = None, None, 0
         state = checkpoints.read_state(folder / "checkpoints", ledger.step, program.state_shapes)
         hosts.on_first_host(lambda: (folder / model_folder.WEIGHTS).unlink(missing_ok=True))
         hosts.on_first_host(lambda: (folder / _TEST).unlink(missing_ok=True))
@@ -134,8 +138,9 @@ def _begin(
     # The others wait, so that all have one vocabulary, and find the cache filled if they share it.
     hosts.on_first_host(prepare)
     tokenizer = load_tokenizer(folder)
-    if not hosts.is_first():
-        record.check_data(folder, mixture.prepare(tokenizer))
+    hosts.on_every_host(
+        lambda: hosts.is_first() or record.check_data(folder, mixture.prepare(tokenizer))
+    )
     return mixture, tokenizer, mesh
 
 
@@ -144,7 +149,7 @@ def _resume(config: Config, folder: epath.Path) -> tuple[Mixture, Tokenizer, Mes
     mixture = Mixture(warm_start.inherit(config, stored) if config.init and stored.init else config)
     changes = record.changes(stored, mixture.config, folder)
     mesh = make_mesh(config.mesh, mixture.config.model)
-    record.check_data(folder, mixture.prepare(tokenizer))
+    hosts.on_every_host(lambda: record.check_data(folder, mixture.prepare(tokenizer)))
     record.changes(stored, mixture.config, folder)  # now with what the data fills in
     if changes:
         notices.say(f"Changed: {'; '.join(changes)}.")

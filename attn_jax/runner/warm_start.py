@@ -26,7 +26,7 @@ def inherit(config: Config, parent: Config) -> Config:
     """`config` with its parent's shape, and with the parent's decoding where it has only defaults."""
     asked, kept = overridden_keys(config), {key: getattr(config.model, key) for key in _OWN_KEYS}
     for key in ("window", "attention"):  # these have no weights, so a run may bring its own
-        if getattr(config.model, key) != getattr(ModelConfig(), key):
+        if getattr(config.model, key) != getattr(ModelConfig(), key) or f"model.{key}" in asked:
             kept[key] = getattr(config.model, key)
     model = dataclasses.replace(parent.model, **kept)
     mine, theirs = dataclasses.asdict(config.model), dataclasses.asdict(model)

@@ -4,8 +4,6 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-import sacrebleu
-
 from attn_jax.errors import UserError, suggestion
 
 _HAN, _KANA = re.compile("[\u3400-\u9fff]"), re.compile("[\u3040-\u30ff]")
@@ -20,6 +18,8 @@ def corpus_scores(
     chrf: bool = True,
 ) -> dict[str, Any]:
     """Cased BLEU with its signature, and chrF. The references' script chooses the tokenizer."""
+    import sacrebleu  # slow to import, and translating does without
+
     if tokenize not in (None, *TOKENIZERS):
         raise UserError(
             f"Unknown BLEU tokenizer {tokenize}. {suggestion(str(tokenize), TOKENIZERS)}"

@@ -11,6 +11,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from attn_jax import notices, ops
+from attn_jax.config import DataConfig
 from attn_jax.data import Sequences, Tokenizer
 from attn_jax.data.documents import open_documents
 from attn_jax.data.masking import MaskedRows, MaskedText, document_edges
@@ -52,6 +53,8 @@ class MaskedLM(Task):
         try:
             open_documents(self.data, self.data.validation)
         except MissingSplit:
+            if self.data.validation != DataConfig().validation:
+                raise
             lines, self._held_out = _hold_out(lines)
         self.text = self._masked(lines, tokenizer, self.config.train.seed)
         sample = lines.ids[: min(lines.offsets[-1], _COUNTED_FOR_UNIGRAMS)]
@@ -62,7 +65,7 @@ class MaskedLM(Task):
 
     def check_split(self, split: str) -> None:
         if self._held_out is None or split != self.data.validation:
-            collections.deque(open_documents(self.data, split), maxlen=0)
+            _lines(open_documents(self.data, split), self.text.tokenizer)
 
     def head(self, rngs: nnx.Rngs) -> MaskedLMHead:
         return MaskedLMHead(self.config.model, self.settings, rngs=rngs)

@@ -15,7 +15,7 @@ from jax.sharding import Mesh
 from jaxtyping import PRNGKeyArray
 
 from attn_jax import notices
-from attn_jax.config import Config, ModelConfig
+from attn_jax.config import Config, DataConfig, ModelConfig
 from attn_jax.data import Tokenizer, load_tokenizer, train_tokenizer
 from attn_jax.data.splits import MissingSplit
 from attn_jax.errors import UserError
@@ -43,7 +43,7 @@ class Mixture:
             raise UserError("This task needs a decoder, and model.decoder_layers is 0.")
         self.config = config
         self.tasks: dict[str, Task] = {name: task(name, config) for name, task in classes.items()}
-        self._validated: list[Task] = []
+        self.validated: list[Task] = []
 
     def make_tokenizer(self) -> Tokenizer:
         """The user's, or one trained on the text of all tasks."""
@@ -65,6 +65,7 @@ class Mixture:
 
     def prepare(self, tokenizer: Tokenizer) -> dict[str, str]:
         """Readies all data, completes `config` from it, and returns each task's fingerprint."""
+        self.check_lengths()
         model = self.config.model
         if not tokenizer.fits(model.vocab_size or tokenizer.size):
             raise UserError(
@@ -73,20 +74,25 @@ class Mixture:
         self._set(model=dataclasses.replace(model, vocab_size=model.vocab_size or tokenizer.size))
         fingerprints = {}
         for name, task in self.tasks.items():
-            if task.data.row_length > model.max_length:
-                raise UserError(
-                    f"data.row_length={task.data.row_length} is over model.max_length="
-                    f"{model.max_length}. Lower the one, or raise the other."
-                )
             fingerprints[name] = task.prepare(tokenizer)
             self._check_splits(task)
         settings = {name: task.settings for name, task in self.tasks.items()}
         self._set(
             **{"tasks": settings} if self.config.tasks else {"task": next(iter(settings.values()))}
         )
-        if self.config.train.patience and not self._validated:
+        if self.config.train.patience and not self.validated:
             raise UserError("train.patience needs validation: its data, and train.validate_every.")
         return fingerprints
+
+    def check_lengths(self) -> None:
+        length, limit = (
+            max(task.data.row_length for task in self.tasks.values()),
+            self.config.model.max_length,
+        )
+        if length > limit:
+            raise UserError(
+                f"data.row_length={length} is over model.max_length={limit}. Lower the one, or raise the other."
+            )
 
     def with_model(self, model: ModelConfig) -> "Mixture":
         """The same tasks and data, around a model that differs in how it computes."""
@@ -143,7 +149,7 @@ class Mixture:
     def validate(self, predictor: Predictor) -> tuple[dict[str, float], float | None]:
         """One task is judged by its own score; several, by the weighted sum of their losses."""
         line, scores = {}, []
-        for task in self._validated:
+        for task in self.validated:
             if metrics := task.evaluate(predictor, task.data.validation, quick=True):
                 for name, value in metrics.items():
                     if isinstance(value, float | np.floating):
@@ -164,9 +170,9 @@ class Mixture:
         if self.config.train.validate_every:
             try:
                 task.check_split(task.data.validation)
-                self._validated.append(task)
+                self.validated.append(task)
             except MissingSplit as error:
-                if task.data.validation != "val":
+                if task.data.validation != DataConfig().validation:
                     raise
                 notices.say(f"Training without validation. {error}")
 

@@ -11,8 +11,9 @@ import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 
-from attn_jax.errors import UserError
+from attn_jax.errors import UserError, is_out_of_memory
 from attn_jax.models.weights import Weights, named_weights, with_weights
+from attn_jax.storage import is_storage_failure
 from attn_jax.training.ledger import Ledger
 from attn_jax.training.step import State
 
@@ -92,7 +93,7 @@ def _read(folder: epath.Path, step: int, item: str, shapes: Weights) -> Weights:
     with _explaining_damage(folder, step), ocp.StandardCheckpointer() as reader:
         path = folder / str(step) / item
         # Checked first, which also keeps the names in the metadata from ever being used as paths.
-        with_weights(shapes, reader.metadata(path).item_metadata.tree)
+        with_weights(shapes, ocp.StandardCheckpointHandler().metadata(path).tree)
         return reader.restore(path, shapes)
 
 
@@ -105,9 +106,13 @@ def _explaining_damage(folder: epath.Path, step: int) -> Iterator[None]:
             f"{folder / str(step)} is not a checkpoint of this model. {error}"
         ) from None
     except Exception as error:  # Orbax passes on whatever its many layers raise
+        if is_out_of_memory(error) or (
+            is_storage_failure(error) and not isinstance(error, FileNotFoundError)
+        ):
+            raise
         raise UserError(
-            f"The checkpoint {folder / str(step)} is damaged ({_first_line(error)}). Restore it "
-            "from a copy, or move it away to fall back on an earlier one."
+            f"The checkpoint {folder / str(step)} is damaged, or cannot be reached "
+            f"({_first_line(error)}). Try again, or restore it from a copy."
         ) from error
 
 

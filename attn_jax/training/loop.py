@@ -56,7 +56,9 @@ class Loop:
     def run(self, state: State) -> None:
         lowered, backends = self.program.lower()
         step_function = self.program.compile(lowered)
-        notices.say(f"Compiled the step. Attention: {', '.join(backends) or 'none'}.")
+        notices.say(
+            f"Compiled the step. Attention: {', '.join(backends) or self.program.config.model.attention}."
+        )
         with contextlib.ExitStack() as stack:
             request = stack.enter_context(StopRequest())
             self._checkpoints = CheckpointWriter(self.folder / "checkpoints")
@@ -97,10 +99,10 @@ class Loop:
         finished = step == train.steps or self._out_of_time
         if validating or finished:
             line = self._line(report)
-            metrics, score = self.validate(state.weights) if train.validate_every else ({}, None)
-            if score is not None:
-                ledger.note_score(score)
-            self._write(line | metrics)
+            # After a signal there may be only seconds left, and they go to the checkpoint.
+            if train.validate_every and (finished or not self.stopped_by):
+                line |= self._validate(state, line)
+            self._write(line)
         else:
             self._log_if_due(report)
         if ledger.out_of_patience(train):
@@ -109,12 +111,27 @@ class Loop:
         if regular or finished:
             ledger.regular_steps = [*ledger.regular_steps, step][-train.average :]
         if regular or finished or self.stopped_by or ledger.best_step == step:
-            if self._log:
-                self._log.flush()
-            self._checkpoints.save(state, ledger)
+            self._save(state)
         if finished:
             self.stopped_by = 0
         return finished or bool(self.stopped_by)
+
+    def _validate(self, state: State, line: Line) -> Line:
+        try:
+            metrics, score = self.validate(state.weights)
+        except Exception:
+            if jax.process_count() == 1:  # other hosts would not know to join in
+                self._write(line)
+                self._save(state)
+            raise
+        if score is not None:
+            self.ledger.note_score(score)
+        return metrics
+
+    def _save(self, state: State) -> None:
+        if self._log:
+            self._log.flush()
+        self._checkpoints.save(state, self.ledger)
 
     def _read_report(self) -> Report:
         report = jax.device_get(self._reports.popleft())

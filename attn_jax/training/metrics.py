@@ -5,8 +5,9 @@ import time
 
 from etils import epath
 
+from attn_jax import notices
 from attn_jax.metrics_file import Line, read_metrics
-from attn_jax.storage import is_remote, write_whole
+from attn_jax.storage import is_remote, is_storage_failure, write_whole
 from attn_jax.training import events
 
 _REMOTE_SECONDS = 60  # between uploads; Cloud Storage limits how often one object is replaced
@@ -35,8 +36,13 @@ class MetricsLog:
 
     def flush(self) -> None:
         """An object store cannot append, so there the files are replaced."""
-        if self._remote:
-            self._write_all()
+        try:
+            if self._remote:
+                self._write_all()
+        except Exception as error:  # the checkpoint that follows matters more than the log
+            if not is_storage_failure(error):
+                raise
+            notices.say(f"The log could not be uploaded this time: {error}")
 
     def _write_all(self) -> None:
         self._uploaded = time.monotonic()

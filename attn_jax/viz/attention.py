@@ -105,13 +105,15 @@ class Attention:
     ) -> list[tuple[str, str]]:
         """Each output word, with the source word that it attends to most.
 
-        By default that is over all heads of the last layer but one. Special tokens are left out.
+        By default that is over all heads of the last layer but one. A weight counts by its share of
+        all that its source word gets, since idle heads rest on a few. Special tokens are left out.
         """
         merged = self._map("cross").merge_words()
         layers, heads = merged._chosen(
             max(0, len(merged.weights) - 2) if layer is None else layer, head
         )
         weights = merged.weights[layers[0], list(heads)].mean(axis=0)
+        weights = weights**2 / np.maximum(weights.sum(axis=0), 1e-9)
         best = np.where([words.is_special(key) for key in merged.keys], -1, weights).argmax(axis=1)
         pairs = zip(merged.queries, best, strict=True)
         return [(word, merged.keys[key]) for word, key in pairs if not words.is_special(word)]

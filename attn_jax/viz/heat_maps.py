@@ -71,7 +71,7 @@ def plot_heads(
         if roomy and rows and column == 0:
             canvas.label_ticks(cell.yaxis, rows, 0.9 * height)
         if roomy and columns and row == len(layers) - 1:
-            canvas.label_ticks(cell.xaxis, columns, 0.9 * width, rotation=90)
+            canvas.label_ticks(cell.xaxis, columns, 0.9 * width, rotation=_rotation(columns))
     return figure
 
 

@@ -14,7 +14,8 @@ SPELLINGS = {
     "sheet.csv": "\ufeffMy reviews;\n;\nText;Label\n"
     '"""A fine film, truly";"good"\n"Dull; long";bad\n;\n',
     "excel.csv": 'sep=|\ntext|label\n"""A fine film, truly"|good\nDull; long|bad\n',
-    "lines.jsonl": '{"text": "\\"A fine film, truly", "label": "good"}\n{"label": "bad", "text": "Dull; long"}',
+    "lines.jsonl": '{"text": "\\"A fine film, truly", "label": "good"}\n'
+    '{"label": "bad", "text": "Dull; long"}',
 }
 
 
@@ -61,3 +62,9 @@ def test_parallel_text_in_one_file(tmp_path, name, content):
 def test_what_is_unclear_is_refused_with_its_place(tmp_path, name, content, message):
     with pytest.raises(aj.UserError, match=message):
         read(tmp_path, name, content)
+
+
+def test_numbered_columns_do_not_make_a_header_an_example(tmp_path):
+    content = "Opinion\tStars\n" + "some text\t1\nother text\t0\n" * 9
+    assert len(read(tmp_path, "a.tsv", content, columns=["1"], label="2")) == 18
+    assert read(tmp_path, "b.tsv", "en\tde\na\tb\n", open_pairs, columns=["1", "2"]) == [("a", "b")]

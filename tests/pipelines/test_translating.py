@@ -88,3 +88,10 @@ def test_dropping_rows_and_growing_the_cache_changes_no_output(translator, monke
     monkeypatch.setattr("attn_jax.tasks.generation._STAGED_FROM", 0)
     staged = translator.n_best(sources, 1, **options)
     assert staged == [[(best.text, pytest.approx(best.score, abs=1e-4))] for (best,) in plain]
+
+
+def test_an_export_into_a_link_to_an_empty_folder_arrives(translator, tmp_path):
+    (tmp_path / "empty").mkdir()
+    (tmp_path / "link").symlink_to(tmp_path / "empty")
+    translator.save(tmp_path / "link")
+    assert (tmp_path / "empty" / "model.safetensors").exists()

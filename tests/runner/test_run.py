@@ -9,6 +9,7 @@ from etils import epath
 
 import attn_jax as aj
 from attn_jax.models import named_weights
+from attn_jax.parallel.chips import Chip
 from attn_jax.runner.lock import locked
 from attn_jax.tasks import Loss, Translation, register_task
 from attn_jax.training.checkpoints import saved_steps
@@ -170,3 +171,35 @@ def test_a_damaged_or_foreign_checkpoint_is_never_loaded(copied_run, trained_run
     with pytest.raises(aj.UserError, match="is damaged"):
         aj.load(copied_run, checkpoint=12)
     assert losses_of(copied_run)
+
+
+def test_a_failed_validation_loses_no_step_and_an_old_best_does_not_outlive_validation(
+    tmp_path, monkeypatch
+):
+    scores = iter([{"bleu": 50.0, "loss": 1.0}])
+
+    def evaluate(*_, **__):
+        return next(scores, None) or 1 / 0
+
+    monkeypatch.setattr(Translation, "evaluate", evaluate)
+    with pytest.raises(ZeroDivisionError):
+        aj.train(tiny("train.validate_every=3"), tmp_path)
+    assert max(steps_in(tmp_path)) == 6
+    aj.train(tiny(), tmp_path)
+    final, last = (aj.load(tmp_path, checkpoint=c).model.embedding.table[...] for c in (None, 12))
+    assert (final == last).all()
+
+
+def test_a_profile_is_written_for_perfetto_and_xprof(tmp_path):
+    aj.train(tiny("train.profile=3"), tmp_path)
+    suffixes = {
+        path.name.rpartition(".")[2] for path in tmp_path.glob("tensorboard/plugins/profile/*/*")
+    }
+    assert {"gz", "pb"} <= suffixes
+
+
+def test_a_known_chip_gets_its_utilisation_logged(tmp_path, monkeypatch):
+    monkeypatch.setattr("attn_jax.runner.run.chip_of", lambda device: Chip(1e12, 1, 1))
+    first = aj.train(tiny(), tmp_path).metrics[0]
+    flops = 2 * aj.runner.plan(aj.load_config(tmp_path / "config.toml")).flops_per_step
+    assert first["flop_utilisation"] == pytest.approx(flops / first["seconds"] / 1e12, rel=0.1)

@@ -1,4 +1,5 @@
 import io
+import itertools
 import warnings
 
 import matplotlib.pyplot as plt
@@ -31,7 +32,7 @@ def test_the_labels_of_a_long_input_do_not_overlap():
     ax = drawn(viz.plot_head(np.eye(400), [f"word{n}" for n in range(400)]))
     boxes = [label.get_window_extent() for label in ax.get_yticklabels()]
     assert len(boxes) > 50
-    assert all(box.y0 > below.y1 - 2 for box, below in zip(boxes, boxes[1:], strict=False))
+    assert all(box.y0 > below.y1 - 2 for box, below in itertools.pairwise(boxes))
 
 
 def test_chinese_gets_glyphs():
