@@ -91,7 +91,7 @@ class Mixture:
         )
         if length > limit:
             raise UserError(
-                f"data.row_length={length} is over model.max_length={limit}. Lower the one, or raise the other."
+                f"data.row_length={length} is over model.max_length={limit}. Change one of them."
             )
 
     def with_model(self, model: ModelConfig) -> "Mixture":
