@@ -3,9 +3,11 @@
 import argparse
 import contextlib
 import ctypes
+import io
 import logging
 import os
 import platform
+import sys
 
 import jax
 
@@ -19,6 +21,8 @@ _SMALL_WIDTH, _MOST_DEVICES = 256, 16
 
 def set_up(arguments: argparse.Namespace) -> None:
     keep_freed_memory()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # whatever the locale, as for output files
     logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax's notes on its own workings
     cache_compilations()
     if getattr(arguments, "tpu", None):

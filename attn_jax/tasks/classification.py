@@ -1,5 +1,6 @@
 """A label for a text, or for a pair of texts."""
 
+import collections
 import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -53,7 +54,7 @@ class Classification(Task):
 
     def prepare(self, tokenizer: Tokenizer) -> str:
         split, length = open_labelled(self.data, self.data.train), self.data.row_length
-        labels = self.settings.labels or _sorted({record[-1] for record in split})
+        labels = self.settings.labels or _labels(record[-1] for record in split)
         if not 2 <= len(labels) <= _MOST_LABELS:
             raise UserError(
                 f"{split.name} has {len(labels):,} different label(s), and there must be from 2 to "
@@ -77,6 +78,7 @@ class Classification(Task):
             [self._texts.lengths], length, seed=self.config.train.seed, most=places_in(length)
         )
         report_packing(self.packing, split.name, len(self._texts), "examples")
+        notices.say(f"{len(labels):,} labels: {', '.join(labels[:20])}")
         if cut := int((full_lengths > length).sum()):
             notices.say(f"{cut:,} of them are cut to data.row_length={length} tokens.")
         return f"{fingerprint}:{labels}"
@@ -161,7 +163,10 @@ class Classification(Task):
         return found
 
 
-def _sorted(labels: set[str]) -> tuple[str, ...]:
+def _labels(names: Iterable[str]) -> tuple[str, ...]:
+    """Spellings that differ only in case are one label, named by the commonest."""
+    counts = collections.Counter(names).most_common()
+    labels = {name.casefold(): name for name, _ in reversed(counts)}.values()
     numbers = all(label.isdecimal() for label in labels)
     return tuple(sorted(sorted(labels), key=int if numbers else str))
 

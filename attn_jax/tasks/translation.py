@@ -152,7 +152,10 @@ def translate(
 ) -> list[list[Candidate]]:
     """Each text's candidates, each on one line. A blank text has one, which is empty."""
     sources = encode_side(
-        predictor, [prefix + t for t in texts], prompts=prompts, first_line=first_line
+        predictor,
+        [prefix + (text if prompts else text.strip()) for text in texts],
+        prompts=prompts,
+        first_line=first_line,
     )
     filled = [index for index, text in enumerate(texts) if text.strip()]
     lines = [first_line + index for index in filled]
