@@ -1,7 +1,6 @@
 """Checks a config's values against its annotations, however the config was made."""
 
 import dataclasses
-import functools
 import math
 import numbers
 import os
@@ -61,11 +60,9 @@ class Checked:
         """Raises where keys contradict each other."""
 
 
-@functools.cache
 def hints(cls: Any) -> dict[str, Any]:
     """The annotation of each of a config class's keys."""
-    annotations = typing.get_type_hints(cls, include_extras=True)
-    return {field.name: annotations[field.name] for field in dataclasses.fields(cls)}
+    return {field.name: field.type for field in dataclasses.fields(cls)}
 
 
 def without_none(hint: Any) -> Any:

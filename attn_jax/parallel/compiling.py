@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
-_CPU_OPTIONS = {
+_CPU_OPTIONS: dict[str, Any] = {
     # YNNPACK has XLA's best matrix products, but its larger fusions write out every broadcast.
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
     "xla_cpu_prefer_vector_width": 512,

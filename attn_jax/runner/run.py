@@ -138,9 +138,12 @@ def _begin(
     # The others wait, so that all have one vocabulary, and find the cache filled if they share it.
     hosts.on_first_host(prepare)
     tokenizer = load_tokenizer(folder)
-    hosts.on_every_host(
-        lambda: hosts.is_first() or record.check_data(folder, mixture.prepare(tokenizer))
-    )
+
+    def follow() -> None:
+        if not hosts.is_first():
+            record.check_data(folder, mixture.prepare(tokenizer))
+
+    hosts.on_every_host(follow)
     return mixture, tokenizer, mesh
 
 

@@ -77,8 +77,10 @@ class Feed:
                 )
             padded = np.concatenate([array, blank], dtype=blank.dtype)
             shape = numbers.shape + blank.shape[1:]
-            return jax.make_array_from_callback(
-                shape, sharding, lambda part: padded[places[part[:2]]]
-            )
+
+            def rows_of(part: Any) -> np.ndarray:
+                return padded[places[part[:2]]]
+
+            return jax.make_array_from_callback(shape, sharding, rows_of)
 
         return jax.tree.map(put, rows, source.blank)

@@ -56,7 +56,7 @@ class JsonTokenizer(Tokenizer):
         return self._plain.decode([int(token) for token in ids if token not in self.special])
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
-        return [self._plain.id_to_token(int(token)) for token in ids]
+        return [self._plain.id_to_token(int(token)) or f"<{token}>" for token in ids]
 
     @functools.cached_property
     def _marked(self) -> tokenizers.Tokenizer:
@@ -72,7 +72,7 @@ class JsonTokenizer(Tokenizer):
     def _spelled(self, ids: list[int], markers: frozenset[int]) -> list[int]:
         spelled = []
         for token in ids:
-            letters = self._plain.id_to_token(token) if token in markers else ""
+            letters = self.pieces([token])[0] if token in markers else ""
             spelled += [p.id for c in letters for p in self._plain.model.tokenize(c)] or [token]
         return spelled
 
