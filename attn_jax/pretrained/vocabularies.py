@@ -15,11 +15,15 @@ from attn_jax.data.tokenizers.sentence_piece import SPACE, MarianTokenizer, Sent
 from attn_jax.errors import UserError
 
 Json = dict[str, Any]
+# Transformers rebuilds these with a step that some of their `tokenizer.json` files lack.
+_SPLIT_AT_SPACES = ("T5Tokenizer", "T5TokenizerFast")
 
 
 def read_tokenizer(fetch: Callable[[str], epath.Path | None], settings: Json) -> Tokenizer:
     if (path := fetch("tokenizer.json")) is not None:
-        return load_tokenizer(path)
+        tokenizer = load_tokenizer(path)
+        words_first = settings.get("tokenizer_class") in _SPLIT_AT_SPACES
+        return _splitting_at_spaces(tokenizer) if words_first else tokenizer
     if (path := fetch("source.spm")) is not None and fetch("target.spm") and fetch("vocab.json"):
         return load_tokenizer(path.parent)
     built: Any
@@ -41,6 +45,15 @@ def read_tokenizer(fetch: Callable[[str], epath.Path | None], settings: Json) ->
         return load_tokenizer(path)
     else:
         raise UserError("It has no tokenizer. Put its tokenizer.json beside config.json.")
+    return JsonTokenizer(built.to_str().encode())
+
+
+def _splitting_at_spaces(tokenizer: Tokenizer) -> Tokenizer:
+    """So that a space before a special token, or at the end, is no token of its own."""
+    built = tokenizers.Tokenizer.from_buffer(tokenizer.files[JsonTokenizer.FILE])
+    built.pre_tokenizer = pre_tokenizers.Sequence(
+        [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace(SPACE)]
+    )
     return JsonTokenizer(built.to_str().encode())
 
 
