@@ -11,7 +11,7 @@ from experiments.benchmarks import common
 Translate = Callable[[list[str], int], list[str]]
 """From texts and a beam width."""
 MAX_LENGTH = 80
-# Of 32, 64 and 128 sentences, the fastest for both peers.
+# Sentences. Try a few on your machine, and give the peers their fastest.
 BATCH = int(os.environ.get("PEER_BATCH", "64"))
 
 
