@@ -290,3 +290,8 @@ class Config(Checked, section=""):
         for name in self.tasks:
             if not name.isidentifier():
                 raise UserError(f"tasks.{name}: name a task with letters, digits and underscores.")
+
+
+def named_tasks(config: Config) -> Mapping[str, TaskConfig]:
+    """The tasks of a multi-task run, or else the one task under the name of its kind."""
+    return config.tasks or {config.task.kind: config.task}

@@ -73,8 +73,7 @@ def _label_column(table: Table) -> int:
     if not (rows and 2 <= table.width <= 3):
         raise UserError(f"{table.path} has {table.width} column(s), none named label. {_CURE}")
     # Labels are shorter than texts, and stand first or last.
-    column = min((table.width - 1, 0), key=lambda column: sum(len(row[column]) for row in rows))
-    return column
+    return min((table.width - 1, 0), key=lambda column: sum(len(row[column]) for row in rows))
 
 
 def _first_label_stands_alone(table: Table, column: int) -> bool:

@@ -60,7 +60,8 @@ def open_split(name: str, split: str, features: Sequence[str]) -> Split:
 
     shards = sorted(as_path(builder.data_dir).glob("*.array_record*"))
     # Prepared shards never change, and may be gigabytes in a bucket, so they are not hashed.
-    facts = [(str(shard), shard.stat().length, shard.stat().mtime) for shard in shards]
+    stats = {str(shard): shard.stat() for shard in shards}
+    facts = [(shard, stat.length, stat.mtime) for shard, stat in stats.items()]
     return Split(f"{name} ({found})", read, settings=(found, tuple(features), facts))
 
 

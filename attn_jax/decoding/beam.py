@@ -52,25 +52,25 @@ class Beam:
         totals = (progress.log_probs - log_sums)[..., None] + best
         totals = jnp.where(progress.done[:, None], -jnp.inf, totals.reshape(len(totals), -1))
         totals, places = jax.lax.top_k(totals, min(2 * self.width, totals.shape[1]))
-        parents, tokens = places // each, _take(tokens.reshape(len(tokens), -1), places)
-        prefixes = _take(progress.prefixes, parents).at[:, :, step].set(tokens)
+        parents, tokens = places // each, take(tokens.reshape(len(tokens), -1), places)
+        prefixes = take(progress.prefixes, parents).at[:, :, step].set(tokens)
 
         ends = (tokens == end) | (step >= progress.limits[:, None])
         in_beam = jnp.arange(ends.shape[1]) < self.width
         scores = jnp.where(ends & in_beam, totals / self._penalty(step), -jnp.inf)
         ended = Hypotheses(prefixes[..., 1:], jnp.full_like(tokens, step), scores)
         found = jax.tree.map(lambda *both: jnp.concatenate(both, axis=1), progress.found, ended)
-        found = _take(found, jax.lax.top_k(found.scores, self.outputs)[1])
+        found = take(found, jax.lax.top_k(found.scores, self.outputs)[1])
 
         log_probs, kept = jax.lax.top_k(jnp.where(ends, -jnp.inf, totals), self.width)
         # A log-probability only falls, so the mildest penalty bounds what a prefix can score.
         mildest = jnp.maximum(self._penalty(progress.limits), self._penalty(step + 1))
         done = progress.done | ~(log_probs[:, 0] / mildest > found.scores[:, -1])
         return progress._replace(
-            step=step, prefixes=_take(prefixes, kept), log_probs=log_probs, found=found, done=done
-        ), _take(parents, kept)
+            step=step, prefixes=take(prefixes, kept), log_probs=log_probs, found=found, done=done
+        ), take(parents, kept)
 
 
-def _take(arrays: Any, places: Int[Array, "batch n"]) -> Any:
+def take(arrays: Any, places: Int[Array, "batch n"]) -> Any:
     """Each sentence's own selection from axis 1."""
     return jax.tree.map(lambda array: array[jnp.arange(len(places))[:, None], places], arrays)

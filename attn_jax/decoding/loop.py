@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from attn_jax.decoding.beam import Beam
+from attn_jax.decoding.beam import Beam, take
 from attn_jax.decoding.progress import Hypotheses, Progress, begin
 from attn_jax.decoding.rules import Rules, restrict
 from attn_jax.decoding.single_path import Greedy, Sampling
@@ -95,4 +95,4 @@ def advance(
 def _reorder(state: Any, parents: Int[Array, "batch beams"]) -> Any:
     if hasattr(state, "reorder"):
         return state.reorder(parents)
-    return jax.tree.map(lambda array: array[jnp.arange(len(parents))[:, None], parents], state)
+    return take(state, parents)

@@ -9,6 +9,7 @@ import numpy as np
 from etils import epath
 
 from attn_jax.config import ModelConfig, TaskConfig
+from attn_jax.config.schema import named_tasks
 from attn_jax.errors import UserError
 from attn_jax.ops import sinusoidal_positions
 from attn_jax.pretrained import settings
@@ -69,7 +70,7 @@ def write_folder(folder: epath.Path, stored: StoredModel) -> None:
 
 
 def _chosen_task(stored: StoredModel) -> tuple[str, TaskConfig]:
-    tasks = stored.config.tasks or {stored.config.task.kind: stored.config.task}
+    tasks = named_tasks(stored.config)
     known = [(name, task) for kind in _KINDS for name, task in tasks.items() if task.kind == kind]
     name, task = known[0] if known else ("none", TaskConfig(kind="none"))
     if others := sorted(tasks.keys() - {name}):

@@ -55,10 +55,8 @@ def read_model_config(family: Family, config: Json) -> ModelConfig:
         values |= family.read(config)
     except KeyError as error:
         raise UserError(f"config.json lacks {error}.") from None
-    if lacking := [
-        key for key, ours in family.keys.items() if ours == "vocab_size" and ours not in values
-    ]:
-        raise UserError(f"config.json lacks {lacking[0]}.")
+    if "vocab_size" not in values:
+        raise UserError("config.json lacks vocab_size.")
     values["activation"] = _ACTIVATIONS.get(values["activation"], values["activation"])
     model = ModelConfig(**values)
     return dataclasses.replace(

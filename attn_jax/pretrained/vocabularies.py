@@ -13,8 +13,8 @@ from attn_jax.data import Tokenizer, load_tokenizer
 from attn_jax.data.tokenizers.hugging_face import ROLES, JsonTokenizer
 from attn_jax.data.tokenizers.sentence_piece import SPACE, MarianTokenizer, SentencePieceTokenizer
 from attn_jax.errors import UserError
+from attn_jax.pretrained.families.family import Json
 
-Json = dict[str, Any]
 # Transformers rebuilds these with a step that some of their `tokenizer.json` files lack.
 _SPLIT_AT_SPACES = ("T5Tokenizer", "T5TokenizerFast")
 

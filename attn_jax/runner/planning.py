@@ -17,7 +17,7 @@ from attn_jax.errors import is_out_of_memory
 from attn_jax.models import count_parameters
 from attn_jax.parallel import make_mesh
 from attn_jax.parallel.chips import chip_of, slice_devices
-from attn_jax.parallel.mesh import possible_shapes, whole_rows
+from attn_jax.parallel.mesh import as_overrides, possible_shapes, whole_rows
 from attn_jax.pipelines import load
 from attn_jax.runner import warm_start
 from attn_jax.runner.flops import model_flops
@@ -128,7 +128,7 @@ def _remedy(config: Config, devices: list[Any], failed: Plan) -> str | None:
         return None
     overrides = []
     if fsdp * tensor > failed.mesh["fsdp"] * failed.mesh["tensor"]:
-        overrides = [f"mesh.data={data}", f"mesh.fsdp={fsdp}", f"mesh.tensor={tensor}"]
+        overrides = [as_overrides((data, fsdp, tensor))]
         config = dataclasses.replace(config, mesh=MeshConfig(data=data, fsdp=fsdp, tensor=tensor))
     mesh = make_mesh(config.mesh, config.model, devices=devices)
     most = -(-config.train.batch_tokens // config.data.row_length // whole_rows(1, mesh))

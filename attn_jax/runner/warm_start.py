@@ -8,6 +8,7 @@ import numpy as np
 from attn_jax import notices
 from attn_jax.config import Config, DecodeConfig, ModelConfig, TaskConfig
 from attn_jax.config.loading import overridden_keys
+from attn_jax.config.schema import named_tasks
 from attn_jax.data import Tokenizer
 from attn_jax.data.vectors import with_vectors
 from attn_jax.errors import UserError
@@ -33,7 +34,7 @@ def inherit(config: Config, parent: Config) -> Config:
     if clashes := [key for key in mine if f"model.{key}" in asked and mine[key] != theirs[key]]:
         listing = "; ".join(f"model.{key}={theirs[key]}, not {mine[key]}" for key in clashes)
         raise UserError(f"init={config.init} has {listing}. A run takes its shape from init.")
-    kinds = [task.kind for task in config.tasks.values() or [config.task]]
+    kinds = [task.kind for task in named_tasks(config).values()]
     if not model.decoder_layers and any(task_class(kind).needs_decoder for kind in kinds):
         raise UserError(f"init={config.init} is an encoder alone, and this task needs a decoder.")
     defaults = dataclasses.asdict(DecodeConfig())
@@ -73,7 +74,7 @@ def first_weights(mixture: Mixture, tokenizer: Tokenizer, parent: Pipeline | Non
 
 def _inherited(mixture: Mixture, parent: Pipeline) -> Weights:
     theirs, shapes = hosts.to_host(named_weights(parent.model)), named_weights(mixture.skeleton)
-    parent_tasks = parent.config.tasks or {parent.config.task.kind: parent.config.task}
+    parent_tasks = named_tasks(parent.config)
     given = {}
     for name, shape in shapes.items():
         sources = [name]

@@ -16,6 +16,7 @@ from jaxtyping import PRNGKeyArray
 
 from attn_jax import notices
 from attn_jax.config import Config, DataConfig, ModelConfig
+from attn_jax.config.schema import named_tasks
 from attn_jax.data import Tokenizer, load_tokenizer, train_tokenizer
 from attn_jax.data.splits import MissingSplit
 from attn_jax.errors import UserError
@@ -33,7 +34,7 @@ class Mixture:
     """Each step has a batch of every task, and follows the weighted sum of their losses."""
 
     def __init__(self, config: Config) -> None:
-        settings = config.tasks or {config.task.kind: config.task}
+        settings = named_tasks(config)
         classes = {name: task_class(task.kind) for name, task in sorted(settings.items())}
         if not any(task.needs_decoder for task in classes.values()):
             config = dataclasses.replace(
