@@ -19,7 +19,8 @@ class Beam:
     """Keeps the `width` likeliest prefixes, and returns the best `outputs` that ended.
 
     An output's score is its log-probability over ((offset + length) / (offset + 1))^alpha. A
-    sentence is done only when no prefix could still beat its outputs, at any length.
+    sentence is done when no prefix could still beat its outputs at any length, or when `width`
+    prefixes have ended and no other beats them at its present length.
     """
 
     width: int
@@ -63,11 +64,18 @@ class Beam:
         found = take(found, jax.lax.top_k(found.scores, self.outputs)[1])
 
         log_probs, kept = jax.lax.top_k(jnp.where(ends, -jnp.inf, totals), self.width)
-        # A log-probability only falls, so the mildest penalty bounds what a prefix can score.
-        mildest = jnp.maximum(self._penalty(progress.limits), self._penalty(step + 1))
-        done = progress.done | ~(log_probs[:, 0] / mildest > found.scores[:, -1])
+        endings = progress.endings + (scores > -jnp.inf).sum(axis=1, dtype=jnp.int32)
+        # A log-probability only falls, so the mildest penalty bounds what a prefix can score. With
+        # alpha near 1, that bound alone would keep every search going to its limit.
+        furthest = jnp.where(endings < self.width, progress.limits, step + 1)
+        mildest = jnp.maximum(self._penalty(furthest), self._penalty(step + 1))
         return progress._replace(
-            step=step, prefixes=take(prefixes, kept), log_probs=log_probs, found=found, done=done
+            step=step,
+            prefixes=take(prefixes, kept),
+            log_probs=log_probs,
+            found=found,
+            endings=endings,
+            done=progress.done | ~(log_probs[:, 0] / mildest > found.scores[:, -1]),
         ), take(parents, kept)
 
 

@@ -26,6 +26,8 @@ class Progress(NamedTuple):
     """The outputs that may still grow, each after the start token."""
     log_probs: Float[Array, "batch beams"]
     found: Hypotheses
+    endings: Int[Array, " batch"]
+    """How many prefixes have ended, in a beam search."""
     done: Bool[Array, " batch"]
 
 
@@ -52,5 +54,6 @@ def begin(
             jnp.zeros((rows, outputs), jnp.int32),
             jnp.full((rows, outputs), -jnp.inf, jnp.float32),
         ),
+        endings=jnp.zeros(rows, jnp.int32),
         done=limits <= 0,
     )

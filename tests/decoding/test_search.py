@@ -7,6 +7,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 from attn_jax.decoding import Beam, Greedy, Rules, Sampling, search
+from attn_jax.decoding.loop import advance
+from attn_jax.decoding.progress import begin
 from attn_jax.decoding.top_k import top_k
 
 VOCAB, END, LENGTH = 3, 0, 4
@@ -124,3 +126,16 @@ def test_the_cheap_top_k_is_exact(k):
     x = np.float32(np.random.default_rng(0).normal(size=(3, 2, 5003)))
     x[0, 0, -5:] += 10
     jax.tree.map(np.testing.assert_array_equal, top_k(x, k), tuple(jax.lax.top_k(x, k)))
+
+
+def test_a_narrow_beam_stops_long_before_its_limit_under_a_strong_length_penalty():
+    def step(count, tokens):  # three tokens, and then the end is nearly sure
+        logits = jnp.array([jnp.where(count[0, 0] < 3, -9.0, 4.0), 0.0, -0.1])
+        return jnp.broadcast_to(logits, (1, 2, 3)), count + 1
+
+    progress = begin(
+        jnp.array([99]), jnp.zeros((1, 2), jnp.uint32), start=0, length=99, beams=2, outputs=1
+    )
+    _, progress = advance(step, jnp.zeros((1, 2)), progress, Beam(2, alpha=1, offset=0), RULES)
+    assert outputs(progress.found, 0) == [[1, 1, 1, END]]
+    assert progress.step == 4
