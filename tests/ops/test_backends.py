@@ -59,8 +59,9 @@ def test_values_and_gradients_match_the_reference(backend, name):
         assert (ours[0][1] == 0).all()
 
 
-def test_blockwise_takes_a_bias_and_a_ragged_length():
-    mask, bias = aj.window_mask(9) & aj.causal_mask(), np.float32(rng.normal(size=(2, 301, 301)))
+@pytest.mark.parametrize("window", [aj.window_mask(9), None])
+def test_blockwise_takes_a_bias_and_a_ragged_length(window):
+    mask, bias = aj.causal_mask() & window, np.float32(rng.normal(size=(2, 301, 301)))
     ours, expected = (value_and_gradients(b, mask, 301, bias) for b in ("blockwise", "reference"))
     for a, b in zip(ours, expected, strict=True):
         assert_allclose(a, b, atol=3e-5)

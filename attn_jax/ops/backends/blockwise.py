@@ -4,6 +4,8 @@ Memory is linear in the length, because a block's weights are recomputed for the
 than kept. With a window a block sees only a band of keys, and time is linear too.
 """
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
@@ -13,6 +15,7 @@ from attn_jax.ops.backends.problem import Problem
 from attn_jax.ops.dropout import dropout
 
 BLOCK = 128
+_CAUSAL_STAGES = 4
 
 
 def band_width(problem: Problem) -> int:
@@ -24,10 +27,26 @@ def band_width(problem: Problem) -> int:
 
 
 def attend(problem: Problem) -> Float[Array, "*batch query heads d_v"]:
+    blocks, mask = -(-problem.queries // BLOCK), problem.mask
+    if not mask.causal or mask.offset is not None or band_width(problem) < problem.keys:
+        return _attend_blocks(problem, 0, blocks, problem.keys)
+    # A causal block needs no key past its own end. Each stage is one loop, of one shape.
+    ends = sorted({blocks * stage // _CAUSAL_STAGES for stage in range(_CAUSAL_STAGES + 1)})
+    stages = [
+        _attend_blocks(problem, start, end, min(end * BLOCK, problem.keys))
+        for start, end in itertools.pairwise(ends)
+    ]
+    return jnp.concatenate(stages, axis=-3)
+
+
+def _attend_blocks(problem: Problem, start: int, end: int, reach: int) -> Array:
+    """The output for the blocks from `start` to `end`, which see no key from `reach` on."""
     mask, bias = problem.mask, problem.bias
-    blocks, width = -(-problem.queries // BLOCK), band_width(problem)
+    width, seen = band_width(problem), (problem.k[..., :reach, :, :], problem.v[..., :reach, :, :])
     # The last block repeats the last query to fill up; the repeats are cut off at the end.
-    queries = jnp.minimum(jnp.arange(blocks * BLOCK), problem.queries - 1).reshape(blocks, BLOCK)
+    queries = (
+        jnp.arange(start * BLOCK, end * BLOCK).clip(max=problem.queries - 1).reshape(-1, BLOCK)
+    )
     if bias is not None:
         bias = jnp.broadcast_to(bias, (*bias.shape[:-2], problem.queries, problem.keys))
 
@@ -44,7 +63,7 @@ def attend(problem: Problem) -> Float[Array, "*batch query heads d_v"]:
     @jax.checkpoint
     def attend_block(block: tuple) -> Array:
         queries, q, band = block
-        keys, k, v = (jnp.arange(problem.keys), problem.k, problem.v) if band is None else band
+        keys, k, v = (jnp.arange(reach), *seen) if band is None else band
         pairs = queries[:, None], keys[None, :]
         block_bias = None if bias is None else bias[..., pairs[0], pairs[1]]
         weights = reference.weights(q, k, mask._at(*pairs), block_bias, problem.scale)
@@ -54,5 +73,5 @@ def attend(problem: Problem) -> Float[Array, "*batch query heads d_v"]:
         return jnp.einsum("...hqk,...khd->...qhd", weights.astype(v.dtype), v)
 
     out = jnp.moveaxis(jax.lax.map(attend_block, (queries, cut(problem.q, queries), bands)), 0, -4)
-    out = out.reshape(*out.shape[:-4], blocks * BLOCK, *out.shape[-2:])
-    return out[..., : problem.queries, :, :]
+    out = out.reshape(*out.shape[:-4], queries.size, *out.shape[-2:])
+    return out[..., : problem.queries - start * BLOCK, :, :]
