@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 
 from attn_jax.config import DataConfig
-from attn_jax.data import grammar, multi30k, tfds
+from attn_jax.data import grammar, languages, multi30k, tfds
 from attn_jax.data.splits import (
     MissingSplit,
     Split,
@@ -30,13 +30,13 @@ def open_pairs(data: DataConfig, split: str) -> Split:
     if not folder.is_dir():
         return table_pairs(find_split(data, split, TABLE_SUFFIXES), data)
     patterns = [name if "{lang}" in name else name + ".{lang}" for name in spellings(split)]
-    files, languages = [], (data.source, data.target)
-    for language in languages:
+    files, suffixes = [], (data.source, data.target)
+    for language in suffixes:
         names = [pattern.replace("{lang}", language) for pattern in patterns]
         files.append(find_file(folder, names + [f"{name}.txt" for name in names]))
     if files[0] is not None and files[1] is not None:
         return file_pairs(files[0], files[1], encoding=data.encoding)
-    error = missing(folder, patterns[0].replace("{lang}", languages[files.index(None)]))
+    error = missing(folder, patterns[0].replace("{lang}", suffixes[files.index(None)]))
     if files != [None, None]:
         raise UserError(str(error))
     try:
@@ -70,24 +70,33 @@ def file_pairs(source: PathLike, target: PathLike, *, encoding: str | None = Non
 
 
 def table_pairs(path: PathLike, data: DataConfig) -> Split:
-    wanted = data.columns or (data.source, data.target)
-    if len(wanted) != 2:
-        raise UserError(f"Translation takes two data.columns, not {len(wanted)}.")
-    usual = [(data.source, data.target), ("source", "target"), ("src", "tgt")]
-    names = [wanted] if data.columns else usual
-    known = [name for pair in (wanted, *usual) for name in pair if not name.isdecimal()]
+    if len(data.columns) not in (0, 2):
+        raise UserError(f"Translation takes two data.columns, not {len(data.columns)}.")
+    sides = [
+        languages.column_names(data.source, target=False),
+        languages.column_names(data.target, target=True),
+    ]
+    others = (name for names in languages.NAMES.values() for name in names)
+    known = [
+        name for name in (*data.columns, *sides[0], *sides[1], *others) if not name.isdecimal()
+    ]
     table = Table.open(path, known, encoding=data.encoding)
-    if table.header is None and not data.columns:
-        if table.width != 2:
-            raise UserError(
-                f"{path} has {table.width} column(s), and none named {data.source} or "
-                f"{data.target}. Name or number the two texts, as in data.columns=1,2."
-            )
-        wanted = ("1", "2")
-    wanted = next((pair for pair in names if None not in map(table.find, pair)), wanted)
-    columns = [table.column(name) for name in wanted]
+    columns = list(map(table.column, data.columns)) or _text_columns(table, data, sides)
 
     def read() -> Iterator[tuple[str, ...]]:
         return (tuple(cells) for _, cells in table.select(columns))
 
     return Split(str(path), read, [as_path(path)], (columns, table.header, data.encoding))
+
+
+def _text_columns(table: Table, data: DataConfig, sides: list[list[str]]) -> list[int]:
+    if table.header is None and table.width == 2:
+        return [0, 1]
+    found = [[c for c in map(table.find, names) if c is not None] for names in sides]
+    if all(found) and found[0][0] != found[1][0]:
+        return [found[0][0], found[1][0]]
+    has = f"the columns {', '.join(table.header)}" if table.header else f"{table.width} column(s)"
+    raise UserError(
+        f"{table.path} has {has}, and it is not clear which are {data.source} and {data.target}. "
+        "Set data.source and data.target, or name or number the two, as in data.columns=1,2."
+    )

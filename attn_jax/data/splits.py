@@ -3,13 +3,12 @@
 import dataclasses
 import functools
 import hashlib
-import os
 from collections.abc import Callable, Iterator, Sequence
 
 from etils import epath
 
 from attn_jax.config import DataConfig
-from attn_jax.data.text import COMPRESSED_SUFFIXES, open_bytes
+from attn_jax.data.text import COMPRESSED_SUFFIXES, check_rereadable, open_bytes
 from attn_jax.errors import UserError
 from attn_jax.storage import as_path
 
@@ -39,10 +38,7 @@ class Split:
         """Changes whenever the records do, and is much quicker than reading them."""
         digest = hashlib.sha256(repr(self.settings).encode())
         for path in self.files:
-            if os.path.exists(path) and not os.path.isfile(path):
-                raise UserError(
-                    f"{path} is not a plain file, and it is read twice. Save it as one."
-                )
+            check_rereadable(path)
             with open_bytes(path) as file:
                 while chunk := file.read(1 << 22):
                     digest.update(chunk)

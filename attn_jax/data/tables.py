@@ -1,16 +1,16 @@
-"""TSV, CSV and JSON Lines files, as rows of text cells."""
+"""TSV, CSV, JSON Lines and JSON files, as rows of text cells."""
 
 import collections
 import csv
 import dataclasses
 import itertools
 import json
-import os
 import re
+import unicodedata
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import PurePath
 
-from attn_jax.data.text import COMPRESSED_SUFFIXES, MAX_LINE, read_lines
+from attn_jax.data.text import COMPRESSED_SUFFIXES, MAX_LINE, check_rereadable, read_lines
 from attn_jax.errors import UserError, suggestion
 from attn_jax.storage import PathLike
 
@@ -25,7 +25,7 @@ Row = tuple[int, list[str]]
 
 def plain_name(name: str) -> str:
     """A column's name without what differs between spellings of it."""
-    return re.sub(r"[\s_-]+", "", name).casefold()
+    return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFKC", name)).casefold()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,8 +44,7 @@ class Table:
     def open(
         cls, path: PathLike, known: Collection[str], *, encoding: str | None = None
     ) -> "Table":
-        if os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path)):
-            raise UserError(f"{path} is a pipe, and a table is read twice. Save it as a file.")
+        check_rereadable(path)
         rows = list(itertools.islice(_rows(path, encoding), _SAMPLE))
         if not rows:
             raise UserError(f"{path} has no rows.")
@@ -60,6 +59,8 @@ class Table:
                 path, encoding, cells[first], len(cells[first]), cells[first + 1 :], first + 1
             )
         first = first if all(len(row) < width for row in cells[:first]) else 0
+        while width > 1 and not any("".join(row[width - 1 :]).strip() for row in cells):
+            width -= 1  # every row ends in a separator
         return cls(path, encoding, None, width, cells[first:], first)
 
     def find(self, name: str) -> int | None:
@@ -101,13 +102,21 @@ def _rows(path: PathLike, encoding: str | None) -> Iterator[Row]:
     lines = itertools.chain(sample, lines)
     filled = [line for line in sample if line.strip()]
     mostly_tabs = 2 * sum("\t" in line for line in filled) > len(filled)
-    if "json" in suffix or (filled and not mostly_tabs and filled[0].lstrip().startswith('{"')):
-        rows = _json_rows(lines, path)
-    elif suffix != ".csv" and (mostly_tabs or suffix == ".tsv"):
+    start = "".join("".join(filled[:3])[:100].split())
+    if "json" in suffix or (not mostly_tabs and start.startswith(('{"', '[{"'))):
+        whole = start.startswith(("[{", "[[")) or (start[:1] == "{" and "}" not in filled[0])
+        rows = _json_rows(_json_document(lines, path) if whole else _json_lines(lines), path)
+    elif suffix != ".csv" and (mostly_tabs or suffix == ".tsv") and not _all_quoted(filled):
         rows = ((n, list(map(_unquoted, line.split("\t")))) for n, line in enumerate(lines, 1))
     else:
         rows = _csv_rows(lines, sample, path)
     return (row for row in rows if any(cell.strip() for cell in row[1]))
+
+
+def _all_quoted(lines: list[str]) -> bool:
+    """Whether a writer has put quotes around every cell that is no number: no text does that."""
+    cells = [cell for line in lines for cell in line.split("\t") if re.search(r"[^\d.\s-]", cell)]
+    return len(cells) > 1 and all(re.fullmatch(r'"(?:[^"]|"")*"', cell) for cell in cells)
 
 
 def _unquoted(cell: str) -> str:
@@ -138,29 +147,47 @@ def _csv_rows(lines: Iterator[str], sample: list[str], path: PathLike) -> Iterat
         ) from None
 
 
-def _json_rows(lines: Iterator[str], path: PathLike) -> Iterator[Row]:
-    keys = None
+def _json_lines(lines: Iterator[str]) -> Iterator[tuple[int, object]]:
     for number, line in enumerate(lines, 1):
-        if not line.strip():
-            continue
-        try:
-            record = json.loads(line)
-        except (ValueError, RecursionError):
-            record = None
-        if not isinstance(record, dict):
+        if line.strip():
+            try:
+                yield number, json.loads(line)
+            except (ValueError, RecursionError):
+                yield number, None
+
+
+def _json_document(lines: Iterator[str], path: PathLike) -> Iterator[tuple[int, object]]:
+    """One array of records, which are numbered in place of lines."""
+    try:
+        records = json.loads("\n".join(lines))
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise UserError(f"{path} is not valid JSON: {error}.") from None
+    if not isinstance(records, list):
+        raise UserError(f"{path} is one JSON object. Write an array of them, or one on each line.")
+    return enumerate(records, 1)
+
+
+def _json_rows(records: Iterator[tuple[int, object]], path: PathLike) -> Iterator[Row]:
+    keys, kind = None, None
+    for number, record in records:
+        kind = kind or (list if isinstance(record, list) else dict)
+        if not isinstance(record, list | dict) or not isinstance(record, kind):
             raise UserError(f"{path}, line {number}, is not a JSON object. Put one on each line.")
-        cells = dict(_json_cells(record, ""))
-        if keys is None:
+        cells = dict(
+            _json_cells(record if isinstance(record, dict) else dict(enumerate(record)), "")
+        )
+        if keys is None and kind is dict:
             keys = list(cells)
             yield 0, keys
-        yield number, [cells.get(key, "") for key in keys]
+        yield number, [cells.get(key, "") for key in keys or cells]
 
 
 def _json_cells(record: dict, prefix: str) -> Iterator[tuple[str, str]]:
     for key, value in record.items():
         if isinstance(value, dict):
             yield from _json_cells(value, f"{prefix}{key}.")
-        elif value is not None:
-            yield prefix + key, value if isinstance(value, str) else json.dumps(value)
+        elif value is None or isinstance(value, str):
+            # Half of an emoji, which a JSON escape can spell, could not be encoded later.
+            yield f"{prefix}{key}", re.sub("[\ud800-\udfff]", "\ufffd", value or "")
         else:
-            yield prefix + key, ""
+            yield f"{prefix}{key}", json.dumps(value)

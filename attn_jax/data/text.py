@@ -6,6 +6,7 @@ import gzip
 import io
 import itertools
 import lzma
+import os
 import zlib
 from collections.abc import Iterator
 from typing import Any
@@ -55,6 +56,12 @@ def open_bytes(path: PathLike) -> Any:
     if file.is_dir():
         raise UserError(f"{path} is a folder. Name a file in it.")
     return file.open("rb")
+
+
+def check_rereadable(path: PathLike) -> None:
+    file = as_path(path)
+    if os.path.exists(file) and not (os.path.isfile(file) or os.path.isdir(file)):
+        raise UserError(f"{path} is a pipe, and it has to be read twice. Save it as a file.")
 
 
 def line_groups(stream: Any, name: str, *, encoding: str | None = None) -> Iterator[list[str]]:

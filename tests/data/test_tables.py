@@ -1,4 +1,9 @@
+import csv
+import io
+
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import attn_jax as aj
 from attn_jax.config import DataConfig
@@ -42,6 +47,11 @@ def test_pairs_of_texts_and_named_columns(tmp_path):
         ("a.tsv", "dog\tHund\n"),
         ("a.csv", "DE;EN\nHund;dog\n"),
         ("b.csv", "id,source,target\n7,dog,Hund\n"),
+        ("c.tsv", "dog\tHund\t\n"),
+        ("c.csv", ",German,English\n0,Hund,dog\n"),
+        ("d.csv", "Source Text,Target Text\ndog,Hund\n"),
+        ("a.json", '[\n {\n  "en": "dog",\n  "de": "Hund"\n }\n]'),
+        ("b.jsonl", '["dog", "Hund"]\n'),
         ("a.jsonl", '{"translation": {"de": "Hund", "en": "dog"}}'),
     ],
 )
@@ -68,3 +78,28 @@ def test_numbered_columns_do_not_make_a_header_an_example(tmp_path):
     content = "Opinion\tStars\n" + "some text\t1\nother text\t0\n" * 9
     assert len(read(tmp_path, "a.tsv", content, columns=["1"], label="2")) == 18
     assert read(tmp_path, "b.tsv", "en\tde\na\tb\n", open_pairs, columns=["1", "2"]) == [("a", "b")]
+
+
+def test_a_header_of_other_languages_is_never_taken_for_a_pair(tmp_path):
+    with pytest.raises(aj.UserError, match=r"the columns French, Spanish.*which are en and de"):
+        read(tmp_path, "a.csv", "French,Spanish\nchien,perro\n", open_pairs)
+
+
+CELLS = st.text(st.sampled_from("ab ,;\"|'é\u2028"), min_size=1, max_size=8).map(lambda t: f"x{t}y")
+
+
+@given(
+    st.lists(st.tuples(CELLS, CELLS), min_size=1, max_size=6),
+    st.sampled_from(",;|\t"),
+    st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+    st.sampled_from(["\n", "\r\n"]),
+    st.sampled_from(["a.csv", "a.tsv"]),
+)
+def test_whatever_pythons_csv_writes_is_read_back(
+    tmp_path_factory, pairs, separator, quoting, end, name
+):
+    text = io.StringIO()
+    writer = csv.writer(text, delimiter=separator, quoting=quoting, lineterminator=end)
+    writer.writerows([(" EN", "De "), *pairs])
+    name = name if separator == "\t" else "a.csv"
+    assert read(tmp_path_factory.mktemp("csv"), name, text.getvalue(), open_pairs) == pairs
