@@ -3,6 +3,11 @@
 import difflib
 from collections.abc import Iterable
 
+MEMORY_ADVICE = (
+    "To train in less, raise train.microbatches, or set model.remat=true or "
+    "mesh.fsdp; `attn-jax plan` finds what fits. To translate in less, lower --batch-size or --beam."
+)
+
 
 class UserError(ValueError):
     """Bad input. The message names the file, line or key, and the cure; commands exit with 2."""

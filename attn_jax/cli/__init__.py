@@ -1,19 +1,16 @@
 """The `attn-jax` command. JAX is imported only once the arguments are parsed."""
 
+import contextlib
+import gc
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from attn_jax.cli.arguments import parse
-from attn_jax.errors import UserError, is_out_of_memory
+from attn_jax.errors import MEMORY_ADVICE, UserError, is_out_of_memory
 
 __all__ = ["main"]
-
-_MEMORY_ADVICE = (
-    "Out of memory. To train in less, raise train.microbatches, or set model.remat=true or "
-    "mesh.fsdp; `attn-jax plan` finds what fits. To translate in less, lower --batch-size or --beam."
-)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -22,7 +19,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _complain("warning", message)
-            from attn_jax.cli import commands, process
+            with _without_collecting():
+                from attn_jax.cli import commands, process
 
             process.set_up(arguments)
             return getattr(commands, arguments.command.replace("-", "_"))(arguments) or 0
@@ -35,12 +33,26 @@ def main(argv: Sequence[str] | None = None) -> int:
         from attn_jax.storage import is_storage_failure
 
         if is_out_of_memory(error):
-            _complain("error", _MEMORY_ADVICE)
+            _complain("error", f"Out of memory. {MEMORY_ADVICE}")
         elif isinstance(error, UserError) or is_storage_failure(error):
             _complain("error", error)
         else:
             raise
     return 2
+
+
+@contextlib.contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Importing JAX makes many objects that never die, and the collector would keep walking them."""
+    first = "jax" not in sys.modules and gc.isenabled()
+    if first:
+        gc.disable()
+    try:
+        yield
+    finally:
+        if first:
+            gc.freeze()
+            gc.enable()
 
 
 def _complain(kind: str, message: object) -> None:

@@ -13,7 +13,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = make_parser()
     arguments, rest = parser.parse_known_args(argv)
     # argparse fills a list of positionals only once, and overrides may stand on both sides of a flag.
-    for name in ("overrides", "texts"):
+    for name in ("overrides", "texts", "folders", "models"):
         if hasattr(arguments, name):
             getattr(arguments, name).extend(word for word in rest if not word.startswith("-"))
             rest = [word for word in rest if word.startswith("-")]
@@ -49,10 +49,45 @@ def make_parser() -> Parser:
     )
     _json(plan)
 
+    sweep = command(
+        "sweep", "Train every run of a study. Run it again to resume. Exits with 1 if any failed."
+    )
+    sweep.add_argument(
+        "study", metavar="STUDY", help="a TOML file: a config, with variants or a grid, and seeds"
+    )
+    _overrides(sweep)
+    sweep.add_argument("--out", metavar="FOLDER", help="local or gs:// (default: runs/STUDY)")
+    sweep.add_argument("--dry-run", action="store_true", help="only check and list the runs")
+    sweep.add_argument(
+        "--shard",
+        type=_shard,
+        default=(0, 1),
+        metavar="I/N",
+        help="take part I of N, counted from 0 or from 1",
+    )
+    _hosts(sweep)
+
+    report = command("report", "Compare the runs of studies, or any runs, in a table.")
+    report.add_argument("folders", nargs="+", metavar="FOLDER", help="a study's folder, or a run's")
+    report.add_argument(
+        "--out", metavar="FILE", help=".md, .csv, .tex, .txt, or .html with learning curves"
+    )
+    report.add_argument(
+        "--format",
+        choices=("text", "markdown", "csv", "latex", "html"),
+        help="(default: as --out ends, or text)",
+    )
+    report.add_argument(
+        "--baseline", metavar="NAME", help="the row to test against (default: the first)"
+    )
+    report.add_argument("--split", metavar="NAME", help="to score on (default: data.validation)")
+    _tokenize(report)
+
     translate = command("translate", "Translate line by line.")
-    _model(translate)
+    _model(translate, several=True)
     _lines(translate)
     search = _search(translate)
+    _split_sentences(search)
     search.add_argument(
         "--n-best", type=int, metavar="N", help="print N rows a line: line number, score, text"
     )
@@ -66,7 +101,7 @@ def make_parser() -> Parser:
     evaluate = command(
         "evaluate", "Score a model: BLEU, chrF and perplexity; accuracy and F1; or masked loss."
     )
-    _model(evaluate)
+    _model(evaluate, several=True)
     evaluate.add_argument("--source", metavar="FILE", help="the text to translate")
     evaluate.add_argument("--reference", metavar="FILE", help="its translations, line for line")
     evaluate.add_argument(
@@ -81,12 +116,10 @@ def make_parser() -> Parser:
         help="the table's texts, by name or number",
     )
     evaluate.add_argument("--label", metavar="COLUMN", help="the table's labels")
-    evaluate.add_argument(
-        "--tokenize", metavar="NAME", help="sacreBLEU's tokenizer: 13a, none, intl, zh or char"
-    )
+    _tokenize(evaluate)
     _encoding(evaluate)
     _json(evaluate)
-    _search(evaluate)
+    _split_sentences(_search(evaluate))
 
     classify = command("classify", "Label each line. A tab separates the two texts of a pair.")
     _model(classify)
@@ -140,15 +173,23 @@ def _config(parser: Parser) -> None:
         metavar="CONFIG",
         help="a TOML file, or a preset: demo, multi30k, base, big, bert-tiny, bert-base, fine-tune",
     )
+    _overrides(parser)
+
+
+def _overrides(parser: Parser) -> None:
     parser.add_argument(
         "overrides", nargs="*", default=[], metavar="section.key=value", help="changes to it"
     )
 
 
-def _model(parser: Parser, *, tasks: bool = True) -> None:
-    parser.add_argument(
-        "model", metavar="MODEL", help="a run folder, an exported folder or a Hugging Face name"
-    )
+def _model(parser: Parser, *, tasks: bool = True, several: bool = False) -> None:
+    meaning = "a run folder, an exported folder or a Hugging Face name"
+    if several:
+        parser.add_argument(
+            "models", nargs="+", metavar="MODEL", help=f"{meaning}; several make an ensemble"
+        )
+    else:
+        parser.add_argument("model", metavar="MODEL", help=meaning)
     group = parser.add_argument_group("which model")
     group.add_argument(
         "--checkpoint",
@@ -194,6 +235,25 @@ def _encoding(parser: Parser) -> None:
     parser.add_argument("--encoding", metavar="NAME", help="of the input, if not UTF-8")
 
 
+def _tokenize(parser: Parser) -> None:
+    parser.add_argument(
+        "--tokenize", choices=("13a", "none", "intl", "zh", "char"), help="sacreBLEU's tokenizer"
+    )
+
+
+def _split_sentences(parser: Parser) -> None:
+    parser.add_argument(
+        "--split-sentences", action="store_true", help="translate a line sentence by sentence"
+    )
+
+
+def _shard(text: str) -> tuple[int, int]:
+    index, _, count = text.partition("/")
+    if not (index.isdecimal() and count.isdecimal()):
+        raise argparse.ArgumentTypeError(f"write it as I/N, such as 1/4, not {text}")
+    return int(index), int(count)
+
+
 def _json(parser: Parser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
 
@@ -208,6 +268,11 @@ def _search(parser: Parser) -> Any:
     group.add_argument("--min-length", type=int, metavar="N", help="and at least")
     group.add_argument(
         "--prefix", metavar="TEXT", help='put before each line: "translate English to German: "'
+    )
+    group.add_argument(
+        "--shortlist",
+        metavar="FILE",
+        help="for speed, write only the tokens of this target-language text",
     )
     group.add_argument("--batch-size", type=int, metavar="N", help="sentences decoded at once")
     return group

@@ -7,8 +7,11 @@ from pathlib import PurePath
 from typing import Any
 
 import attn_jax as aj
+from attn_jax import notices
 from attn_jax.cli import printing, process, streams
 from attn_jax.config import MeshConfig
+from attn_jax.config.study import load_study
+from attn_jax.data import read_lines
 from attn_jax.data.pairs import file_pairs
 from attn_jax.errors import UserError
 from attn_jax.parallel import hosts
@@ -27,11 +30,43 @@ def train(arguments: Namespace) -> int:
 
 
 def plan(arguments: Namespace) -> int:
-    from attn_jax import runner
-
-    result = runner.plan(aj.load_config(arguments.config, *arguments.overrides), tpu=arguments.tpu)
+    result = aj.runner.plan(
+        aj.load_config(arguments.config, *arguments.overrides), tpu=arguments.tpu
+    )
     print(json.dumps(dataclasses.asdict(result)) if arguments.json else printing.plan(result))
     return 0 if result.fits else 1
+
+
+def sweep(arguments: Namespace) -> int:
+    configs = [variant.config for variant in load_study(arguments.study, *arguments.overrides)]
+    process.give_each_core_a_device(min(map(process.devices_for_training, configs)))
+    out = arguments.out or f"runs/{PurePath(arguments.study).stem}"
+    result = aj.runner.sweep(
+        arguments.study, out, *arguments.overrides, shard=arguments.shard, dry_run=arguments.dry_run
+    )
+    if result.stopped_by:
+        return 128 + result.stopped_by
+    listing = arguments.dry_run or arguments.shard[1] > 1
+    text = printing.trials(result.trials) if listing else str(aj.runner.report(result))
+    if hosts.is_first():
+        print(text.rstrip())
+    failed = [trial for trial in result.trials if trial.state == "failed"]
+    for trial in failed:
+        notices.say(f"Failed: {trial.variant}, seed {trial.seed}. {trial.error}")
+    return 1 if failed else 0
+
+
+def report(arguments: Namespace) -> None:
+    from attn_jax.viz.report import format_of
+
+    format = arguments.format or (format_of(arguments.out) if arguments.out else "text")
+    options = {name: getattr(arguments, name) for name in ("baseline", "split", "tokenize")}
+    process.give_each_core_a_device()
+    result = aj.runner.report(*arguments.folders, **options)
+    if arguments.out:
+        result.save(arguments.out, format=format)
+    else:
+        print(result.render(format), end="")
 
 
 def translate(arguments: Namespace) -> None:
@@ -114,13 +149,18 @@ def export(arguments: Namespace) -> None:
 
 
 def _load(arguments: Namespace) -> Pipeline:
-    return aj.load(
-        arguments.model,
+    model = aj.load(
+        getattr(arguments, "models", None) or arguments.model,
         checkpoint=arguments.checkpoint,
         average=arguments.average,
         mesh=MeshConfig(fsdp=arguments.fsdp, tensor=arguments.tensor),
         dtype=arguments.dtype,
     )
+    if shortlist := getattr(arguments, "shortlist", None):
+        return model.with_shortlist(
+            read_lines(shortlist, encoding=getattr(arguments, "encoding", None))
+        )
+    return model
 
 
 def _options(arguments: Namespace) -> dict[str, Any]:

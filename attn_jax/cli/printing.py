@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from attn_jax.pipelines import Guess, Prediction
 
 if TYPE_CHECKING:
-    from attn_jax.runner import Plan
+    from attn_jax.runner import Plan, Trial
 
 
 def scores(values: Mapping[str, Any]) -> str:
@@ -54,6 +54,15 @@ def plan(plan: "Plan") -> str:
             "fits": "yes" if plan.fits else verdict,
         }
     )
+
+
+def trials(results: Sequence["Trial"]) -> str:
+    from tabulate import tabulate
+
+    rows = [(t.variant, t.seed, f"{t.parameters:,}", t.state, t.folder) for t in results]
+    header = ("variant", "seed", "parameters", "state", "folder")
+    align = ("left", "right", "right") if rows else None
+    return tabulate(rows, header, disable_numparse=True, colalign=align)
 
 
 def _aligned(rows: Mapping[str, str]) -> str:

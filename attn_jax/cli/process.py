@@ -13,10 +13,12 @@ import jax
 
 from attn_jax.config import Config, MeshConfig
 from attn_jax.parallel import connect
+from attn_jax.parallel.chips import memory_bytes
 from attn_jax.storage import cache_folder
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
-_SMALL_WIDTH, _MOST_DEVICES = 256, 16
+_MOST_DEVICES = 16
+_BYTES_A_PARAMETER = 24  # a weight, two moments, two gradients, and activations
 
 
 def set_up(arguments: argparse.Namespace) -> None:
@@ -27,7 +29,7 @@ def set_up(arguments: argparse.Namespace) -> None:
     cache_compilations()
     if getattr(arguments, "tpu", None):
         jax.config.update("jax_platforms", "cpu")  # or JAX would look for the TPU
-    elif arguments.command != "plan":
+    elif hasattr(arguments, "coordinator"):
         connect(
             coordinator=arguments.coordinator,
             num_processes=arguments.num_processes,
@@ -44,22 +46,29 @@ def cache_compilations() -> None:
 
 def devices_for_training(config: Config) -> int:
     """At most. Each holds a copy of the weights and the optimizer's state, so a large model gets one."""
-    small = config.init is None and config.model.d_model <= _SMALL_WIDTH
+    model = config.model
+    layer = 6 * model.d_model**2 + 2 * model.d_model * model.d_ff
+    parameters = (model.encoder_layers + model.decoder_layers) * layer
+    parameters += config.tokenizer.size * model.d_model
+    fits = _cores() * _BYTES_A_PARAMETER * parameters <= (memory_bytes() or 2**32) / 4
     rows = config.train.batch_tokens // config.train.microbatches // config.data.row_length
-    return max(1, rows // 2) if small and config.mesh == MeshConfig() else 1
+    return max(1, rows // 2) if fits and config.init is None and config.mesh == MeshConfig() else 1
 
 
 def give_each_core_a_device(most: int = _MOST_DEVICES) -> None:
-    """Small products are too brief to share among threads: each core does better with rows of its own."""
-    arranged = jax.config.values["jax_num_cpu_devices"] > 0 or "device_count" in os.environ.get(
-        "XLA_FLAGS", ""
-    )
-    if not (arranged or jax.distributed.is_initialized()):
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        with contextlib.suppress(
-            RuntimeError
-        ):  # too late where a program that uses JAX calls `main`
-            jax.config.update("jax_num_cpu_devices", min(cores or 1, most, _MOST_DEVICES))
+    """Threads that share each product wait for each other: a core does better with rows of its own."""
+    counted = "device_count" in os.environ.get("XLA_FLAGS", "")
+    if not (
+        counted or jax.config.values["jax_num_cpu_devices"] > 0 or jax.distributed.is_initialized()
+    ):
+        # It is too late where a program that uses JAX calls `main`.
+        with contextlib.suppress(RuntimeError):
+            jax.config.update("jax_num_cpu_devices", min(_cores(), most))
+
+
+def _cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores or 1, _MOST_DEVICES)
 
 
 def keep_freed_memory() -> None:

@@ -54,7 +54,7 @@ class Checked:
                 return [line for name in value for line in lines(f"{prefix}.{name}", value[name])]
             return [] if value in (None, (), "") else [f"{prefix.lstrip('.')} = {value}"]
 
-        printer.text("\n".join(lines(self.section, dataclasses.asdict(self))))  # type: ignore[call-overload]
+        printer.text("\n".join(lines(self.section, as_dictionary(self))))  # type: ignore[call-overload]
 
     def check(self) -> None:
         """Raises where keys contradict each other."""
@@ -62,7 +62,12 @@ class Checked:
 
 def hints(cls: Any) -> dict[str, Any]:
     """The annotation of each of a config class's keys."""
-    return {field.name: field.type for field in dataclasses.fields(cls)}
+    return {field.name: field.type for field in dataclasses.fields(cls) if field.compare}
+
+
+def as_dictionary(config: Any) -> dict[str, Any]:
+    """Its keys and values, nested."""
+    return {k: v for k, v in dataclasses.asdict(config).items() if k in hints(type(config))}
 
 
 def without_none(hint: Any) -> Any:

@@ -1,7 +1,11 @@
 """Presets and TOML files, with `extends` and overrides."""
 
+import dataclasses
+import functools
 import os
+import re
 import tomllib
+from collections.abc import Iterable
 from pathlib import Path
 
 import tomli_w
@@ -13,6 +17,8 @@ from attn_jax.errors import UserError, suggestion
 
 FORMAT = 1
 """The version of what we store: configs, run folders and exported models."""
+
+STUDY_KEYS = ("variants", "grid", "seeds")
 
 _PRESETS = Path(__file__).parent / "presets"
 _MAX_EXTENDS = 32
@@ -31,17 +37,18 @@ def load_config(name: str | os.PathLike[str], *overrides: str) -> Config:
     >>> load_config("base", "model.heads=4").model.heads
     4
     """
-    changes: Table = {}
-    for override in overrides:
-        changes = _merge(changes, parse_override(override))
-    config = from_table(_layer(_read(_find(os.fspath(name), Path()), ()), changes))
-    object.__setattr__(config, "_overridden", frozenset(key for key, _ in flatten(changes)))
-    return config
+    path = _find(os.fspath(name), Path())
+    return build(_read(path, ()), changes=parse_overrides(overrides))
 
 
-def overridden_keys(config: Config) -> frozenset[str]:
-    """The keys that `load_config` was given as overrides: what the user surely means."""
-    return getattr(config, "_overridden", frozenset())
+def parse_overrides(overrides: Iterable[str]) -> Table:
+    return functools.reduce(_merge, map(parse_override, overrides), {})
+
+
+def build(*layers: Table, changes: Table) -> Config:
+    """Each layer over the one before, and the user's `changes` over all."""
+    config = from_table(functools.reduce(_layer, (*layers, changes)))
+    return dataclasses.replace(config, _overridden=frozenset(key for key, _ in flatten(changes)))
 
 
 def dumps(config: Config) -> str:
@@ -51,7 +58,11 @@ def dumps(config: Config) -> str:
 
 def loads(content: bytes, origin: str) -> Config:
     """The reverse of `dumps`. `origin` names the file in errors."""
-    return from_table(_parse(content, origin))
+    table = parse(content, origin)
+    try:
+        return from_table(table)
+    except UserError as error:
+        raise UserError(f"{origin}: {error}") from None
 
 
 def _find(name: str, folder: Path) -> Path:
@@ -69,33 +80,46 @@ def _read(path: Path, children: tuple[Path, ...]) -> Table:
     if path.resolve() in children or len(children) > _MAX_EXTENDS:
         chain = " -> ".join(file.name for file in (*children, path))
         raise UserError(f"`extends` runs in a circle, or over {_MAX_EXTENDS} deep: {chain}.")
-    table = _parse(path.read_bytes(), str(path))
-    if "extends" not in table:
+    table = parse(path.read_bytes(), str(path))
+    if table.keys() & STUDY_KEYS:
+        raise UserError(f"{path} is a study, not one config. Run it with attn-jax sweep.")
+    return resolve(table, path, children)
+
+
+def resolve(table: Table, path: Path, children: tuple[Path, ...] = ()) -> Table:
+    """The table of the file at `path`, checked, and laid over whatever it extends."""
+    parent = table.pop("extends", None)
+    _check_keys(table, str(path))
+    if parent is None:
         return table
-    parent = table.pop("extends")
     if not isinstance(parent, str):
         raise UserError(f"{path}: `extends` names one preset or file, in quotes.")
     return _layer(_read(_find(parent, path.parent), (*children, path.resolve())), table)
 
 
-def _parse(content: bytes, origin: str) -> Table:
+def parse(content: bytes, origin: str) -> Table:
     encoding = "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
     try:
-        table = tomllib.loads(content.decode(encoding))
-    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+        table = tomllib.loads(re.sub("\r\n?", "\n", content.decode(encoding)))
+    except (tomllib.TOMLDecodeError, UnicodeDecodeError, RecursionError) as error:
         raise UserError(f"{origin} is not valid TOML in UTF-8: {error}") from None
-    version = table.pop("format", FORMAT)
+    check_format(table.pop("format", FORMAT), origin)
+    return table
+
+
+def check_format(version: object, origin: str) -> None:
     if not isinstance(version, int) or version > FORMAT:
         raise UserError(
             f"{origin} has format {version}, and this attn-jax reads up to {FORMAT}. Upgrade it."
         )
+
+
+def _check_keys(table: Table, origin: str) -> None:
     try:
         for key, _ in flatten(table):
-            if key != "extends":
-                hint_of(key)
+            hint_of(key)
     except UserError as error:
         raise UserError(f"{origin}: {error}") from None
-    return table
 
 
 def _layer(below: Table, above: Table) -> Table:

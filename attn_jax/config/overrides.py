@@ -6,7 +6,7 @@ import typing
 from typing import Annotated, Any, Literal
 
 from attn_jax.config.checks import without_none
-from attn_jax.config.tables import Table, hint_of
+from attn_jax.config.tables import Table, hint_of, nested
 from attn_jax.errors import UserError
 
 
@@ -20,10 +20,7 @@ def parse_override(text: str) -> Table:
     key = key.strip()
     if not equals:
         raise UserError(f"{text!r} is not an override. Write section.key=value: train.steps=500.")
-    value = _read(spelled, without_none(hint_of(key)))
-    for name in reversed(key.split(".")):
-        value = {name: value}
-    return value
+    return nested({key: _read(spelled, without_none(hint_of(key)))})
 
 
 def _read(text: str, hint: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from attn_jax.config.checks import Checked, Range
 from attn_jax.errors import UserError
@@ -163,6 +163,8 @@ class TaskConfig(Checked, section="task"):
     """The factor on this task's losses in a multi-task run."""
     label_smoothing: Fraction = 0.1
     """For translation."""
+    consistency: NonNegative = 0.0
+    """For translation: the weight on the divergence between two dropout passes (R-Drop)."""
     next_sentence: bool = True
     """For masked LM: also predict whether the second text follows the first."""
     pooling: Literal["first", "mean", "attention"] = "first"
@@ -177,8 +179,10 @@ class TaskConfig(Checked, section="task"):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class OptimizerConfig(Checked, section="optimizer"):
-    """Adam and its learning rate."""
+    """The update rule and its learning rate."""
 
+    kind: Literal["adam", "muon"] = "adam"
+    """`muon` orthogonalises the updates of the layers' matrices, and leaves the rest to Adam."""
     schedule: Literal["paper", "linear", "cosine", "constant"] = "paper"
     """What follows the warm-up: decay by 1/√step, decay to 0 at the run's end, or none."""
     learning_rate: Positive | None = None
@@ -283,6 +287,8 @@ class Config(Checked, section=""):
     train: TrainConfig = dataclasses.field(default_factory=TrainConfig)
     decode: DecodeConfig = dataclasses.field(default_factory=DecodeConfig)
     mesh: MeshConfig = dataclasses.field(default_factory=MeshConfig)
+    # No key: which keys came as overrides, and so are surely what the user means.
+    _overridden: frozenset[str] = dataclasses.field(default=frozenset(), repr=False, compare=False)
 
     def check(self) -> None:
         if self.task.data is not None:
@@ -295,3 +301,8 @@ class Config(Checked, section=""):
 def named_tasks(config: Config) -> Mapping[str, TaskConfig]:
     """The tasks of a multi-task run, or else the one task under the name of its kind."""
     return config.tasks or {config.task.kind: config.task}
+
+
+def replace_keys(config: Config, section: str, **values: Any) -> Config:
+    changed: dict[str, Any] = {section: dataclasses.replace(getattr(config, section), **values)}
+    return dataclasses.replace(config, **changed)

@@ -1,11 +1,12 @@
 """Configs to and from the nested dictionaries that TOML holds."""
 
 import dataclasses
+import functools
 import typing
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from attn_jax.config.checks import conform, hints, without_none
+from attn_jax.config.checks import as_dictionary, conform, hints, without_none
 from attn_jax.config.schema import Config
 from attn_jax.errors import UserError, suggestion
 
@@ -28,7 +29,7 @@ def to_table(config: Any) -> Table:
             return {k: plain(v) for k, v in value.items() if not (k == "data" and v is None)}
         return "none" if value is None else list(value) if isinstance(value, tuple) else value
 
-    return plain(dataclasses.asdict(config))
+    return plain(as_dictionary(config))
 
 
 def flatten(table: Table, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -38,6 +39,17 @@ def flatten(table: Table, prefix: str = "") -> Iterator[tuple[str, Any]]:
             yield from flatten(value, f"{prefix}{name}.")
         else:
             yield f"{prefix}{name}", value
+
+
+def nested(values: Mapping[str, Any]) -> Table:
+    """The reverse of `flatten`."""
+    table: Table = {}
+    for key, value in values.items():
+        *sections, name = key.split(".")
+        functools.reduce(lambda t, section: t.setdefault(section, {}), sections, table)[name] = (
+            value
+        )
+    return table
 
 
 def hint_of(key: str) -> Any:

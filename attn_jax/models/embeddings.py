@@ -14,6 +14,8 @@ from attn_jax.models.layers import Norm, random_weights
 from attn_jax.ops import layout
 from attn_jax.ops.chunked_loss import projected_cross_entropy
 
+_FEW_ROWS = 200  # times fewer than the table has
+
 if TYPE_CHECKING:  # a batch holds NumPy arrays on the host, and JAX arrays on the device
     AnyArray = Any
 else:
@@ -68,7 +70,10 @@ class Embedding(nnx.Module):
         self, x: Float[Array, "*batch d_model"], *, bias: Float[Array, " vocab"] | None = None
     ) -> Float[Array, "*batch vocab"]:
         table = self.table[...].astype(x.dtype)
-        logits = jnp.einsum("...d,vd->...v", x, table, preferred_element_type=jnp.float32)
+        if layout.platform() == "cpu" and x.size * _FEW_ROWS <= table.size:
+            logits = layout.left_product(table, x)
+        else:
+            logits = jnp.einsum("...d,vd->...v", x, table, preferred_element_type=jnp.float32)
         return layout.constrain(logits if bias is None else logits + bias, tensor_axis=-1)
 
     def loss(

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
@@ -150,6 +151,18 @@ class Transformer(Encoder):
         x = (self.target_embedding or self.embedding)(ids)
         x, cache = self.decoder.step(x, tokens, cache)
         return self.logits(jnp.where(cache.steps <= cache.length, x, jnp.nan)), cache
+
+    def _with_shortlist(self, tokens: Int[Array, " shortlist"]) -> "Transformer":
+        """A copy whose decoder knows only these tokens, each by its place in `tokens`."""
+
+        def rows(layer: Any) -> Any:
+            return jax.tree.map(lambda array: array[tokens], layer)
+
+        short = jax.tree.map(lambda array: array, self)
+        short.target_embedding = nnx.data(rows(self.target_embedding or self.embedding))
+        short.output_embedding = nnx.data(rows(self.output_embedding))
+        short.output_bias = nnx.data(rows(self.output_bias))
+        return short
 
     def _output(self) -> tuple[Embedding, float, Array | None]:
         return (

@@ -53,3 +53,13 @@ def per_token(vector: Array, x: Array) -> Array:
         return vector
     ones = jnp.ones((math.prod(x.shape[:-1]), 1), vector.dtype)
     return (ones @ vector[None]).reshape(x.shape)
+
+
+def left_product(rows: Array, x: Array) -> Array:
+    """`x @ rows.T` in float32, with `rows` as the left factor, which a CPU need not repack."""
+    flat = x.reshape(-1, x.shape[-1])
+    product = jax.lax.dot_general(
+        rows, flat, (((1,), (1,)), ((), ())), preferred_element_type=jnp.float32
+    )
+    # Without the barrier, XLA would swap the factors back to spare the transpose.
+    return jax.lax.optimization_barrier(product).T.reshape(*x.shape[:-1], len(rows))

@@ -1,4 +1,4 @@
-"""Label-smoothed cross-entropy (section 5.4)."""
+"""Label-smoothed cross-entropy (section 5.4), and the divergence of two predictions."""
 
 import jax
 import jax.numpy as jnp
@@ -22,3 +22,11 @@ def cross_entropy(
     if smoothing:
         expected = (1 - smoothing) * expected + smoothing * logits.mean(axis=-1)
     return jax.nn.logsumexp(logits, axis=-1) - expected
+
+
+def symmetric_divergence(
+    first: Float[Array, "*batch classes"], second: Float[Array, "*batch classes"]
+) -> Float[Array, "*batch"]:
+    """(KL(p ‖ q) + KL(q ‖ p)) / 2, from the logits of p and q."""
+    # The logs of the two normalisers are constants, and p - q sums to 0.
+    return ((jax.nn.softmax(first) - jax.nn.softmax(second)) * (first - second)).sum(axis=-1) / 2

@@ -5,6 +5,7 @@ import importlib.util
 import os
 import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from jax.experimental import topologies
@@ -92,3 +93,13 @@ def _environment(defaults: dict[str, str]) -> Iterator[None]:
     finally:
         for name in added:
             del os.environ[name]
+
+
+def memory_bytes() -> int | None:
+    """Of this machine, or of its container if that is less."""
+    if not hasattr(os, "sysconf"):
+        return None
+    size = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    with contextlib.suppress(OSError, ValueError):
+        return min(size, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return size

@@ -26,11 +26,14 @@ def compiler_options(mesh: Mesh) -> dict[str, Any]:
 @functools.cache
 def _known_cpu_options() -> dict[str, Any]:
     """XLA renames its options from one version to the next, and refuses those it does not know."""
-    known: dict[str, Any] = {}
-    for name, value in _CPU_OPTIONS.items():
-        try:
-            jax.jit(lambda: 0).lower().compile({name: value})
-        except (jax.errors.JaxRuntimeError, ValueError):
-            continue
-        known[name] = value
-    return known
+    if _are_known(_CPU_OPTIONS):
+        return _CPU_OPTIONS
+    return {name: value for name, value in _CPU_OPTIONS.items() if _are_known({name: value})}
+
+
+def _are_known(options: dict[str, Any]) -> bool:
+    try:
+        jax.jit(lambda: 0).lower().compile(options)
+    except (jax.errors.JaxRuntimeError, ValueError):
+        return False
+    return True

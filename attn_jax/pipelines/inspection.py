@@ -26,9 +26,8 @@ _LAYERS = {
 def encoder_attention(predictor: Predictor, text: str | Sequence[str]) -> Attention:
     tokenizer, limit = predictor.tokenizer, predictor.config.model.max_length
     ((ids, second_start, length),) = encode_texts(tokenizer, [text], limit)
-    parts = text.replace("<mask>", "[MASK]").split("[MASK]") if isinstance(text, str) else []
-    if len(parts) == 2 and tokenizer.mask is not None:
-        ids = tokenizer.encoder_frame.around(tokenizer.encode_around_mask(*parts))
+    if isinstance(text, str) and (masked := tokenizer.encode_masked(text)):
+        ids = tokenizer.encoder_frame.around(masked)
         ids, second_start, length = ids[:limit], len(ids), len(ids)
     if length > limit:
         warn_of_cut(1, length, limit)
@@ -37,12 +36,12 @@ def encoder_attention(predictor: Predictor, text: str | Sequence[str]) -> Attent
 
 
 def translation_attention(
-    predictor: Predictor, text: str, target: str | None, request: Request, prefix: str
+    predictor: Predictor, text: str, target: str | None, request: Request
 ) -> Attention:
     tokenizer = predictor.tokenizer
     if not text.strip():
         raise UserError("The text is blank.")
-    (source,) = encode_side(predictor, [prefix + text], prompts=True)
+    (source,) = encode_side(predictor, [text], prefix=request.prefix, prompts=True)
     if target is None:
         labels = generate(predictor, [source], request, lines=[1])[0][0].ids
     else:

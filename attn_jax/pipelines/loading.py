@@ -1,30 +1,34 @@
 """Opens a model from wherever it is."""
 
 import dataclasses
+import os
 import re
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 from etils import epath
 from jax.sharding import Mesh
 
 from attn_jax.config import MeshConfig
+from attn_jax.config.schema import replace_keys
 from attn_jax.data import load_tokenizer
 from attn_jax.errors import UserError
 from attn_jax.models import named_weights, with_weights
+from attn_jax.models.ensemble import Ensemble
 from attn_jax.models.weights import Weights
 from attn_jax.parallel import make_mesh, weight_shardings
 from attn_jax.parallel.rules import described, place
 from attn_jax.pipelines.pipeline import Pipeline
 from attn_jax.pretrained import folder as model_folder
 from attn_jax.storage import PathLike, as_path
+from attn_jax.tasks.generation import start_token
 from attn_jax.tasks.mixture import Mixture
 
 Choice = Literal["best", "last"] | int
 
 
 def load(
-    name: PathLike,
+    name: PathLike | Sequence[PathLike],
     *,
     checkpoint: Choice | None = None,
     average: int | None = None,
@@ -33,6 +37,9 @@ def load(
 ) -> Pipeline:
     """A run folder, an exported folder, or a Hugging Face name or folder.
 
+    A list of translation models that share a vocabulary gives their ensemble. It searches as the
+    first one does.
+
     Args:
         checkpoint: Of a run: "best", "last" or a step. By default a finished run gives its final
             model, and an unfinished one its best so far.
@@ -40,16 +47,17 @@ def load(
         mesh: How to arrange the devices; by default each has the whole model.
         dtype: Of the activations, in place of the model's own setting.
     """
+    if not isinstance(name, str | os.PathLike):
+        options: dict[str, Any] = {"checkpoint": checkpoint, "average": average, "mesh": mesh}
+        return _ensemble([(each, load(each, dtype=dtype, **options)) for each in name])
     folder, chosen = as_path(name), checkpoint is not None or average is not None
     ours = (folder / model_folder.CONFIG).exists()
-    if chosen and not (ours and (folder / "run.json").exists()):
+    if chosen and not (ours and model_folder.is_run(folder)):
         raise UserError(f"{name} is not a run folder, so it has no checkpoints to choose from.")
     weights: Weights | None = None
     if not ours:
         config, tokenizer, weights = _foreign(name, folder)
-    elif (chosen or not (folder / model_folder.WEIGHTS).exists()) and (
-        folder / "run.json"
-    ).exists():
+    elif (chosen or not (folder / model_folder.WEIGHTS).exists()) and model_folder.is_run(folder):
         config, tokenizer = model_folder.read_config(folder), load_tokenizer(folder)
     else:
         config, tokenizer, weights = model_folder.read_model(folder)
@@ -108,6 +116,41 @@ def checkpoint_weights(
     return checkpoints.read_mean_weights(
         folder / "checkpoints", [s for s in saved if s in steps], shapes
     )
+
+
+def _ensemble(members: Sequence[tuple[PathLike, Pipeline]]) -> Pipeline:
+    if not members:
+        raise UserError("Name at least one model.")
+    first_name, first = members[0]
+    if len(members) == 1:
+        return first
+
+    def conventions(model: Pipeline) -> dict[str, object]:
+        return {
+            "vocabulary": model.tokenizer.digest,
+            "decode.start_token": start_token(model.config.decode, model.tokenizer),
+            "data.prefix": model.config.data.prefix,
+        }
+
+    for name, member in members:
+        if not member.config.model.decoder_layers:
+            raise UserError(f"{name} does not translate, so it cannot be in an ensemble.")
+        for what, value in conventions(member).items():
+            if value != conventions(first)[what]:
+                cure = f" Train it with tokenizer.path={first_name}." * (what == "vocabulary")
+                raise UserError(
+                    f"{name} has another {what} than {first_name}, and an ensemble has one.{cure}"
+                )
+    shared = {
+        key: min(getattr(member.config.model, key) for _, member in members)
+        for key in ("max_length", "vocab_size")
+    }
+    predictor = dataclasses.replace(
+        first._predictor,
+        model=Ensemble([member.model for _, member in members]),
+        config=replace_keys(first.config, "model", **shared),
+    )
+    return Pipeline(first._mixture, predictor)
 
 
 def _foreign(name: PathLike, folder: epath.Path) -> model_folder.StoredModel:

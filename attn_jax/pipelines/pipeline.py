@@ -10,22 +10,24 @@ from jaxtyping import Float
 from attn_jax.data.documents import file_documents
 from attn_jax.data.labelled import file_labelled
 from attn_jax.data.pairs import table_pairs
+from attn_jax.data.sequences import in_chunks
 from attn_jax.decoding import Sampling
 from attn_jax.errors import UserError, suggestion
 from attn_jax.models import named_weights
+from attn_jax.models.ensemble import Ensemble
 from attn_jax.parallel import hosts
 from attn_jax.pipelines import inspection
 from attn_jax.pretrained.folder import StoredModel
 from attn_jax.pretrained.saving import save_model
 from attn_jax.storage import PathLike
-from attn_jax.tasks import Classification, MaskedLM, Predictor, Task, Translation, translation
+from attn_jax.tasks import Predictor, Task, translation
 from attn_jax.tasks.base import Metrics
-from attn_jax.tasks.classification import Prediction
+from attn_jax.tasks.classification import Classification, Prediction
 from attn_jax.tasks.encoding import per_text, pooled
 from attn_jax.tasks.generation import Request
-from attn_jax.tasks.masked_lm import Guess
+from attn_jax.tasks.masked_lm import Guess, MaskedLM
 from attn_jax.tasks.mixture import Mixture
-from attn_jax.tasks.translation import Candidate
+from attn_jax.tasks.translation import Candidate, Translation
 from attn_jax.viz import Attention
 
 Kind = TypeVar("Kind", bound=Task)
@@ -46,6 +48,8 @@ class Options(TypedDict, total=False):
     seed: int | None
     prefix: str | None
     """Put before each text."""
+    split_sentences: bool | None
+    """Translate each sentence of a text apart, and join the results."""
     batch_size: int | None
     task: str | None
     """Which task of a multi-task model."""
@@ -85,18 +89,15 @@ class Pipeline:
         self, groups: Iterable[list[str]], n: int = 1, **options: Unpack[Options]
     ) -> Iterator[list[list[Candidate]]]:
         """`n_best` of each list of texts as it arrives, for a stream that is too long to hold."""
-        (request, prefix), line = self._request(n, options), 1
+        request, line = self._request(n, options), 1
         for texts in groups:
-            yield translation.translate(self._predictor, texts, request, prefix, first_line=line)
+            yield translation.translate(self._predictor, texts, request, first_line=line)
             line += len(texts)
 
     def generate(self, prompts: Iterable[str], **options: Unpack[Options]) -> list[str]:
         """As `translate`, for T5 and BART: `<extra_id_0>` and the like are special tokens here."""
-        request, prefix = self._request(1, options)
-        request = dataclasses.replace(request, never_blank=False)
-        found = translation.translate(
-            self._predictor, _listed(prompts), request, prefix, prompts=True
-        )
+        request = dataclasses.replace(self._request(1, options), never_blank=False)
+        found = translation.translate(self._predictor, _listed(prompts), request, prompts=True)
         return [best.text for best, *_ in found]
 
     def score(
@@ -108,15 +109,10 @@ class Pipeline:
         task: str | None = None,
     ) -> list[float]:
         """The log-probability of each target, given its source."""
-        pairs, (_, prefix) = (
-            _paired(sources, targets),
-            self._request(1, {"prefix": prefix, "task": task}),
-        )
-        return (
-            translation.log_probabilities(self._predictor, pairs, prefix)[0].tolist()
-            if pairs
-            else []
-        )
+        prefix = self._request(1, {"prefix": prefix, "task": task}).prefix
+        if not (pairs := _paired(sources, targets)):
+            return []
+        return translation.log_probabilities(self._predictor, pairs, prefix)[0].tolist()
 
     def evaluate(
         self,
@@ -129,10 +125,8 @@ class Pipeline:
         """`bleu`, `chrf`, `perplexity` and sacreBLEU's `signature`. `tokenize` names its tokenizer."""
         if not (pairs := _paired(sources, references)):
             raise UserError("There are no sentences to evaluate on.")
-        request, prefix = self._request(1, options)
-        return translation.evaluate_pairs(
-            self._predictor, pairs, request, prefix, tokenize=tokenize
-        )
+        request = self._request(1, options)
+        return translation.evaluate_pairs(self._predictor, pairs, request, tokenize=tokenize)[0]
 
     def evaluate_file(
         self,
@@ -183,7 +177,7 @@ class Pipeline:
             raise UserError(f"pooling is mean or first, not {pooling!r}.")
         if not (texts := _listed(texts)):
             return np.zeros((0, self.config.model.d_model), np.float32)
-        return per_text(self._predictor, texts, pooled, first=pooling == "first")
+        return per_text(self._single("embed"), texts, pooled, first=pooling == "first")
 
     def attention(
         self, text: str | tuple[str, str], target: str | None = None, **options: Unpack[Options]
@@ -199,12 +193,23 @@ class Pipeline:
         if not isinstance(text, str):
             raise UserError("Give a translation model one text, and the other as its target.")
         return inspection.translation_attention(
-            self._predictor, text, target, *self._request(1, options)
+            self._single("show its attention"), text, target, self._request(1, options)
+        )
+
+    def with_shortlist(self, texts: Iterable[str]) -> "Pipeline":
+        """A copy that writes only the tokens of these target-language texts, and so writes faster."""
+        tokens = set[int]()
+        for chunk in in_chunks([texts] if isinstance(texts, str) else texts, 4096):
+            tokens.update(*self.tokenizer.encode(chunk, target=True))
+        if not tokens.difference(self.tokenizer.blank):
+            raise UserError("The shortlist has no text. Give sentences in the target language.")
+        return Pipeline(
+            self._mixture, dataclasses.replace(self._predictor, shortlist=frozenset(tokens))
         )
 
     def without_heads(self, heads: Iterable[tuple[str, int, int]]) -> "Pipeline":
         """A copy with these heads switched off, each as ("encoder", "decoder" or "cross", layer, head)."""
-        return Pipeline(self._mixture, inspection.without_heads(self._predictor, heads))
+        return Pipeline(self._mixture, inspection.without_heads(self._single("lose heads"), heads))
 
     def head_effects(
         self, measure: Callable[["Pipeline"], float], kind: str
@@ -218,10 +223,16 @@ class Pipeline:
         self, folder: PathLike, *, format: Literal["attn-jax", "huggingface"] = "attn-jax"
     ) -> None:
         """Writes a new folder that `aj.load` opens, or that Transformers does."""
-        stored = StoredModel(self.config, self.tokenizer, hosts.to_host(named_weights(self.model)))
+        weights = hosts.to_host(named_weights(self._single("be saved").model))
+        stored = StoredModel(self.config, self.tokenizer, weights)
         hosts.on_first_host(lambda: save_model(stored, folder, format))
 
-    def _request(self, n: int, options: Options) -> tuple[Request, str]:
+    def _single(self, action: str) -> Predictor:
+        if isinstance(self.model, Ensemble):
+            raise UserError(f"An ensemble cannot {action}. Load one of its models.")
+        return self._predictor
+
+    def _request(self, n: int, options: Options) -> Request:
         for name in options.keys() - Options.__annotations__:
             raise TypeError(f"Unknown option {name}. {suggestion(name, Options.__annotations__)}")
         given: dict[str, Any] = {
@@ -242,13 +253,24 @@ class Pipeline:
                 "Sampling gives one output, and takes no beam. Choose one or the other."
             )
         strategy = Sampling(**sampling) if sampling else translation.search_for(decode, outputs=n)
-        request = Request(strategy=strategy, decode=decode, **pick("batch_size", "seed"))
-        return request, given.get("prefix", task.data.prefix)
+        if given.get("split_sentences") and n > 1:
+            raise UserError(
+                "A paragraph has one translation. Choose n-best or splitting, not both."
+            )
+        return Request(
+            strategy=strategy,
+            decode=decode,
+            prefix=given.get("prefix", task.data.prefix),
+            split_in=task.data.source if given.get("split_sentences") else None,
+            **pick("batch_size", "seed"),
+        )
 
     def _task(
         self, kind: type[Kind] | tuple[type[Kind], ...], name: str | None, action: str
     ) -> Kind:
         tasks = self._mixture.tasks
+        if isinstance(self.model, Ensemble):
+            tasks = {name: task for name, task in tasks.items() if isinstance(task, Translation)}
         able = {name: task for name, task in tasks.items() if isinstance(task, kind)}
         if not able:
             kinds = ", ".join(sorted({task.settings.kind for task in tasks.values()}))

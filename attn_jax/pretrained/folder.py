@@ -13,7 +13,7 @@ from attn_jax.data import Tokenizer, load_tokenizer
 from attn_jax.errors import UserError
 from attn_jax.storage import is_remote, write_whole
 
-CONFIG, WEIGHTS = "config.toml", "model.safetensors"
+CONFIG, WEIGHTS, RECORD = "config.toml", "model.safetensors", "run.json"
 Tensors = dict[str, np.ndarray]
 
 
@@ -21,6 +21,10 @@ class StoredModel(NamedTuple):
     config: Config
     tokenizer: Tokenizer
     weights: Tensors
+
+
+def is_run(folder: epath.Path) -> bool:
+    return (folder / RECORD).exists()
 
 
 def read_config(folder: epath.Path) -> Config:

@@ -17,9 +17,13 @@ NAME = ".lock"
 HEARTBEAT_SECONDS = 10.0
 
 
+class FolderInUse(UserError):
+    """Another process holds the lock."""
+
+
 @contextlib.contextmanager
 def locked(folder: epath.Path) -> Iterator[None]:
-    taken = UserError(f"Another run is using {folder}. Stop it, or choose another --out.")
+    taken = FolderInUse(f"Another run is using {folder}. Stop it, or choose another --out.")
     folder.mkdir(parents=True, exist_ok=True)
     if is_remote(folder):
         with _leased(folder / NAME, taken):

@@ -2,8 +2,6 @@
 
 import collections
 import dataclasses
-import math
-import os
 import re
 from typing import Any
 
@@ -12,11 +10,12 @@ from jax.sharding import Mesh
 
 from attn_jax import notices
 from attn_jax.config import Config, MeshConfig
+from attn_jax.config.schema import replace_keys
 from attn_jax.data import load_tokenizer
 from attn_jax.errors import is_out_of_memory
 from attn_jax.models import count_parameters
 from attn_jax.parallel import make_mesh
-from attn_jax.parallel.chips import chip_of, slice_devices
+from attn_jax.parallel.chips import chip_of, memory_bytes, slice_devices
 from attn_jax.parallel.mesh import as_overrides, possible_shapes, whole_rows
 from attn_jax.pipelines import load
 from attn_jax.runner import warm_start
@@ -24,6 +23,7 @@ from attn_jax.runner.flops import model_flops
 from attn_jax.runner.run import make_program
 from attn_jax.tasks import Task
 from attn_jax.tasks.mixture import Mixture
+from attn_jax.training.program import bytes_needed
 
 _COLLECTIVE = re.compile(
     r" (all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)(?:-start)?\("
@@ -61,16 +61,21 @@ def plan(config: Config, *, tpu: str | None = None) -> Plan:
     Reads no data for the built-in tasks: the vocabulary is taken to reach `tokenizer.size`.
     """
     devices = jax.devices() if tpu is None else slice_devices(tpu)
+    config = without_data(config)
+    result = _compile(config, devices)
+    if not result.fits:
+        result = dataclasses.replace(result, suggestion=_remedy(config, devices, result))
+    return result
+
+
+def without_data(config: Config) -> Config:
+    """`config` with what a run would fill in, as far as that is known before its data is read."""
     size = config.tokenizer.size
     if config.init is not None:
         config = warm_start.inherit(config, load(config.init).config)
     elif config.tokenizer.path is not None:
         size = load_tokenizer(config.tokenizer.path).size
-    config = _with(config, "model", vocab_size=config.model.vocab_size or size)
-    result = _compile(config, devices)
-    if not result.fits:
-        result = dataclasses.replace(result, suggestion=_remedy(config, devices, result))
-    return result
+    return replace_keys(config, "model", vocab_size=config.model.vocab_size or size)
 
 
 def _compile(config: Config, devices: list[Any]) -> Plan:
@@ -89,16 +94,11 @@ def _compile(config: Config, devices: list[Any]) -> Plan:
             raise
         needed, fits = _bytes_in(str(error)), False
     else:
-        memory = compiled.memory_analysis()
-        assert memory is not None
-        needed = (
-            memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
-        )
-        needed += memory.temp_size_in_bytes + memory.generated_code_size_in_bytes
+        needed = bytes_needed(compiled)
         fits = capacity is None or needed <= capacity
         collectives.update(_COLLECTIVE.findall(compiled.as_text() or ""))
     flops = model_flops(mixture, mesh)
-    state = sum(4 * _size(leaf) for leaf in jax.tree.leaves(program.state_shapes))
+    state = program.state_bytes
     return Plan(
         device=devices[0].device_kind,
         devices=mesh.size,
@@ -140,8 +140,10 @@ def _remedy(config: Config, devices: list[Any], failed: Plan) -> str | None:
         parts, remat = max(1, min(wanted, most)), wanted > most
         changes = [*overrides, f"train.microbatches={parts}"] + ["model.remat=true"] * remat
         notices.say(f"It does not fit. Trying {' '.join(changes)}")
-        config = _with(
-            _with(config, "train", microbatches=parts), "model", remat=remat or config.model.remat
+        config = replace_keys(
+            replace_keys(config, "train", microbatches=parts),
+            "model",
+            remat=remat or config.model.remat,
         )
         failed = _compile(config, devices)
         if failed.fits or remat:
@@ -150,22 +152,10 @@ def _remedy(config: Config, devices: list[Any], failed: Plan) -> str | None:
     return None
 
 
-def _with(config: Config, section: str, **values: Any) -> Config:
-    changed: dict[str, Any] = {section: dataclasses.replace(getattr(config, section), **values)}
-    return dataclasses.replace(config, **changed)
-
-
-def _size(leaf: jax.ShapeDtypeStruct) -> int:
-    return math.prod(leaf.sharding.shard_shape(leaf.shape))
-
-
 def _capacity(mesh: Mesh) -> int | None:
     device = mesh.devices.flat[0]
     if device.platform == "cpu":
-        known = hasattr(os, "sysconf")
-        return (
-            os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // mesh.size if known else None
-        )
+        return (size := memory_bytes()) and size // mesh.size
     if device.platform == "gpu":
         return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
     return chip.memory if (chip := chip_of(device)) else None

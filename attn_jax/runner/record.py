@@ -14,9 +14,9 @@ from attn_jax.config.tables import flatten, to_table
 from attn_jax.data import Tokenizer
 from attn_jax.errors import UserError
 from attn_jax.pretrained import folder as model_folder
+from attn_jax.pretrained.folder import RECORD
 from attn_jax.storage import write_whole
 
-RECORD = "run.json"
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "sentencepiece")
 # These change how long, where or how fast a run goes, and not what it has learned so far. Where the
 # data lies may change too, since its fingerprint is checked.

@@ -60,8 +60,7 @@ def train(config: Config, out: PathLike) -> Run:
 
     On SIGTERM or Ctrl-C it saves and returns.
     """
-    if config.train.steps is None and config.train.minutes is None:
-        raise UserError("The run has no length. Set train.steps or train.minutes.")
+    check_has_length(config)
     connect()
     folder = as_path(out)
     with contextlib.ExitStack() as stack:
@@ -69,6 +68,11 @@ def train(config: Config, out: PathLike) -> Run:
         hosts.on_first_host(lambda: stack.enter_context(locked(folder)))
         hosts.on_every_host(lambda: check_is_shared(folder))
         return _train(config, folder)
+
+
+def check_has_length(config: Config) -> None:
+    if config.train.steps is None and config.train.minutes is None:
+        raise UserError("The run has no length. Set train.steps or train.minutes.")
 
 
 def make_program(mixture: Mixture, mesh: Mesh) -> Program:
@@ -92,6 +96,7 @@ def _train(config: Config, folder: epath.Path) -> Run:
         notices.say(f"This run finished at step {ledger.step}. To go on, raise {limit}.")
         return _finish(mixture, tokenizer, mesh, folder, ledger)
 
+    program.check_fits()
     shape = " × ".join(f"{size} {axis}" for axis, size in mesh.shape.items())
     device = mesh.devices.flat[0].device_kind
     notices.say(

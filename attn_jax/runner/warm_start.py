@@ -7,7 +7,6 @@ import numpy as np
 
 from attn_jax import notices
 from attn_jax.config import Config, DecodeConfig, ModelConfig, TaskConfig
-from attn_jax.config.loading import overridden_keys
 from attn_jax.config.schema import named_tasks
 from attn_jax.data import Tokenizer
 from attn_jax.data.vectors import with_vectors
@@ -25,7 +24,7 @@ _OWN_KEYS = ("dropout", "attention_dropout", "activation_dropout", "backend", "d
 
 def inherit(config: Config, parent: Config) -> Config:
     """`config` with its parent's shape, and with the parent's decoding where it has only defaults."""
-    asked, kept = overridden_keys(config), {key: getattr(config.model, key) for key in _OWN_KEYS}
+    asked, kept = config._overridden, {key: getattr(config.model, key) for key in _OWN_KEYS}
     for key in ("window", "attention"):  # these have no weights, so a run may bring its own
         if getattr(config.model, key) != getattr(ModelConfig(), key) or f"model.{key}" in asked:
             kept[key] = getattr(config.model, key)

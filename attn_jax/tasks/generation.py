@@ -17,6 +17,7 @@ from attn_jax.errors import UserError
 from attn_jax.models import Tokens, Transformer, count_parameters
 from attn_jax.parallel.mesh import whole_rows
 from attn_jax.tasks.inference import Predictor, bucket
+from attn_jax.tasks.shortlist import shortlisted
 from attn_jax.tasks.stages import SMALL, Job, fewer_rows, search_batch
 
 _SHORTEST_SOURCE = 32
@@ -38,6 +39,9 @@ class Request:
 
     strategy: Strategy
     decode: DecodeConfig
+    prefix: str = ""
+    split_in: str | None = None
+    """The language in which to find sentences, if each is to be translated apart."""
     never_blank: bool = True
     batch_size: int | None = None
     seed: int = 0
@@ -54,13 +58,16 @@ def generate(
     if request.batch_size is not None and request.batch_size < 1:
         raise UserError(f"The batch size must be at least 1, not {request.batch_size}.")
     rules, outputs = _rules(predictor, request), dict[int, list[Output]]()
+    predictor, rules, vocabulary = shortlisted(predictor._for_steps, rules)
 
     def limit(source_length: int) -> int:
         wanted = request.decode.max_length or source_length + request.decode.extra_length
         return min(wanted, predictor.config.model.max_length)
 
     staged = len(sources) * count_parameters(predictor.model) >= _STAGED_FROM
-    for batch, rows, width in _batches(sources, request, whole_rows(1, predictor.mesh)):
+    for batch, rows, width in _batches(
+        sources, request, whole_rows(1, predictor.mesh), staged=staged
+    ):
         lengths, limits = np.zeros((2, rows), np.int32)
         keys = np.full((rows, 2), request.seed % 2**32, np.uint32)
         for row, index in enumerate(batch):
@@ -71,7 +78,7 @@ def generate(
         found = search_batch(predictor, job, request.strategy, rules, limit(width), staged=staged)
         for index, *hypotheses in zip(batch, *found, strict=False):
             outputs[index] = [
-                Output(tokens[:length].tolist(), float(score))
+                Output(vocabulary[tokens[:length]].tolist(), float(score))
                 for tokens, length, score in zip(*hypotheses, strict=True)
                 if score != -math.inf
             ]
@@ -95,7 +102,7 @@ def _rules(predictor: Predictor, request: Request) -> Rules:
 
 
 def _batches(
-    sources: Sequence[list[int]], request: Request, shards: int
+    sources: Sequence[list[int]], request: Request, shards: int, *, staged: bool
 ) -> Iterator[tuple[list[int], int, int]]:
     """Indices of sources, with the rows and the width to pad them to."""
     order = sorted(range(len(sources)), key=lambda index: len(sources[index]))
@@ -112,7 +119,7 @@ def _batches(
             while (
                 rows > 1
                 and len(indices) <= fewer_rows(rows)
-                and (rows > SMALL or len(sources) == 1)
+                and (rows > SMALL or staged or len(sources) == 1)
             ):
                 rows = fewer_rows(rows)
             yield indices[:rows], rows, width

@@ -12,11 +12,14 @@ from jax.sharding import Mesh, PartitionSpec
 
 from attn_jax.config import Config
 from attn_jax.data import Packing, Rows, Sequences, Tokenizer
+from attn_jax.models import count_parameters
+from attn_jax.models.left_kernels import with_left_kernels
 from attn_jax.parallel.compiling import compiler_options
 from attn_jax.parallel.mesh import whole_rows
-from attn_jax.parallel.rules import batch_sharding, place
+from attn_jax.parallel.rules import batch_sharding, place, replicated
 
 _TOKENS_A_DEVICE = 2048
+_LARGE = 10**7  # parameters
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -27,6 +30,18 @@ class Predictor:
     tokenizer: Tokenizer
     config: Config
     mesh: Mesh
+    shortlist: frozenset[int] | None = None
+    """If given, the only tokens that a search may write."""
+
+    @functools.cached_property
+    def _for_steps(self) -> "Predictor":
+        """The same, laid out for decoding. That pays on a CPU, for weights that outgrow its cache."""
+        whole = self.mesh.size == self.mesh.shape["data"]
+        on_cpu = self.mesh.devices.flat[0].platform == "cpu"
+        if not (whole and on_cpu and count_parameters(self.model) >= _LARGE):
+            return self
+        model = with_left_kernels(self.model, lambda rows: place(rows, replicated(self.mesh)))
+        return dataclasses.replace(self, model=model)
 
     def call(self, function: Callable[..., Any], *batch: Any, **static: Any) -> Any:
         """`function(model, *batch, **static)`, compiled, from NumPy rows to NumPy rows."""
@@ -77,21 +92,11 @@ class Predictor:
                 height=count
             )
 
-    def within_limit(
-        self, encoded: list[list[int]], reserved: int, *, first_line: int = 1
-    ) -> list[list[int]]:
-        """Texts cut to what the model takes beside `reserved` special tokens, each with a warning."""
-        limit = self.config.model.max_length
-        for line, ids in enumerate(encoded, first_line):
-            if len(ids) + reserved > limit:
-                warn_of_cut(line, len(ids) + reserved, limit)
-        return [ids[: limit - reserved] for ids in encoded]
-
 
 def warn_of_cut(line: int, tokens: int, limit: int) -> None:
     warnings.warn(
         f"line {line} has {tokens:,} tokens, and this model's limit is {limit:,}: the rest is "
-        "left out. Split the line.",
+        "left out. Split the line, or translate with --split-sentences.",
         stacklevel=4,
     )
 

@@ -103,10 +103,9 @@ class MaskedLM(Task):
         """The likeliest tokens for the one mask in `text`."""
         tokenizer = predictor.tokenizer
         mask = _mask_token(tokenizer)
-        parts = text.replace("<mask>", "[MASK]").split("[MASK]")
-        if len(parts) != 2:
-            raise UserError(f"Write [MASK] or <mask> once in the text, not {len(parts) - 1} times.")
-        ids = tokenizer.encoder_frame.around(tokenizer.encode_around_mask(*parts))
+        if (masked := tokenizer.encode_masked(text)) is None:
+            raise UserError("Write [MASK] or <mask> exactly once in the text.")
+        ids = tokenizer.encoder_frame.around(masked)
         if len(ids) > (limit := predictor.config.model.max_length):
             raise UserError(f"The text has {len(ids)} tokens, and this model's limit is {limit}.")
         row = np.zeros((1, max(16, bucket(len(ids)))), np.int32)

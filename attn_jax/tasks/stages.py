@@ -34,8 +34,8 @@ class Job(NamedTuple):
 
 
 def fewer_rows(rows: int) -> int:
-    """Each shape is compiled, so they are far apart."""
-    return -(-rows // 4)
+    """Each shape is compiled, so they are far apart, unless a step's time grows with its rows."""
+    return -(-rows // (2 if rows > 4 * SMALL else 4))
 
 
 def search_batch(

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
@@ -13,15 +14,17 @@ from attn_jax import ops
 from attn_jax.config import DecodeConfig
 from attn_jax.data import Packing, Rows, Sequences, Tokenizer
 from attn_jax.data.pairs import open_pairs
+from attn_jax.data.sentences import join_sentences, split_sentences
 from attn_jax.data.sequences import tokenised
 from attn_jax.decoding import Beam, Greedy
 from attn_jax.errors import UserError
 from attn_jax.models import Tokens, Transformer
 from attn_jax.models.embeddings import AnyArray
+from attn_jax.ops.losses import symmetric_divergence
 from attn_jax.tasks.base import Metrics, Task, blank_tokens, register_task, report_packing
 from attn_jax.tasks.bleu import corpus_scores
-from attn_jax.tasks.generation import Request, generate, start_token
-from attn_jax.tasks.inference import Predictor, places_in
+from attn_jax.tasks.generation import Output, Request, generate, start_token
+from attn_jax.tasks.inference import Predictor, places_in, warn_of_cut
 from attn_jax.training.gradients import Loss
 
 # Whatever any reader could take for the end of a line.
@@ -48,7 +51,7 @@ class Translation(Task):
     separable = True
 
     def texts(self) -> Iterable[str]:
-        return itertools.chain.from_iterable(open_pairs(self.data, self.data.train))
+        return (text.strip() for pair in open_pairs(self.data, self.data.train) for text in pair)
 
     def texts_digest(self) -> str:
         return open_pairs(self.data, self.data.train).digest
@@ -58,7 +61,7 @@ class Translation(Task):
             sides = []
             for side, prefix in enumerate((self.data.prefix, "")):
                 encoded = tokenizer.encode(
-                    [prefix + pair[side] for pair in pairs], target=side == 1
+                    [prefix + pair[side].strip() for pair in pairs], target=side == 1
                 )
                 framed = zip(map(tokenizer.translation_frame.around, encoded), pairs, strict=True)
                 sides.append([ids if pair[side].strip() else [] for ids, pair in framed])
@@ -85,15 +88,31 @@ class Translation(Task):
         return Batch(tokens, tokens, tokens.ids)
 
     def losses(self, model: Transformer, batch: Batch, key: PRNGKeyArray | None) -> dict[str, Loss]:
-        total = model.loss(*batch, smoothing=self.settings.label_smoothing, key=key)
-        return {"translation": Loss(total, (batch.target.segments != 0).sum())}
+        smoothing, real = self.settings.label_smoothing, batch.target.segments != 0
+        if not self.settings.consistency:
+            total = model.loss(*batch, smoothing=smoothing, key=key)
+            return {"translation": Loss(total, real.sum())}
+        # R-Drop (Liang et al., 2021). Each row goes in twice, and dropout differs from row to row.
+        source, target, _ = jax.tree.map(lambda rows: jnp.repeat(rows, 2, axis=0), batch)
+        x = model.decode(source, target, key=key)
+        passes = [model.logits(x[0::2]), model.logits(x[1::2])]
+        first, second = (ops.cross_entropy(z, batch.labels, smoothing=smoothing) for z in passes)
+        each = {
+            "translation": (first + second) / 2,
+            "consistency": self.settings.consistency * symmetric_divergence(*passes),
+        }
+        return {name: Loss(jnp.where(real, each[name], 0).sum(), real.sum()) for name in each}
 
     def evaluate(self, predictor: Predictor, split: str, *, quick: bool = False) -> Metrics:
-        decode = self.config.decode
-        request = Request(strategy=Greedy() if quick else search_for(decode), decode=decode)
-        return evaluate_pairs(
-            predictor, self._read(split), request, self.data.prefix, chrf=not quick
-        )
+        return self.evaluate_with_texts(predictor, split, quick=quick)[0]
+
+    def evaluate_with_texts(
+        self, predictor: Predictor, split: str, *, quick: bool = False
+    ) -> tuple[Metrics, list[str], list[str]]:
+        """The scores, the translations and the references."""
+        request, pairs = self._request(greedy=quick), self._read(split)
+        metrics, outputs = evaluate_pairs(predictor, pairs, request, chrf=not quick)
+        return metrics, outputs, [target for _, target in pairs]
 
     def score(self, metrics: Metrics) -> float:
         # Early on BLEU is noise about 0, and the loss tells checkpoints apart better.
@@ -101,11 +120,15 @@ class Translation(Task):
 
     def examples(self, predictor: Predictor, split: str) -> list[str]:
         sources = [source for source, _ in self._read(split)[:5]]
-        request = Request(strategy=search_for(self.config.decode), decode=self.config.decode)
-        found = translate(predictor, sources, request, self.data.prefix)
+        found = translate(predictor, sources, self._request())
         return [
             f"{source}\n  -> {best.text}" for source, (best,) in zip(sources, found, strict=True)
         ]
+
+    def _request(self, *, greedy: bool = False) -> Request:
+        decode = self.config.decode
+        strategy = Greedy() if greedy else search_for(decode)
+        return Request(strategy=strategy, decode=decode, prefix=self.data.prefix)
 
     def _read(self, split: str) -> list[tuple[str, ...]]:
         records = open_pairs(self.data, split)
@@ -126,47 +149,56 @@ def encode_side(
     predictor: Predictor,
     texts: Sequence[str],
     *,
+    prefix: str = "",
     target: bool = False,
     prompts: bool = False,
-    first_line: int = 1,
+    lines: Sequence[int] | None = None,
 ) -> list[list[int]]:
-    """Texts as the model takes them: framed, and within its limit."""
+    """Texts as the model takes them: framed, and within its limit. Warnings name their `lines`."""
     tokenizer, frame = predictor.tokenizer, predictor.tokenizer.translation_frame
-    encoded = tokenizer.encode_prompts(texts) if prompts else tokenizer.encode(texts, target=target)
-    if prompts and any(
-        max(ids, default=0) >= len(predictor.model.embedding.table) for ids in encoded
-    ):
-        raise UserError("This model has no mask token. Take it out of the prompt.")
-    encoded = predictor.within_limit(encoded, len(frame.around([])), first_line=first_line)
-    return [frame.around(ids) for ids in encoded]
+    if prompts:
+        encoded = tokenizer.encode_prompts([prefix + text for text in texts])
+        if any(max(ids, default=0) >= (predictor.config.model.vocab_size or 0) for ids in encoded):
+            raise UserError("This model has no mask token. Take it out of the prompt.")
+    else:
+        encoded = tokenizer.encode([prefix + text.strip() for text in texts], target=target)
+    limit, reserved = predictor.config.model.max_length, len(frame.around([]))
+    for line, ids in zip(lines or range(1, len(texts) + 1), encoded, strict=True):
+        if len(ids) + reserved > limit:
+            warn_of_cut(line, len(ids) + reserved, limit)
+    return [frame.around(ids[: limit - reserved]) for ids in encoded]
 
 
 def translate(
     predictor: Predictor,
     texts: Sequence[str],
     request: Request,
-    prefix: str,
     *,
     prompts: bool = False,
     first_line: int = 1,
 ) -> list[list[Candidate]]:
     """Each text's candidates, each on one line. A blank text has one, which is empty."""
-    sources = encode_side(
-        predictor,
-        [prefix + (text if prompts else text.strip()) for text in texts],
-        prompts=prompts,
-        first_line=first_line,
-    )
-    filled = [index for index, text in enumerate(texts) if text.strip()]
-    lines = [first_line + index for index in filled]
-    found = generate(predictor, [sources[index] for index in filled], request, lines=lines)
+    parts, lines = list[str](), list[int]()
+    for line, text in enumerate(texts, first_line):
+        own = [text] if request.split_in is None else split_sentences(text, request.split_in)
+        parts += own if text.strip() else []
+        lines += [line] * (len(parts) - len(lines))
+    sources = encode_side(predictor, parts, prefix=request.prefix, prompts=prompts, lines=lines)
     candidates = [[Candidate("", 0.0)] for _ in texts]
-    for index, outputs in zip(filled, found, strict=True):
-        candidates[index] = [
-            Candidate(predictor.tokenizer.decode(ids).translate(_LINE_BREAKS), score)
-            for ids, score in outputs
-        ] or [Candidate("", -math.inf)]
+    found = zip(lines, generate(predictor, sources, request, lines=lines), strict=True)
+    for line, group in itertools.groupby(found, lambda each: each[0]):
+        sentences = [_candidates(predictor.tokenizer, outputs) for _, outputs in group]
+        best, scores = zip(*(each[0] for each in sentences), strict=True)
+        joined = [Candidate(join_sentences(best), sum(scores))]
+        candidates[line - first_line] = sentences[0] if len(sentences) == 1 else joined
     return candidates
+
+
+def _candidates(tokenizer: Tokenizer, outputs: Sequence[Output]) -> list[Candidate]:
+    found = [
+        Candidate(tokenizer.decode(ids).translate(_LINE_BREAKS), score) for ids, score in outputs
+    ]
+    return found or [Candidate("", -math.inf)]
 
 
 def log_probabilities(
@@ -174,7 +206,7 @@ def log_probabilities(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Of each target given its source, and each target's number of tokens."""
     sides = [
-        Sequences.of(encode_side(predictor, [prefix + source for source, _ in pairs])),
+        Sequences.of(encode_side(predictor, [source for source, _ in pairs], prefix=prefix)),
         Sequences.of(encode_side(predictor, [target for _, target in pairs], target=True)),
     ]
     start = start_token(predictor.config.decode, predictor.tokenizer)
@@ -188,17 +220,16 @@ def evaluate_pairs(
     predictor: Predictor,
     pairs: Sequence[Sequence[str]],
     request: Request,
-    prefix: str,
     **scoring: Any,
-) -> Metrics:
-    """Every pair counts, empty and over-long ones too. `loss` has no label smoothing."""
-    found = translate(predictor, [source for source, _ in pairs], request, prefix)
-    scores = corpus_scores(
-        [best.text for best, *_ in found], [target for _, target in pairs], **scoring
-    )
-    log_probs, lengths = log_probabilities(predictor, pairs, prefix)
+) -> tuple[Metrics, list[str]]:
+    """Scores and translations. Empty and over-long pairs count too. `loss` has no label smoothing."""
+    found = translate(predictor, [source for source, _ in pairs], request)
+    outputs = [best.text for best, *_ in found]
+    scores = corpus_scores(outputs, [target for _, target in pairs], **scoring)
+    log_probs, lengths = log_probabilities(predictor, pairs, request.prefix)
     loss = float(-log_probs.sum() / lengths.sum())
-    return scores | {"loss": loss, "perplexity": math.exp(min(loss, 80)), "sentences": len(pairs)}
+    scores |= {"loss": loss, "perplexity": math.exp(min(loss, 80)), "sentences": len(pairs)}
+    return scores, outputs
 
 
 def _batch(rows: Rows, sides: Sequence[Sequences], start: int) -> Batch:

@@ -68,7 +68,18 @@ def saved_steps(folder: epath.Path) -> list[int]:
 
 def read_ledger(folder: epath.Path, step: int) -> Ledger:
     with _explaining_damage(folder, step):
-        return Ledger(**json.loads((folder / str(step) / "ledger" / "metadata").read_text()))
+        stored = json.loads((folder / str(step) / "ledger" / "metadata").read_text())
+        ledger = Ledger(**stored)
+        steps = [
+            ledger.best_step or step,
+            *ledger.regular_steps,
+            ledger.stale,
+            ledger.target_tokens,
+        ]
+        # Steps become paths, so each must be a number.
+        if stored["step"] != step or not all(type(each) is int for each in steps):
+            raise ValueError("its ledger is not that of this step")
+        return dataclasses.replace(ledger, step=step, seconds=float(ledger.seconds))
 
 
 def read_state(folder: epath.Path, step: int, shapes: State) -> State:

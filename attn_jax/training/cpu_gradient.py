@@ -37,7 +37,7 @@ def batch_gradient(
 ) -> tuple[Losses, Weights]:
     devices = jax.sharding.get_abstract_mesh().size
     # Fewer tokens than this, and reading the weights and adding up gradients would take over.
-    tokens = max(256, 2 * width) * (2 if devices == 1 else 1)
+    tokens = max(256, width) * (2 if devices == 1 else 1)
 
     def on_one_device(trainable: Weights, frozen: Weights, batch: Any, key: PRNGKeyArray) -> Any:
         shapes = [array.shape for array in jax.tree.leaves(batch)]

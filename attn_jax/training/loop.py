@@ -56,6 +56,7 @@ class Loop:
     def run(self, state: State) -> None:
         lowered, backends = self.program.lower()
         step_function = self.program.compile(lowered)
+        self.program.check_fits(step_function)
         notices.say(
             f"Compiled the step. Attention: {', '.join(backends) or self.program.config.model.attention}."
         )

@@ -12,19 +12,26 @@ from jaxtyping import Array, Float
 from attn_jax.config import Config, OptimizerConfig
 from attn_jax.errors import UserError, suggestion
 from attn_jax.ops import paper_schedule
+from attn_jax.training import muon
 
 _LONGEST_WARMUP = 0.25  # of a run
 
 
 def make_optimizer(config: OptimizerConfig) -> optax.GradientTransformation:
     """The direction of each update. The step multiplies it by minus the learning rate."""
+    direction = optax.scale_by_adam(config.beta1, config.beta2, config.epsilon)
+    if config.kind == "muon":
+        direction = optax.partition(
+            {"muon": muon.scale_by_muon(), "adam": direction},
+            lambda weights: {name: "muon" if muon.takes(name) else "adam" for name in weights},
+        )
     # Named, because the names of its state are those in a checkpoint.
     return optax.named_chain(
         (
             "clip",
             optax.clip_by_global_norm(config.clip_norm) if config.clip_norm else optax.identity(),
         ),
-        ("adam", optax.scale_by_adam(config.beta1, config.beta2, config.epsilon)),
+        (config.kind, direction),
         ("decay", optax.add_decayed_weights(config.weight_decay, _matrices)),
     )
 

@@ -11,8 +11,10 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from attn_jax.config import Config
+from attn_jax.errors import MEMORY_ADVICE, UserError
 from attn_jax.models.weights import Weights
 from attn_jax.ops import backends
+from attn_jax.parallel.chips import GIB, memory_bytes
 from attn_jax.parallel.compiling import compiler_options
 from attn_jax.parallel.rules import batch_sharding, described, place, replicated, weight_shardings
 from attn_jax.training.gradients import Objective
@@ -37,6 +39,12 @@ class Program:
         shapes = jax.eval_shape(functools.partial(initial_state, self.config), self.weight_shapes)
         return described(shapes, weight_shardings(shapes, self.mesh))
 
+    @property
+    def state_bytes(self) -> int:
+        """On one device."""
+        leaves = jax.tree.leaves(self.state_shapes)
+        return sum(4 * math.prod(leaf.sharding.shard_shape(leaf.shape)) for leaf in leaves)
+
     def lower(self) -> tuple[jax.stages.Lowered, list[str]]:
         """The step, and the attention back ends in it."""
         state_shardings = jax.tree.map(lambda leaf: leaf.sharding, self.state_shapes)
@@ -53,6 +61,17 @@ class Program:
     def compile(self, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
         """Compiled ahead of time, a step can never compile again unnoticed."""
         return lowered.compile(compiler_options(self.mesh))
+
+    def check_fits(self, step: jax.stages.Compiled | None = None) -> None:
+        """On a CPU, where the kernel would kill a process that takes too much, without a word."""
+        if self.mesh.devices.flat[0].platform != "cpu" or not (capacity := memory_bytes()):
+            return
+        needed = len(self.mesh.local_devices) * (bytes_needed(step) if step else self.state_bytes)
+        if needed > capacity:
+            raise UserError(
+                f"This run needs at least {needed / GIB:,.1f} GiB, and the machine has "
+                f"{capacity / GIB:.1f}. {MEMORY_ADVICE if step else 'Choose a smaller model.'}"
+            )
 
     def first_state(self, random_weights: Callable[[jax.Array], Weights], given: Weights) -> State:
         """Each device makes only its own part. Weights that are `given` replace the random ones."""
@@ -76,3 +95,13 @@ class Program:
     @functools.cached_property
     def _each(self) -> NamedSharding:
         return NamedSharding(self.mesh, PartitionSpec(self.mesh.axis_names))
+
+
+def bytes_needed(step: jax.stages.Compiled) -> int:
+    """On one device."""
+    memory = step.memory_analysis()
+    assert memory is not None
+    arrays = (
+        memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    )
+    return int(arrays + memory.temp_size_in_bytes + memory.generated_code_size_in_bytes)

@@ -11,11 +11,11 @@ from experiments.benchmarks import common
 Translate = Callable[[list[str], int], list[str]]
 """From texts and a beam width."""
 MAX_LENGTH = 80
-# Sentences. Try a few on your machine, and give the peers their fastest.
-BATCH = int(os.environ.get("PEER_BATCH", "64"))
+# Sentences × beams. Try a few on your machine, and give the peers their fastest.
+BATCH = int(os.environ.get("PEER_BATCH", "128"))
 
 
-def ours(folder: str, bulk: bool) -> Translate:
+def ours(folder: str, bulk: bool, shortlist: str | None = None) -> Translate:
     import attn_jax as aj
     from attn_jax.cli import process
 
@@ -23,6 +23,8 @@ def ours(folder: str, bulk: bool) -> Translate:
     if bulk:  # as `attn-jax translate` does for a file
         process.give_each_core_a_device()
     model = aj.load(folder)
+    if shortlist:
+        model = model.with_shortlist(aj.data.read_lines(f"{folder}/shortlist"))
     return lambda texts, beam: model.translate(
         texts, beam=beam, max_length=MAX_LENGTH, length_penalty=1
     )
@@ -40,8 +42,8 @@ def transformers(folder: str, bulk: bool) -> Translate:
 
     def translate(texts: list[str], beam: int) -> list[str]:
         order, outputs = sorted(range(len(texts)), key=lambda index: len(texts[index])), {}
-        for start in range(0, len(order), BATCH):
-            batch = order[start : start + BATCH]
+        for start in range(0, len(order), BATCH // beam):
+            batch = order[start : start + BATCH // beam]
             inputs = tokenizer([texts[i] for i in batch], padding=True, return_tensors="pt").to(
                 device
             )
@@ -69,7 +71,7 @@ def ctranslate2(folder: str, bulk: bool, precision: str) -> Translate:
     def translate(texts: list[str], beam: int) -> list[str]:
         sources = [encoding.tokens for encoding in tokenizer.encode_batch(texts)]
         found = translator.translate_batch(
-            sources, beam_size=beam, max_batch_size=BATCH, max_decoding_length=MAX_LENGTH
+            sources, beam_size=beam, max_batch_size=BATCH // beam, max_decoding_length=MAX_LENGTH
         )
         return tokenizer.decode_batch(
             [list(map(tokenizer.token_to_id, each.hypotheses[0])) for each in found]
@@ -80,13 +82,13 @@ def ctranslate2(folder: str, bulk: bool, precision: str) -> Translate:
 
 def main() -> None:
     name, folder, mode = sys.argv[1:]
-    name, *precision = name.split("-")
+    name, *variant = name.split("-")
     makers: dict[str, Callable[..., Translate]] = {
         "ours": ours,
         "transformers": transformers,
         "ctranslate2": ctranslate2,
     }
-    translate = makers[name](folder, mode == "bulk", *precision)
+    translate = makers[name](folder, mode == "bulk", *variant)
     for line in sys.stdin:
         (texts, beam), start = json.loads(line), time.perf_counter()
         groups = [texts] if mode == "bulk" else [[text] for text in texts]

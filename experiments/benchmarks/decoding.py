@@ -9,6 +9,7 @@ has its own process, and they take turns.
 import argparse
 import contextlib
 import json
+import shutil
 import statistics
 import subprocess
 import sys
@@ -16,6 +17,7 @@ import tempfile
 import time
 
 import ctranslate2
+import sacrebleu
 from tokenizers import Tokenizer
 
 import attn_jax as aj
@@ -52,6 +54,8 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("file")
     parser.add_argument("--prefix", default="")
+    parser.add_argument("--reference", help="FILE's translations, to give each contestant's BLEU")
+    parser.add_argument("--shortlist", help="target-language text: adds us with it as a contestant")
     parser.add_argument("--sentences", type=int, default=512)
     parser.add_argument("--mode", choices=("bulk", "single"), default="bulk")
     parser.add_argument("--beams", type=int, nargs="+", default=[1, 4])
@@ -63,7 +67,10 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         costs, processes, limit = export(arguments.model, folder), {}, common.matmul_rate()
         tokenizer = Tokenizer.from_file(f"{folder}/tokenizer.json")
-        for name in ("ours", *arguments.peers):
+        own = ["ours", "ours-shortlist"] if arguments.shortlist else ["ours"]
+        if arguments.shortlist:
+            shutil.copy(arguments.shortlist, f"{folder}/shortlist")
+        for name in (*own, *arguments.peers):
             command, start = (
                 [
                     sys.executable,
@@ -82,9 +89,9 @@ def main() -> None:
             ask(processes[name], texts[:1], 1)
             results[f"{name}, seconds to a first result"] = round(time.perf_counter() - start, 1)
         for beam in arguments.beams:
-            results[f"ours, beam {beam}, seconds with compiling"] = round(
-                ask(processes["ours"], texts, beam)["seconds"], 1
-            )
+            for name in own:
+                first = ask(processes[name], texts, beam)["seconds"]
+                results[f"{name}, beam {beam}, seconds with compiling"] = round(first, 1)
             rounds = [
                 {name: ask(p, texts, beam) for name, p in processes.items()}
                 for _ in range(arguments.rounds)
@@ -103,6 +110,10 @@ def main() -> None:
                     "same_text": round(same / len(texts), 3),
                     "peak_megabytes": answer["peak_megabytes"],
                 }
+                if arguments.reference:
+                    references = list(read_lines(arguments.reference))[: len(texts)]
+                    bleu = sacrebleu.corpus_bleu(answer["outputs"], [references]).score
+                    results[f"{name}, beam {beam}"]["bleu"] = round(bleu, 2)
             read, written = (
                 sum(map(len, tokenizer.encode_batch(side))) for side in (texts, ours["outputs"])
             )

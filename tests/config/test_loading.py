@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 import attn_jax as aj
 from attn_jax.config import presets
 from attn_jax.config.loading import dumps, loads
+from attn_jax.config.study import load_study
 from tests.helpers import ROOT
 
 EXPERIMENTS = sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("experiments/**/*.toml"))
@@ -12,8 +13,9 @@ EXPERIMENTS = sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("experime
 
 @pytest.mark.parametrize("name", presets() + EXPERIMENTS)
 def test_every_shipped_config_loads_and_survives_being_stored(name):
-    config = aj.load_config(name if name in presets() else ROOT / name)
-    assert loads(dumps(config).encode(), name) == config
+    variants = [] if name in presets() else load_study(ROOT / name)
+    for config in [variant.config for variant in variants] or [aj.load_config(name)]:
+        assert loads(dumps(config).encode(), name) == config
 
 
 @given(

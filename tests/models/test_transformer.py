@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose
 
 import attn_jax as aj
 from attn_jax.models import Tokens, Transformer, count_parameters
+from attn_jax.models.left_kernels import with_left_kernels
 from tests.helpers import small_model
 
 VARIANTS = {
@@ -116,3 +117,18 @@ def test_the_presets_have_the_papers_layers_and_one_embedding(preset, d, d_ff):
     attention, feed_forward = 4 * (d * d + d) + 2 * d, 2 * d * d_ff + d_ff + 3 * d
     model = jax.eval_shape(lambda: Transformer(config, rngs=nnx.Rngs(0)))
     assert count_parameters(model) == 37000 * d + 6 * (3 * attention + 2 * feed_forward)
+
+
+@pytest.mark.parametrize("tie", ["all", "input", "output", "none"])
+def test_left_kernels_and_a_shortlist_give_the_plain_logits(tie):
+    model, tokens = small_model(tie=tie, vocab_size=900, output_bias=True), np.array([2, 5, 7, 800])
+
+    @jax.jit
+    def logits(model, ids):
+        return model.step(model.start(Tokens.padded([[3, 4]]), 2, beams=2), ids)[0]
+
+    plain = model(Tokens.padded([[3, 4]] * 2), Tokens.padded([[5] * 9, [800] * 9]))[None, :, 0]
+    fast = with_left_kernels(model, jax.device_put)
+    assert_allclose(logits(fast, np.array([[5, 800]])), plain, atol=1e-5)
+    short = logits(fast._with_shortlist(tokens), np.array([[1, 3]]))
+    assert_allclose(short, plain[..., tokens], atol=1e-5)

@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose
 
 from attn_jax import ops
 from attn_jax.ops.chunked_loss import projected_cross_entropy
+from attn_jax.ops.losses import symmetric_divergence
 
 rng = np.random.default_rng(0)
 
@@ -35,3 +36,12 @@ def test_the_chunked_loss_equals_the_plain_one_with_its_gradients(bias):
 
     results = (jax.jit(jax.value_and_grad(f, (0, 1, 2)))(x, table, bias) for f in (chunked, plain))
     jax.tree.map(lambda a, b: assert_allclose(a, b, rtol=1e-5, atol=1e-5), *results)
+
+
+def test_the_symmetric_divergence_matches_pytorch():
+    logits = np.float32(3 * rng.normal(size=(2, 6, 9)))
+    p, q = (torch.distributions.Categorical(logits=torch.tensor(each)) for each in logits)
+    expected = (
+        torch.distributions.kl_divergence(p, q) + torch.distributions.kl_divergence(q, p)
+    ) / 2
+    assert_allclose(symmetric_divergence(*logits), expected, rtol=1e-5)

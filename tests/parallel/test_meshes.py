@@ -27,6 +27,7 @@ MESHES = {
     "fsdp": ["mesh.fsdp=8"],
     "tensor": ["mesh.tensor=8"],
     "mixed": ["mesh.fsdp=2", "mesh.tensor=2", "model.remat=true"],
+    "muon": ["mesh.fsdp=2", "mesh.tensor=2", "optimizer.kind=muon"],
 }
 SCRIPT = """
 import json, sys, jax, attn_jax as aj
@@ -49,6 +50,7 @@ print(json.dumps([share, model.translate(texts, max_length=6), model.score(texts
 def on_eight_devices(tmp_path_factory):
     folder = tmp_path_factory.mktemp("meshes")
     aj.train(aj.load_config("demo", *RUN), folder / "one")
+    aj.train(aj.load_config("demo", *RUN, "optimizer.kind=muon"), folder / "one with muon")
     command = [sys.executable, "-c", SCRIPT, json.dumps([str(folder), RUN, MESHES])]
     out = subprocess.check_output(
         command, cwd=ROOT, env=os.environ | {"JAX_NUM_CPU_DEVICES": "8"}, timeout=600
@@ -60,7 +62,8 @@ def on_eight_devices(tmp_path_factory):
 def test_every_mesh_gives_one_devices_losses_with_dropout(on_eight_devices, name):
     folder = on_eight_devices[0]
     assert len(losses_of(folder / name)) == 20
-    assert_allclose(losses_of(folder / name), losses_of(folder / "one"), rtol=0, atol=1e-4)
+    alone = folder / ("one with muon" if name == "muon" else "one")
+    assert_allclose(losses_of(folder / name), losses_of(alone), rtol=0, atol=1e-4)
 
 
 def test_fsdp_leaves_each_device_about_an_eighth(on_eight_devices):

@@ -81,12 +81,15 @@ def test_mistakes(translator, tmp_path):
 
 
 @pytest.mark.parametrize("beam", [1, 3])
-def test_dropping_rows_and_growing_the_cache_changes_no_output(translator, monkeypatch, beam):
+def test_dropping_rows_and_growing_the_cache_changes_no_output(
+    translator, trained_run, monkeypatch, beam
+):
     sources = [source for source, _ in generated("test", 60)]
     options = {"beam": beam, "min_length": 34 if beam == 1 else 0}  # past the first cache's end
     plain = translator.n_best(sources, 1, **options)
     monkeypatch.setattr("attn_jax.tasks.generation._STAGED_FROM", 0)
-    staged = translator.n_best(sources, 1, **options)
+    monkeypatch.setattr("attn_jax.tasks.inference._LARGE", 0)
+    staged = aj.load(trained_run).n_best(sources, 1, **options)
     assert staged == [[(best.text, pytest.approx(best.score, abs=1e-4))] for (best,) in plain]
 
 
@@ -95,3 +98,24 @@ def test_an_export_into_a_link_to_an_empty_folder_arrives(translator, tmp_path):
     (tmp_path / "link").symlink_to(tmp_path / "empty")
     translator.save(tmp_path / "link")
     assert (tmp_path / "empty" / "model.safetensors").exists()
+
+
+@pytest.mark.parametrize("beam", [1, 4])
+def test_a_shortlist_limits_the_tokens_and_otherwise_changes_nothing(translator, beam):
+    plain = translator.translate(SOURCES, beam=beam)
+    assert translator.with_shortlist(plain).translate(SOURCES, beam=beam)[:3] == plain[:3]
+    few = translator.with_shortlist(plain[:1]).translate(SOURCES, beam=beam)
+    assert set(" ".join(few).replace(".", " ").replace(",", " ").split()) <= set(
+        plain[0].replace(".", " ").replace(",", " ").split()
+    )
+    assert few != plain
+
+
+def test_a_paragraph_is_translated_sentence_by_sentence_on_its_own_line(translator):
+    each = translator.translate(SOURCES[:4])
+    paragraphs = ["  ".join(SOURCES[:3]), " ", SOURCES[3]]
+    assert translator.translate(paragraphs, split_sentences=True) == [
+        " ".join(each[:3]),
+        "",
+        each[3],
+    ]

@@ -11,7 +11,8 @@ import attn_jax as aj
 from attn_jax.models import named_weights
 from attn_jax.parallel.chips import Chip
 from attn_jax.runner.lock import locked
-from attn_jax.tasks import Loss, Translation, register_task
+from attn_jax.tasks import Loss, register_task
+from attn_jax.tasks.translation import Translation
 from attn_jax.training.checkpoints import saved_steps
 from tests.helpers import assert_same_weights, log_of, losses_of, tiny, write_corpus, write_lines
 

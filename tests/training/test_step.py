@@ -7,11 +7,12 @@ import torch
 from numpy.testing import assert_allclose
 
 import attn_jax as aj
+from attn_jax.config import OptimizerConfig
 from attn_jax.parallel import make_mesh
 from attn_jax.tasks.mixture import Mixture
 from attn_jax.training import cpu_gradient
 from attn_jax.training.gradients import Loss, Objective, batch_gradient
-from attn_jax.training.optimizer import learning_rate
+from attn_jax.training.optimizer import learning_rate, make_optimizer
 from attn_jax.training.step import Signals, initial_state, train_step
 from tests.helpers import tiny
 
@@ -41,8 +42,9 @@ def test_microbatches_of_unequal_weight_give_the_whole_batchs_gradient():
     assert_close(*(gradient(batch_gradient, mixture, weights, rows, parts) for parts in (1, 4)))
 
 
-def test_the_cpus_fast_path_gives_the_plain_gradient_dropout_included():
-    inputs = prepared("model.attention_dropout=0.2")
+@pytest.mark.parametrize("setting", ["model.attention_dropout=0.2", "task.consistency=2"])
+def test_the_cpus_fast_path_gives_the_plain_gradient_dropout_included(setting):
+    inputs = prepared(setting)
     fast = functools.partial(cpu_gradient.batch_gradient, width=16)
     assert_close(gradient(fast, *inputs, 1), gradient(batch_gradient, *inputs, 1))
 
@@ -90,4 +92,38 @@ def test_decay_fits_steps_and_minutes_alike(schedule):
     assert_allclose(learning_rate(config, steps, 1000.0, 0.0), [0.5, 1, 0.5, 0], atol=0.003)
     assert_allclose(
         learning_rate(config, steps, np.inf, steps / 1000), [0.5, 1, 0.5, 0], atol=0.003
+    )
+
+
+def test_muon_matches_pytorchs_on_the_layers_matrices_and_is_adam_elsewhere():
+    rng, names = np.random.default_rng(0), ["encoder.layers.0.a.kernel", "embedding.table"]
+    optimizer = make_optimizer(OptimizerConfig(kind="muon"))
+    weights = {name: np.zeros((24, 16), np.float32) for name in names}
+    state, theirs = optimizer.init(weights), [torch.zeros(24, 16) for _ in names]
+    peers = [
+        torch.optim.Muon(theirs[:1], 1, weight_decay=0, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.Adam(theirs[1:], 1, (0.9, 0.98), 1e-9),
+    ]
+    for _ in range(3):
+        gradients = {name: np.float32(rng.normal(size=(24, 16))) for name in names}
+        directions, state = jax.jit(optimizer.update)(gradients, state, weights)
+        # PyTorch orthogonalises in bfloat16.
+        for name, tensor, peer, tolerance in zip(names, theirs, peers, (0.03, 1e-4), strict=True):
+            tensor.zero_().grad = torch.tensor(gradients[name])
+            peer.step()
+            assert_allclose(directions[name], -tensor, atol=tolerance)
+
+
+def test_the_consistency_loss_is_what_dropout_alone_causes():
+    def losses(*settings):
+        mixture, weights, rows = prepared(*settings)
+        return jax.jit(mixture.objective().losses)(weights, rows, jax.random.key(0))
+
+    same = losses("model.dropout=0", "task.consistency=1")
+    assert_close(same["translation"], losses("model.dropout=0")["translation"])
+    assert (
+        abs(same["consistency"].total)
+        < 1e-4
+        < 1
+        < losses("task.consistency=1")["consistency"].total
     )

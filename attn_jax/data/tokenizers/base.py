@@ -54,9 +54,12 @@ class Tokenizer(abc.ABC):
         """As `encode`, but markers such as T5's `<extra_id_0>` become their special tokens."""
         return self.encode(texts)
 
-    def encode_around_mask(self, before: str, after: str) -> list[int]:
-        """A text with the mask token in it, which stands for the space before it too."""
-        assert self.mask is not None
+    def encode_masked(self, text: str) -> list[int] | None:
+        """None unless the text has one `[MASK]` or `<mask>`, which stands for the space before it too."""
+        parts = text.replace("<mask>", "[MASK]").split("[MASK]")
+        if len(parts) != 2 or self.mask is None:
+            return None
+        before, after = parts
         # After a word, so that `after` is split as it would be in the middle of a text.
         head, word, tail = self.encode([before.rstrip(), "a", f"a{after}"])
         tail = tail[len(word) :] if tail[: len(word)] == word else self.encode([after])[0]

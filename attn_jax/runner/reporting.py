@@ -1,0 +1,139 @@
+"""Gathers runs into a table: means and spreads over seeds, and a test against the baseline."""
+
+import statistics
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from etils import epath
+
+from attn_jax import notices
+from attn_jax.config import Config
+from attn_jax.config.schema import replace_keys
+from attn_jax.errors import UserError, suggestion
+from attn_jax.metrics_file import read_metrics
+from attn_jax.models import count_parameters
+from attn_jax.pretrained import folder as model_folder
+from attn_jax.runner import scoring, study_folder
+from attn_jax.runner.study_folder import Entry
+from attn_jax.storage import PathLike, as_path
+from attn_jax.tasks import bleu
+from attn_jax.tasks.mixture import Mixture
+from attn_jax.viz.report import Report, Row
+
+
+class _Scored(NamedTuple):
+    seed: int
+    scores: scoring.Scores
+
+
+def report(
+    *folders: PathLike,
+    baseline: str | None = None,
+    split: str | None = None,
+    tokenize: str | None = None,
+) -> Report:
+    """A table of studies and runs. Runs that differ only in their seed share a row.
+
+    Args:
+        baseline: The name of the row that the others are tested against; by default the first.
+        split: To score on; by default each run's validation split.
+        tokenize: sacreBLEU's tokenizer, such as "none" for text that is tokenised already.
+    """
+    entries = _entries([as_path(folder) for folder in folders])
+    names = [entry.name for entry in entries]
+    if baseline is not None and baseline not in names:
+        raise UserError(f"No row is named {baseline}. {suggestion(baseline, names)}")
+    first = names.index(baseline or names[0])
+    scored = [list(_scored(entry, split, tokenize)) for entry in entries]
+    rows = [
+        _row(entry, runs, None if place == first else _p_value(scored[first], runs, tokenize))
+        for place, (entry, runs) in enumerate(zip(entries, scored, strict=True))
+    ]
+    signatures = {run.scores.metrics.get("signature") for runs in scored for run in runs}
+    return Report(rows=rows, baseline=names[first], signatures=sorted(filter(None, signatures)))
+
+
+def _entries(folders: Sequence[epath.Path]) -> list[Entry]:
+    if not folders:
+        raise UserError("Name a study's folder, or some run folders.")
+    groups: list[tuple[Config | None, Entry]] = []
+    folders = list(dict.fromkeys(folders))
+    for folder in folders:
+        if (folder / study_folder.MANIFEST).exists():
+            prefix = f"{folder.name}: " * (len(folders) > 1)
+            groups += [(None, e._replace(name=prefix + e.name)) for e in study_folder.read(folder)]
+        elif model_folder.is_run(folder):
+            config = model_folder.read_config(folder)
+            alike = (entry for other, entry in groups if other and _differ_in_seed(other, config))
+            if entry := next(alike, None):
+                entry.runs.append(folder)
+            else:
+                name = folder.parent.name if folder.name.startswith("seed-") else folder.name
+                taken = any(entry.name == name for _, entry in groups)
+                groups.append((config, Entry(str(folder) if taken else name, [folder], {})))
+        else:
+            raise UserError(
+                f"{folder} is neither a study nor a run: it has no study.json or run.json."
+            )
+    return [entry for _, entry in groups]
+
+
+def _differ_in_seed(one: Config, other: Config) -> bool:
+    return one != other and one == replace_keys(other, "train", seed=one.train.seed)
+
+
+def _scored(entry: Entry, split: str | None, tokenize: str | None) -> Iterator[_Scored]:
+    for run in filter(scoring.is_finished, entry.runs):
+        seed = model_folder.read_config(run).train.seed
+        try:
+            scores = scoring.scores(run, split)
+        except UserError as error:  # its data may be gone, and the other rows still have a use
+            notices.say(f"{run} has no scores: {error}")
+            continue
+        if tokenize and scores.outputs:
+            scores.metrics.update(
+                bleu.corpus_scores(scores.outputs, scores.references, tokenize=tokenize, chrf=False)
+            )
+        yield _Scored(seed, scores)
+
+
+def _p_value(baseline: list[_Scored], runs: list[_Scored], tokenize: str | None) -> float | None:
+    """Between one run of each, with the same seed where they have one in common."""
+    pairs = [(a, b) for a in baseline for b in runs if a.scores.references == b.scores.references]
+    if not pairs or not pairs[0][0].scores.outputs:
+        return None
+    a, b = (run.scores for run in min(pairs, key=lambda pair: pair[0].seed != pair[1].seed))
+    return bleu.paired_bootstrap(a.outputs, b.outputs, a.references, tokenize=tokenize)
+
+
+def _row(entry: Entry, scored: list[_Scored], p_value: float | None) -> Row:
+    begun = [run for run in entry.runs if (run / model_folder.CONFIG).exists()]
+    curves = [lines for lines in map(read_metrics, begun) if lines]
+    values: dict[str, list[float]] = {}
+    for _, scores in scored:
+        for name, value in scores.metrics.items():
+            if isinstance(value, float):
+                values.setdefault(name, []).append(value)
+    if curves:  # the median leaves out the intervals that held a validation or a start
+        values["tokens_per_second"] = [
+            statistics.median(line.get("tokens_per_second", 0) for line in lines)
+            for lines in curves
+        ]
+    return Row(
+        name=entry.name,
+        runs=len(scored),
+        planned=len(entry.runs),
+        parameters=_parameters(begun[0]) if begun else None,
+        values=values,
+        p_value=p_value,
+        published=entry.published,
+        curves=curves,
+    )
+
+
+def _parameters(run: epath.Path) -> int | None:
+    config = model_folder.read_config(run)
+    try:
+        return count_parameters(Mixture(config).skeleton)
+    except UserError:  # a task or an attention of the user's own, which this process does not know
+        return None

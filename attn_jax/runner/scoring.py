@@ -1,0 +1,75 @@
+"""A finished run's scores on a split, with its translations. The run folder keeps them."""
+
+import contextlib
+import dataclasses
+import json
+import urllib.parse
+from typing import Any, NamedTuple
+
+from etils import epath
+
+from attn_jax import notices
+from attn_jax.config import Config
+from attn_jax.metrics_file import read_metrics
+from attn_jax.parallel import hosts
+from attn_jax.pipelines import load
+from attn_jax.pretrained import folder as model_folder
+from attn_jax.storage import write_whole
+from attn_jax.tasks.base import Metrics
+from attn_jax.tasks.translation import Translation
+
+
+class Scores(NamedTuple):
+    metrics: Metrics
+    outputs: list[str]
+    """Of a run whose one task is translation: what significance tests resample."""
+    references: list[str]
+
+
+def is_finished(run: epath.Path) -> bool:
+    return (run / model_folder.WEIGHTS).exists()
+
+
+def kept_scores(run: epath.Path, split: str | None = None) -> Scores | None:
+    """None unless they are of the model and the search that the run has now."""
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        stored = json.loads(_file(run, split).read_bytes())
+        if is_finished(run) and stored["of"] == _subject(run):
+            return Scores(*(stored[name] for name in Scores._fields))
+    return None
+
+
+def scores(run: epath.Path, split: str | None = None) -> Scores:
+    """On the validation split, unless another is named."""
+    if kept := kept_scores(run, split):
+        return kept
+    notices.say(f"Scoring {run}.")
+    model, found = load(run), Scores({}, [], [])
+    mixture = model._mixture
+    for task in mixture.tasks.values():
+        name = split or task.data.validation
+        if isinstance(task, Translation) and not mixture.config.tasks:
+            found = Scores(*task.evaluate_with_texts(model._predictor, name))
+        else:
+            metrics = task.evaluate(model._predictor, name)
+            found.metrics.update({mixture.label(task, key): metrics[key] for key in metrics})
+    text = json.dumps({"of": _subject(run)} | found._asdict(), indent=1, default=float)
+    if hosts.is_first():
+        with contextlib.suppress(OSError):  # a read-only run is scored anew each time
+            write_whole(_file(run, split), text.encode())
+    return found
+
+
+def _file(run: epath.Path, split: str | None) -> epath.Path:
+    return run / "scores" / f"{urllib.parse.quote(split or 'validation', safe='')}.json"
+
+
+def _subject(run: epath.Path) -> Any:
+    config: Config = model_folder.read_config(run)
+    step = max((line["step"] for line in read_metrics(run)), default=0)
+    subject = {
+        "step": step,
+        "average": config.train.average,
+        "decode": dataclasses.asdict(config.decode),
+    }
+    return json.loads(json.dumps(subject))

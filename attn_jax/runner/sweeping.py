@@ -1,0 +1,185 @@
+"""Runs a study: checks every variant, then trains and scores whatever is not done yet."""
+
+import contextlib
+import dataclasses
+import os
+import traceback
+from collections.abc import Iterator, Sequence
+from typing import Literal
+
+import jax
+from etils import epath
+
+from attn_jax import notices
+from attn_jax.config import Config
+from attn_jax.config.schema import replace_keys
+from attn_jax.config.study import Variant, load_study, refuse
+from attn_jax.data.splits import MissingSplit
+from attn_jax.errors import MEMORY_ADVICE, UserError, is_out_of_memory
+from attn_jax.models import count_parameters, named_weights
+from attn_jax.parallel import connect, hosts, make_mesh
+from attn_jax.pretrained import folder as model_folder
+from attn_jax.runner import record, scoring, study_folder, warm_start
+from attn_jax.runner.lock import FolderInUse
+from attn_jax.runner.planning import without_data
+from attn_jax.runner.run import check_has_length, train
+from attn_jax.storage import PathLike, as_path, write_whole
+from attn_jax.tasks.mixture import Mixture
+from attn_jax.training.optimizer import trainable_names
+
+_CUT_OFF = "This run was going when its process ended."
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Trial:
+    """One variant with one seed."""
+
+    variant: str
+    seed: int
+    folder: epath.Path
+    config: Config = dataclasses.field(repr=False)
+    parameters: int
+    """If the vocabulary reaches `tokenizer.size`."""
+    state: Literal["waiting", "finished", "failed"] = "waiting"
+    error: str | None = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Sweep:
+    """A study's folder, as `sweep` left it. `report` takes it."""
+
+    folder: epath.Path
+    trials: list[Trial]
+    """Those of this shard."""
+    stopped_by: int = 0
+    """The number of the signal that interrupted it, or 0."""
+
+    def __fspath__(self) -> str:
+        return os.fspath(self.folder)
+
+
+def sweep(
+    study: PathLike,
+    out: PathLike,
+    *overrides: str,
+    shard: tuple[int, int] = (0, 1),
+    dry_run: bool = False,
+) -> Sweep:
+    """Trains every run of a study file in the folder `out`, or goes on with those that are there.
+
+    Args:
+        overrides: `section.key=value`, for all variants.
+        shard: (I, N) takes every Nth run from the Ith on. Count from 0 or from 1: N stands for 0.
+        dry_run: Only check and list the runs. No data is read, and nothing is written.
+    """
+    index, count = shard
+    if not 0 <= index <= count or count < 1:
+        raise UserError(f"The shard {index}/{count} does not exist. Take one from 1/N to N/N.")
+    connect()
+    variants, folder = load_study(study, *overrides), as_path(out)
+    study_folder.check_is_ours(folder)
+    trials = _checked_trials(variants, folder, with_data=not dry_run)[index % count :: count]
+    if dry_run:
+        return Sweep(folder=folder, trials=trials)
+
+    # A run that failed may take the whole process with it, so it waits until the others are done.
+    waiting = [place for place, trial in enumerate(trials) if trial.state != "finished"]
+    waiting.sort(key=lambda place: _failure_note(trials[place]).exists())
+    hosts.on_first_host(lambda: study_folder.write(folder, variants))
+    stopped_by, previous = 0, None
+    for number, place in enumerate(waiting, len(trials) - len(waiting) + 1):
+        trial = trials[place]
+        if previous not in (None, trial.variant):
+            jax.clear_caches()  # seeds share their programs; those of other variants only take memory
+        notices.say(f"Run {number} of {len(trials)}: {trial.variant}, seed {trial.seed}.")
+        (trials[place], stopped_by), previous = _attempt(trial), trial.variant
+        if stopped_by:
+            break
+    return Sweep(folder=folder, trials=trials, stopped_by=stopped_by)
+
+
+def _checked_trials(
+    variants: Sequence[Variant], folder: epath.Path, *, with_data: bool
+) -> list[Trial]:
+    trials, problems, seen = list[Trial](), list[str](), set[object]()
+    for variant in variants:
+        try:
+            check_has_length(variant.config)
+            mixture = Mixture(without_data(variant.config))
+            mixture.check_lengths()
+            trainable_names(named_weights(mixture.skeleton), variant.config.train.freeze)
+            if with_data:
+                make_mesh(mixture.config.mesh, mixture.config.model)
+                _check_data(mixture, seen)
+            trials += _trials(variant, folder, count_parameters(mixture.skeleton))
+        except UserError as error:
+            problems.append(f"{variant.name}: {error}")
+    refuse(problems)
+    return trials
+
+
+def _check_data(mixture: Mixture, seen: set[object]) -> None:
+    for task in mixture.tasks.values():
+        if (source := (task.settings.kind, task.data)) not in seen:
+            next(iter(task.texts()), None)
+            for split in filter(None, (task.data.validation, task.data.test)):
+                try:
+                    task.check_split(split)
+                except MissingSplit as error:
+                    raise UserError(f"Its runs could not be scored. {error}") from None
+            seen.add(source)
+
+
+def _trials(variant: Variant, study: epath.Path, parameters: int) -> Iterator[Trial]:
+    for seed in variant.seeds:
+        folder, done = study_folder.run_folder(study, variant.folder, seed), False
+        config = replace_keys(variant.config, "train", seed=seed)
+        if (folder / "checkpoints").exists() and any((folder / "checkpoints").iterdir()):
+            stored = model_folder.read_config(folder)
+            now = Mixture(warm_start.inherit(config, stored) if config.init else config).config
+            if now.optimizer != stored.optimizer:  # a run may change its rate, but a row must not
+                raise UserError(
+                    f"{folder} was trained with other optimizer settings. Rename the variant, or "
+                    "delete that folder."
+                )
+            done = not record.changes(stored, now, folder) and bool(scoring.kept_scores(folder))
+        yield Trial(
+            variant=variant.name,
+            seed=seed,
+            folder=folder,
+            config=config,
+            parameters=parameters,
+            state="finished" if done else "waiting",
+        )
+
+
+def _attempt(trial: Trial) -> tuple[Trial, int]:
+    """The trial afterwards, and the signal that stopped it."""
+    _note(trial, _CUT_OFF)
+    try:
+        if not (stopped_by := train(trial.config, trial.folder).stopped_by):
+            scoring.scores(trial.folder)
+            trial = dataclasses.replace(trial, state="finished")
+    except FolderInUse:
+        notices.say("Another process is training it.")
+        return trial, 0
+    except Exception as error:  # whatever it is, the other runs may be free of it
+        message = f"Out of memory. {MEMORY_ADVICE}" if is_out_of_memory(error) else str(error)
+        _note(trial, message if isinstance(error, UserError) else traceback.format_exc())
+        notices.say(f"{trial.variant}, seed {trial.seed}, failed: {message}")
+        return dataclasses.replace(trial, state="failed", error=message), 0
+    _note(trial, None)
+    return trial, stopped_by
+
+
+def _failure_note(trial: Trial) -> epath.Path:
+    return trial.folder.with_suffix(".failed")
+
+
+def _note(trial: Trial, text: str | None) -> None:
+    if hosts.is_first():
+        with contextlib.suppress(OSError):  # a full disk is for the run itself to report
+            if text is None:
+                _failure_note(trial).unlink(missing_ok=True)
+            else:
+                write_whole(_failure_note(trial), f"{text}\n".encode())

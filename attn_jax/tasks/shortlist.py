@@ -1,0 +1,38 @@
+"""A search over part of the vocabulary, which spares most of the output projection."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from jaxtyping import Array, Int
+
+from attn_jax.decoding import Rules
+from attn_jax.tasks.inference import Predictor
+
+
+def shortlisted(
+    predictor: Predictor, rules: Rules
+) -> tuple[Predictor, Rules, Int[np.ndarray, " shortlist"]]:
+    """A model and rules that number tokens by their place in the shortlist, and that list."""
+    size = predictor.config.model.vocab_size or 0
+    if predictor.shortlist is None:
+        return predictor, rules, np.arange(size)
+    single = {name: getattr(rules, name) for name in ("start", "end", "first", "last")}
+    needed = {token for token in single.values() if token is not None}
+    tokens = sorted(token for token in predictor.shortlist | needed if token < size)
+    place = {token: index for index, token in enumerate(tokens)}
+
+    def places(tokens: Iterable[int]) -> tuple[int, ...]:
+        return tuple(place[token] for token in tokens if token in place)
+
+    renumbered: dict[str, Any] = {name: place.get(token) for name, token in single.items()}
+    blank = None if rules.blank is None else places(rules.blank)
+    rules = dataclasses.replace(rules, banned=places(rules.banned), blank=blank, **renumbered)
+    vocabulary = np.array(tokens, np.int32)
+    model = predictor.run(_shortened, vocabulary)
+    return dataclasses.replace(predictor, model=model), rules, vocabulary
+
+
+def _shortened(model: Any, tokens: Int[Array, " shortlist"]) -> Any:
+    return model._with_shortlist(tokens)

@@ -1,0 +1,188 @@
+"""A table of runs, as text, Markdown, CSV, LaTeX or a page with learning curves."""
+
+import csv
+import dataclasses
+import io
+import re
+import statistics
+from collections.abc import Mapping, Sequence
+from typing import Literal
+
+from tabulate import tabulate
+
+from attn_jax.errors import UserError, suggestion
+from attn_jax.metrics_file import Line
+from attn_jax.storage import PathLike, as_path, write_whole
+from attn_jax.viz import report_page
+
+Format = Literal["text", "markdown", "csv", "latex", "html"]
+_SUFFIXES: dict[str, Format] = {
+    ".txt": "text",
+    ".md": "markdown",
+    ".csv": "csv",
+    ".tex": "latex",
+    ".html": "html",
+}
+# In the order of the columns, with the digits after the point. Other measures come before the last.
+_MEASURES = {
+    "perplexity": ("perplexity", 2),
+    "bleu": ("BLEU", 2),
+    "chrf": ("chrF", 2),
+    "tokens_per_second": ("tokens/s", 0),
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Row:
+    """The runs of one config."""
+
+    name: str
+    runs: int
+    """How many are finished and scored."""
+    planned: int
+    parameters: int | None
+    values: Mapping[str, Sequence[float]]
+    """Each measure, such as `bleu`, with a value for each run."""
+    p_value: float | None
+    """Of the difference in BLEU from the baseline."""
+    published: Mapping[str, float]
+    curves: Sequence[Sequence[Line]] = dataclasses.field(repr=False)
+    """Each run's `metrics.jsonl`."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Report:
+    """What `report` returns. It prints as text, and shows as a table in a notebook."""
+
+    rows: Sequence[Row]
+    baseline: str
+    signatures: Sequence[str]
+    """sacreBLEU's."""
+
+    def __str__(self) -> str:
+        return self.render("text")
+
+    def _repr_html_(self) -> str:
+        return self._table("html")
+
+    def render(self, format: Format) -> str:
+        """The table and its notes. CSV has the full precision, and no notes."""
+        notes = self._notes()
+        match format:
+            case "text":
+                return "\n".join([self._table("simple"), "", *notes]).rstrip() + "\n"
+            case "markdown":
+                return (
+                    "\n".join([self._table("pipe"), "", *map(_for_markdown, notes)]).rstrip() + "\n"
+                )
+            case "latex":
+                table = self._table("latex_booktabs").replace("±", r"$\pm$")
+                # After `\\`, LaTeX would read a row's first [ or * as an option.
+                table = re.sub(r"(?m)^ (?=[\[*])", " {}", table)
+                return "\n".join([*(f"% {note}" for note in notes), table, ""])
+            case "csv":
+                return self._csv()
+            case "html":
+                curves = {_one_line(row.name): row.curves for row in self.rows}
+                return report_page.render(
+                    self._table("html"), notes, curves, _one_line(self.baseline)
+                )
+        raise UserError(f"Unknown format {format!r}. {suggestion(format, _SUFFIXES.values())}")
+
+    def save(self, path: PathLike, *, format: Format | None = None) -> None:
+        """In the format that the name ends in: .txt, .md, .csv, .tex or .html."""
+        file = as_path(path)
+        write_whole(file, self.render(format or format_of(path)).encode())
+
+    def _measures(self) -> list[str]:
+        names = list(dict.fromkeys(name for row in self.rows for name in row.values))
+        if all("perplexity" in row.values for row in self.rows if "loss" in row.values):
+            names = [name for name in names if name != "loss"]  # the same thing twice
+        order = list(_MEASURES)
+        return sorted(
+            names, key=lambda name: order.index(name) if name in order else len(order) - 1.5
+        )
+
+    def _published(self) -> list[str]:
+        return list(dict.fromkeys(name for row in self.rows for name in row.published))
+
+    def _table(self, style: str) -> str:
+        escape = _for_markdown if style == "pipe" else str
+        columns = {
+            "variant": [escape(_one_line(row.name)) for row in self.rows],
+            "runs": [f"{r.runs}" + f" of {r.planned}" * (r.runs < r.planned) for r in self.rows],
+            "parameters": [_number(row.parameters, 0) for row in self.rows],
+        }
+        for name in self._measures():
+            title, digits = _MEASURES.get(name, (name, 4))
+            columns[title] = [
+                " ± ".join(_number(x, digits) for x in _mean_and_spread(row, name) if x is not None)
+                for row in self.rows
+            ]
+            if name == "bleu" and any(row.p_value is not None for row in self.rows):
+                columns["p"] = [_number(row.p_value, 3) for row in self.rows]
+        for name in self._published():
+            title = f"published {_MEASURES.get(name, (name,))[0]}"
+            columns[escape(title)] = [
+                f"{row.published[name]:,.10g}" if name in row.published else "" for row in self.rows
+            ]
+        align = ["left"] + ["right"] * (len(columns) - 1)
+        return str(tabulate(columns, "keys", tablefmt=style, disable_numparse=True, colalign=align))
+
+    def _notes(self) -> list[str]:
+        notes = []
+        if any(len(values) > 1 for row in self.rows for values in row.values.values()):
+            notes.append("Mean and standard deviation over seeds.")
+        if any(row.p_value is not None for row in self.rows):
+            notes.append(
+                f"p: paired bootstrap of BLEU against {_one_line(self.baseline)}, on one run of each. "
+                "It covers the choice of sentences, not of seeds."
+            )
+        return notes + [f"BLEU: {signature}" for signature in self.signatures]
+
+    def _csv(self) -> str:
+        measures, published, text = self._measures(), self._published(), io.StringIO()
+        writer = csv.writer(text, lineterminator="\n")
+        header = ["variant", "runs", "parameters"]
+        header += [name + end for name in measures for end in ("", "_sd")]
+        header += ["p_value", *(f"published_{name}" for name in published)]
+        writer.writerow(map(_for_spreadsheets, header))
+        for row in self.rows:
+            cells: list[object] = [_for_spreadsheets(row.name), row.runs, row.parameters]
+            cells += [value for name in measures for value in _mean_and_spread(row, name)]
+            writer.writerow([*cells, row.p_value, *map(row.published.get, published)])
+        return text.getvalue()
+
+
+def format_of(path: PathLike) -> Format:
+    if (suffix := as_path(path).suffix.lower()) not in _SUFFIXES:
+        raise UserError(
+            f"{path}: end the name in one of {', '.join(_SUFFIXES)}, or give the format."
+        )
+    return _SUFFIXES[suffix]
+
+
+def _mean_and_spread(row: Row, name: str) -> tuple[float | None, float | None]:
+    values = row.values.get(name, ())
+    return (
+        statistics.fmean(values) if values else None,
+        statistics.stdev(values) if len(values) > 1 else None,
+    )
+
+
+def _number(value: float | None, digits: int) -> str:
+    return "" if value is None else f"{value:,.{digits}f}"
+
+
+def _one_line(text: str) -> str:
+    return "".join(c if c.isprintable() else " " for c in text)
+
+
+def _for_markdown(text: str) -> str:
+    text = re.sub(r"[\\|*`\[]|(?<!\w)_|_(?!\w)", r"\\\g<0>", text)
+    return text.replace("<", "&lt;").replace("$", "&#36;")
+
+
+def _for_spreadsheets(text: str) -> str:
+    """They run a cell that starts like a formula, unless an apostrophe comes first."""
+    return "'" + text if text.lstrip().startswith(("=", "+", "-", "@")) else text

@@ -1,0 +1,166 @@
+import csv
+import io
+import json
+import os
+import shutil
+import signal
+import statistics
+import subprocess
+import sys
+
+import pytest
+import sacrebleu
+
+import attn_jax as aj
+from attn_jax.config.loading import dumps
+from attn_jax.runner import report, sweep, sweeping
+from attn_jax.runner.lock import locked
+from attn_jax.storage import as_path
+from tests.helpers import ROOT, assert_same_weights, tiny, write_lines
+
+pytestmark = pytest.mark.xdist_group("studies")
+STUDY = """
+extends = "config.toml"
+seeds = [0, 1]
+
+[variants.plain]
+published = { bleu = 25.8 }
+
+[variants.diverging]
+optimizer.learning_rate = 1e30
+seeds = [0]
+
+[variants."=slow/short"]
+train.steps = 20
+seeds = [1]
+"""
+
+
+def write_study(folder, corpus, text=STUDY):
+    sizes = ("model.d_model=32", "optimizer.learning_rate=0.02", "train.steps=150")
+    quick = ("train.checkpoint_every=1000", "train.log_every=10", "decode.beam=1")
+    (folder / "config.toml").write_text(dumps(tiny(f"data.path={corpus}", *sizes, *quick)))
+    (folder / "study.toml").write_text(text)
+    return folder / "study.toml"
+
+
+@pytest.fixture(scope="module")
+def swept(tmp_path_factory, corpus):
+    folder = tmp_path_factory.mktemp("study")
+    study = write_study(folder, corpus)
+    return study, sweep(study, folder / "out")
+
+
+@pytest.fixture
+def copied(swept, tmp_path):
+    return shutil.copytree(swept[1].folder, tmp_path / "moved")
+
+
+def test_a_failed_run_does_not_stop_the_rest(swept):
+    trials = swept[1].trials
+    assert [trial.state for trial in trials] == ["finished", "finished", "failed", "finished"]
+    assert "NaN" in trials[2].error
+    assert "NaN" in (swept[1].folder / "diverging" / "seed-0.failed").read_text()
+    assert all(trial.folder.parent.parent == swept[1].folder for trial in trials)
+
+
+def test_a_run_of_a_study_is_the_run_that_train_makes(swept, tmp_path):
+    config = aj.load_config(swept[0].with_name("config.toml"), "train.steps=20", "train.seed=1")
+    assert_same_weights(aj.train(config, tmp_path), swept[1].trials[3].folder)
+
+
+def test_it_resumes_with_what_is_left_and_earlier_failures_last(swept, copied, monkeypatch):
+    started = []
+
+    def stopped(config, folder):
+        started.append(folder.parent.name)
+        return aj.runner.Run(folder=folder, step=1, stopped_by=signal.SIGTERM)
+
+    monkeypatch.setattr(sweeping, "train", stopped)
+    shutil.rmtree(copied / "=slow-short")
+    assert sweep(swept[0], copied).stopped_by == signal.SIGTERM
+    assert started == ["=slow-short"]
+    with locked(as_path(copied / "diverging" / "seed-0")):
+        monkeypatch.undo()
+        assert [trial.state for trial in sweep(swept[0], copied, shard=(2, 4)).trials] == [
+            "waiting"
+        ]
+
+
+@pytest.mark.parametrize("change", ["optimizer.learning_rate=0.5", "model.d_ff=8"])
+def test_an_edited_variant_never_keeps_its_old_result(swept, copied, change):
+    with pytest.raises(aj.UserError, match=r"(?s)Nothing was run.*plain: .*seed-0"):
+        sweep(swept[0], copied, change)
+
+
+def test_all_variants_are_checked_before_any_runs(tmp_path, corpus):
+    text = STUDY + '[variants.a]\ntrain.freeze = ["nothing"]\n[variants.b]\ndata.source = "fr"\n'
+    with pytest.raises(aj.UserError, match=r"(?s)a: train.freeze.*b: .*train\.fr"):
+        sweep(write_study(tmp_path, corpus, text), tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_shards_cover_each_run_once(swept, tmp_path, first):
+    shards = [sweep(swept[0], tmp_path, shard=(first + i, 3), dry_run=True) for i in range(3)]
+    runs = [(trial.variant, trial.seed) for shard in shards for trial in shard.trials]
+    assert sorted(runs) == sorted((trial.variant, trial.seed) for trial in swept[1].trials)
+
+
+def test_the_report_agrees_with_sacrebleu(swept, corpus, tmp_path):
+    sources, references = (
+        (corpus / f"val.{side}").read_text().splitlines() for side in ("en", "de")
+    )
+    outputs = [aj.load(swept[1].trials[i].folder).translate(sources) for i in (0, 1, 3)]
+    scores = [sacrebleu.corpus_bleu(each, [references]).score for each in outputs]
+    files = [write_lines(tmp_path / f"{i}.txt", outputs[i]) for i in (1, 2)]
+    oracle = [sys.executable, "-m", "sacrebleu", corpus / "val.de", "-i", *files, "--paired-bs"]
+    p_value = json.loads(subprocess.check_output([*oracle, "-f", "json"]))[1]["BLEU"]["p_value"]
+
+    plain, diverging, short = csv.DictReader(io.StringIO(report(swept[1]).render("csv")))
+    assert scores[0] != scores[1]
+    assert float(plain["bleu"]) == pytest.approx(statistics.mean(scores[:2]))
+    assert float(plain["bleu_sd"]) == pytest.approx(statistics.stdev(scores[:2]))
+    assert float(short["p_value"]) == pytest.approx(p_value)
+    assert (plain["runs"], plain["published_bleu"], plain["p_value"]) == ("2", "25.8", "")
+    assert (diverging["runs"], diverging["bleu"]) == ("0", "")
+    assert short["variant"] == "'=slow/short"
+
+
+def test_plain_runs_share_a_row_by_config_and_copies_do_not_differ(copied):
+    twin = shutil.copytree(copied / "plain" / "seed-0", copied / "twin")
+    rows = report(copied / "plain" / "seed-0", copied / "plain" / "seed-1", twin).rows
+    assert [(row.name, row.runs, row.p_value) for row in rows] == [
+        ("plain", 2, None),
+        ("twin", 1, 1),
+    ]
+
+
+def test_the_commands(swept, copied, command, tmp_path):
+    out, _ = command("sweep", swept[0], "--out", tmp_path / "new", "--dry-run")
+    assert f"{swept[1].trials[0].parameters:,}" in out
+    assert not (tmp_path / "new").exists()
+    out, errors = command("sweep", swept[0], "--out", copied, status=1)
+    assert "0 of 1" in out
+    assert "Failed: diverging" in errors
+    command("report", copied, "--out", tmp_path / "page.html")
+    assert (tmp_path / "page.html").read_text().count("<svg") == 3
+    assert "Did you mean plain?" in command("report", copied, "--baseline", "plan", status=2)[1]
+    assert "attn-jax sweep" in command("train", swept[0], status=2)[1]
+
+
+def test_a_manifest_cannot_lead_out_of_its_study(copied):
+    manifest = copied / "study.json"
+    manifest.write_text(manifest.read_text().replace('"folder": "plain"', '"folder": "../x"'))
+    with pytest.raises(aj.UserError, match="damaged"):
+        report(copied)
+
+
+def test_table_3_has_the_papers_rows_and_differences_in_size(tmp_path):
+    trials = sweep(ROOT / "experiments" / "table3-wmt14.toml", tmp_path, dry_run=True).trials
+    ours = {trial.variant: trial.parameters - trials[0].parameters for trial in trials}
+    paper = {"A: h 1": 65, "B: d_k 16": 58, "C: N 2": 36, "C: N 8": 80, "C: d_ff 4096": 90}
+    assert len(ours) == 20
+    assert not os.listdir(tmp_path)
+    for name, millions in paper.items():
+        assert ours[name] / 1e6 == pytest.approx(millions - 65, abs=0.6)
