@@ -80,3 +80,12 @@ def cache_folder(name: str) -> Path:
     folder = Path(root).expanduser().absolute() / name
     folder.mkdir(parents=True, exist_ok=True)
     return folder
+
+
+def check_is_new_or_ours(folder: epath.Path, marker: str, what: str) -> None:
+    """Refuses to write among files that are not those of `what`, which has the file `marker`."""
+    if folder.exists() and not folder.is_dir():
+        raise UserError(f"{folder} is a file, and {what} needs a folder.")
+    names = [path.name for path in folder.iterdir()] if folder.exists() else []
+    if marker not in names and any(not name.startswith(".") for name in names):
+        raise UserError(f"{folder} is not empty, and is not {what}. Choose a new folder.")

@@ -16,6 +16,7 @@ from attn_jax.data.pairs import file_pairs
 from attn_jax.errors import UserError
 from attn_jax.parallel import hosts
 from attn_jax.pipelines.pipeline import Options, Pipeline
+from attn_jax.storage import as_path
 
 
 def train(arguments: Namespace) -> int:
@@ -90,6 +91,8 @@ def translate(arguments: Namespace) -> None:
 def evaluate(arguments: Namespace) -> None:
     files = [name is not None for name in (arguments.source, arguments.reference, arguments.data)]
     options = _options(arguments) | {"tokenize": arguments.tokenize}
+    if files == [True, True, False] and (arguments.columns or arguments.label):
+        raise UserError("--columns and --label are for a table, which --data names.")
     if files == [True, True, False]:
         pairs = list(file_pairs(arguments.source, arguments.reference, encoding=arguments.encoding))
         scores = _load(arguments).evaluate([p[0] for p in pairs], [p[1] for p in pairs], **options)
@@ -110,7 +113,7 @@ def classify(arguments: Namespace) -> None:
     with streams.output_lines(arguments) as write:
         for lines in streams.input_groups(arguments):
             texts: list[Any] = [text.split("\t", 1) for text in lines]
-            predictions = model.classify(texts, task=arguments.task, first_line=line)
+            predictions = model._classify(texts, arguments.task, line)
             write(
                 printing.prediction(prediction if text.strip() else None, arguments.json)
                 for text, prediction in zip(lines, predictions, strict=True)
@@ -149,6 +152,12 @@ def export(arguments: Namespace) -> None:
 
 
 def _load(arguments: Namespace) -> Pipeline:
+    for name in getattr(arguments, "models", [])[1:]:
+        if not as_path(name).is_dir() and (as_path(name).exists() or "/" not in name):
+            raise UserError(
+                f"{name} is no model for an ensemble. Text comes from standard input, or from a "
+                "file that a flag names: see --help."
+            )
     model = aj.load(
         getattr(arguments, "models", None) or arguments.model,
         checkpoint=arguments.checkpoint,

@@ -2,10 +2,12 @@
 
 import argparse
 import contextlib
-import gzip
 import io
 import os
+import signal
+import stat
 import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -13,7 +15,7 @@ from typing import Any
 import jax
 
 from attn_jax.data.sequences import in_chunks
-from attn_jax.data.text import line_groups, open_bytes, read_lines
+from attn_jax.data.text import PACKERS, line_groups, open_bytes, read_lines
 from attn_jax.errors import UserError
 from attn_jax.parallel import hosts
 from attn_jax.storage import as_path, is_remote, replacing
@@ -30,11 +32,14 @@ def check_files(arguments: argparse.Namespace) -> None:
             open_bytes(source)
     elif jax.process_count() > 1 and not getattr(arguments, "texts", None):
         raise UserError("With several hosts, give each the same file as --input.")
-    if target and not is_remote(target) and Path(as_path(target)).is_file():
+    if not (target and is_remote(target)):
         with contextlib.suppress(OSError, io.UnsupportedOperation):
-            status = os.stat(as_path(source)) if source else os.fstat(sys.stdin.fileno())
-            if os.path.samestat(status, os.stat(as_path(target))):
-                raise UserError(f"{target} is the input too. Write to another file.")
+            read = os.stat(as_path(source)) if source else os.fstat(sys.stdin.fileno())
+            written = os.stat(as_path(target)) if target else os.fstat(sys.stdout.fileno())
+            if stat.S_ISREG(read.st_mode) and os.path.samestat(read, written):
+                raise UserError(
+                    f"{target or 'The output'} is the input too. Write to another file."
+                )
     if target and as_path(target).is_dir():
         raise UserError(f"{target} is a folder. Name a file for --output.")
 
@@ -84,9 +89,24 @@ def _open_output(name: str | None, stack: contextlib.ExitStack) -> Any:
         path = Path(as_path(name))
         if not path.exists() or path.is_file():  # and not a device or a named pipe
             path.resolve().parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(_unwinding_on_sigterm())
             path = stack.enter_context(replacing(path.resolve()))
         file = stack.enter_context(path.open("wb"))
-    return stack.enter_context(gzip.open(file, "wb")) if name.endswith(".gz") else file
+    pack = PACKERS.get(os.path.splitext(name)[1])
+    return stack.enter_context(pack(file, "wb")) if pack else file
+
+
+@contextlib.contextmanager
+def _unwinding_on_sigterm() -> Iterator[None]:
+    """So that `timeout` and schedulers leave no draft behind."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 @contextlib.contextmanager

@@ -33,18 +33,18 @@ class Range:
 class Checked:
     """Base of the config dataclasses: values are checked and normalised on construction."""
 
-    section: ClassVar[str]
+    _section: ClassVar[str]
 
     def __init_subclass__(cls, section: str) -> None:
-        cls.section = section
+        cls._section = section
         # IPython prefers a class's own `__repr__`, which a dataclass has, to an inherited display.
         cls._repr_pretty_ = Checked._repr_pretty_  # type: ignore[method-assign]
 
     def __post_init__(self) -> None:
         for name, hint in hints(type(self)).items():
-            key = f"{self.section}.{name}".lstrip(".")
+            key = f"{self._section}.{name}".lstrip(".")
             object.__setattr__(self, name, conform(getattr(self, name), hint, key))
-        self.check()
+        self._check()
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         """In a notebook: one key a line, spelled as an override."""
@@ -54,9 +54,9 @@ class Checked:
                 return [line for name in value for line in lines(f"{prefix}.{name}", value[name])]
             return [] if value in (None, (), "") else [f"{prefix.lstrip('.')} = {value}"]
 
-        printer.text("\n".join(lines(self.section, as_dictionary(self))))  # type: ignore[call-overload]
+        printer.text("\n".join(lines(self._section, as_dictionary(self))))  # type: ignore[call-overload]
 
-    def check(self) -> None:
+    def _check(self) -> None:
         """Raises where keys contradict each other."""
 
 
@@ -101,6 +101,8 @@ def conform(value: Any, hint: Any, key: str) -> Any:
             return hint(value)
     elif hint is str and isinstance(value, os.PathLike):
         return os.fspath(value)
+    elif hint is str and type(value) is int:  # a column's number, or a label such as 0
+        return str(value)
     elif origin is None and isinstance(value, hint):
         return value
     raise UserError(f"{key} must be {_TYPE_NAMES.get(hint, 'a table')}, not {value!r}.")

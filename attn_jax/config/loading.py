@@ -12,7 +12,7 @@ import tomli_w
 
 from attn_jax.config.overrides import parse_override
 from attn_jax.config.schema import Config
-from attn_jax.config.tables import Table, flatten, from_table, hint_of, to_table
+from attn_jax.config.tables import DATA_SOURCES, Table, flatten, from_table, hint_of, to_table
 from attn_jax.errors import UserError, suggestion
 
 FORMAT = 1
@@ -23,7 +23,7 @@ STUDY_KEYS = ("variants", "grid", "seeds")
 _PRESETS = Path(__file__).parent / "presets"
 _MAX_EXTENDS = 32
 # A layer that sets one key of a group replaces whichever the layers below it set.
-_ALTERNATIVES = {"train": ("steps", "minutes"), "data": ("path", "tfds", "corpus")}
+_ALTERNATIVES = {"train": ("steps", "minutes"), "data": DATA_SOURCES}
 
 
 def presets() -> list[str]:
@@ -38,17 +38,18 @@ def load_config(name: str | os.PathLike[str], *overrides: str) -> Config:
     4
     """
     path = _find(os.fspath(name), Path())
-    return build(_read(path, ()), changes=parse_overrides(overrides))
+    return build(_read(path, ()), parse_overrides(overrides))
 
 
 def parse_overrides(overrides: Iterable[str]) -> Table:
     return functools.reduce(_merge, map(parse_override, overrides), {})
 
 
-def build(*layers: Table, changes: Table) -> Config:
-    """Each layer over the one before, and the user's `changes` over all."""
-    config = from_table(functools.reduce(_layer, (*layers, changes)))
-    return dataclasses.replace(config, _overridden=frozenset(key for key, _ in flatten(changes)))
+def build(base: Table, *changes: Table) -> Config:
+    """Each of `changes` over what comes before it."""
+    asked = frozenset(key for table in changes for key, _ in flatten(table))
+    config = from_table(functools.reduce(_layer, changes, base))
+    return dataclasses.replace(config, _overridden=asked)
 
 
 def dumps(config: Config) -> str:

@@ -7,6 +7,8 @@ from typing import Annotated, Any, Literal
 from attn_jax.config.checks import Checked, Range
 from attn_jax.errors import UserError
 
+MAX_BEAM = 1024
+
 Count = Annotated[int, Range(1)]
 Natural = Annotated[int, Range(0)]
 Positive = Annotated[float, Range(0, open=True)]
@@ -87,7 +89,7 @@ class ModelConfig(Checked, section="model"):
     remat: bool = False
     """Recompute each layer for the gradient: less memory for about a third more arithmetic."""
 
-    def check(self) -> None:
+    def _check(self) -> None:
         if self.d_model % self.heads and None in (self.d_k, self.d_v):
             raise UserError(
                 f"model.d_model={self.d_model} does not divide into model.heads={self.heads}. "
@@ -235,7 +237,7 @@ class TrainConfig(Checked, section="train"):
 class DecodeConfig(Checked, section="decode"):
     """How a model translates unless a call says otherwise. Validation is always greedy."""
 
-    beam: Annotated[int, Range(1, below=1025)] = 4
+    beam: Annotated[int, Range(1, below=MAX_BEAM + 1)] = 4
     """Beam width; 1 is greedy."""
     length_penalty: float = 0.6
     """α: scores are divided by ((offset + length) / (offset + 1))^α."""
@@ -290,7 +292,7 @@ class Config(Checked, section=""):
     # No key: which keys came as overrides, and so are surely what the user means.
     _overridden: frozenset[str] = dataclasses.field(default=frozenset(), repr=False, compare=False)
 
-    def check(self) -> None:
+    def _check(self) -> None:
         if self.task.data is not None:
             raise UserError("task.data is for the tasks of a multi-task run. Set data.* instead.")
         for name in self.tasks:

@@ -6,6 +6,7 @@ import itertools
 import math
 import os
 import re
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -71,7 +72,9 @@ def _variants(
             layers = [own, point, changes]
             if own_seeds is not None and any("train.seed" in dict(flatten(t)) for t in layers):
                 raise UserError("seeds and train.seed are both set. Keep one of them.")
-            config = loading.build(base, nested(dict(flatten(own))), point, changes=changes)
+            if any(key[:1].isdigit() for key in own):
+                raise UserError('put a name with a dot in quotes, as in [variants."rate 0.1"].')
+            config = loading.build(base, nested(dict(flatten(own))), point, changes)
             variant = Variant(
                 name=name or "base",
                 config=config,
@@ -133,7 +136,12 @@ def _seeds(value: Any) -> tuple[int, ...]:
 
 def _check_names(variants: Sequence[Variant]) -> None:
     seen: dict[str, Variant] = {}
+    configs: dict[tuple[str, tuple[int, ...]], Variant] = {}
     for variant in variants:
+        if (
+            twin := configs.setdefault((repr(variant.config), variant.seeds), variant)
+        ) is not variant:
+            warnings.warn(f"{variant.name!r} has the same config as {twin.name!r}.", stacklevel=3)
         if (other := seen.setdefault(variant.folder.casefold(), variant)) is not variant:
             raise UserError(
                 f"{other.name!r} and {variant.name!r} would share the folder {variant.folder}. Rename one."

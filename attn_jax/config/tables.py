@@ -11,6 +11,7 @@ from attn_jax.config.schema import Config
 from attn_jax.errors import UserError, suggestion
 
 Table = dict[str, Any]
+DATA_SOURCES = ("path", "tfds", "corpus")
 
 
 def from_table(table: Table) -> Config:
@@ -82,8 +83,8 @@ def _key_suggestion(key: str) -> str:
 def _with_shared_data(task: Any, shared: Table) -> Any:
     if not isinstance(task, dict) or not isinstance(own := task.get("data"), dict):
         return task
-    if own.keys() & {"path", "tfds", "corpus"}:
-        shared = shared | dict.fromkeys(("path", "tfds", "corpus"))
+    if own.keys() & DATA_SOURCES:
+        shared = shared | dict.fromkeys(DATA_SOURCES)
     return task | {"data": shared | own}
 
 

@@ -72,8 +72,13 @@ def _label_column(table: Table) -> int:
     rows = [row for row in table.sample if len(row) == table.width]
     if not (rows and 2 <= table.width <= 3):
         raise UserError(f"{table.path} has {table.width} column(s), none named label. {_CURE}")
-    # Labels are shorter than texts, and stand first or last.
-    return min((table.width - 1, 0), key=lambda column: sum(len(row[column]) for row in rows))
+
+    def unlike_labels(column: int) -> tuple[bool, int]:
+        """They repeat, which ids do not, and are shorter than texts."""
+        cells = [row[column] for row in rows]
+        return len(set(cells)) == len(cells), sum(map(len, cells))
+
+    return min((table.width - 1, 0), key=unlike_labels)
 
 
 def _first_label_stands_alone(table: Table, column: int) -> bool:
@@ -87,9 +92,7 @@ def _text_columns(table: Table, label: int) -> list[int]:
         if None not in map(table.find, names):
             return [table.column(name) for name in names]
     others = [column for column in range(table.width) if column != label]
-    numeric = any(
-        all(row[c].strip().isdecimal() for row in table.sample if c < len(row)) for c in others
-    )
-    if not 1 <= len(others) <= 2 or numeric:
+    others = [column for column in others if not table.is_numbers(column)]
+    if not 1 <= len(others) <= 2 or len(others) == 2 < table.width - 1:
         raise UserError(f"It is not clear which columns of {table.path} are the text. {_CURE}")
     return others

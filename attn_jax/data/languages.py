@@ -1,41 +1,54 @@
 """What the columns of a table of sentence pairs are called."""
 
-# In English, and in the language itself.
-NAMES = {
-    "ar": ("Arabic", "العربية"),
-    "cs": ("Czech", "Čeština"),
-    "da": ("Danish", "Dansk"),
-    "de": ("German", "Deutsch"),
-    "el": ("Greek", "Ελληνικά"),
-    "en": ("English",),
-    "es": ("Spanish", "Español"),
-    "fi": ("Finnish", "Suomi"),
-    "fr": ("French", "Français"),
-    "he": ("Hebrew", "עברית"),
-    "hi": ("Hindi", "हिन्दी"),
-    "hu": ("Hungarian", "Magyar"),
-    "id": ("Indonesian", "Bahasa Indonesia"),
-    "it": ("Italian", "Italiano"),
-    "ja": ("Japanese", "日本語"),
-    "ko": ("Korean", "한국어"),
-    "nl": ("Dutch", "Nederlands"),
-    "no": ("Norwegian", "Norsk"),
-    "pl": ("Polish", "Polski"),
-    "pt": ("Portuguese", "Português"),
-    "ro": ("Romanian", "Română"),
-    "ru": ("Russian", "Русский"),
-    "sv": ("Swedish", "Svenska"),
-    "th": ("Thai", "ไทย"),
-    "tr": ("Turkish", "Türkçe"),
-    "uk": ("Ukrainian", "Українська"),
-    "vi": ("Vietnamese", "Tiếng Việt"),
-    "zh": ("Chinese", "中文"),
+import re
+
+# The longer code, the name in English, and the name in the language itself.
+_NAMES = {
+    "ar": ("ara", "Arabic", "العربية"),
+    "cs": ("ces", "Czech", "Čeština"),
+    "da": ("dan", "Danish", "Dansk"),
+    "de": ("deu", "German", "Deutsch"),
+    "el": ("ell", "Greek", "Ελληνικά"),
+    "en": ("eng", "English"),
+    "es": ("spa", "Spanish", "Español"),
+    "fi": ("fin", "Finnish", "Suomi"),
+    "fr": ("fra", "French", "Français"),
+    "he": ("heb", "Hebrew", "עברית"),
+    "hi": ("hin", "Hindi", "हिन्दी"),
+    "hu": ("hun", "Hungarian", "Magyar"),
+    "id": ("ind", "Indonesian", "Bahasa Indonesia"),
+    "it": ("ita", "Italian", "Italiano"),
+    "ja": ("jpn", "Japanese", "日本語"),
+    "ko": ("kor", "Korean", "한국어"),
+    "nl": ("nld", "Dutch", "Nederlands"),
+    "no": ("nor", "Norwegian", "Norsk"),
+    "pl": ("pol", "Polish", "Polski"),
+    "pt": ("por", "Portuguese", "Português"),
+    "ro": ("ron", "Romanian", "Română"),
+    "ru": ("rus", "Russian", "Русский"),
+    "sv": ("swe", "Swedish", "Svenska"),
+    "th": ("tha", "Thai", "ไทย"),
+    "tr": ("tur", "Turkish", "Türkçe"),
+    "uk": ("ukr", "Ukrainian", "Українська"),
+    "vi": ("vie", "Vietnamese", "Tiếng Việt"),
+    "zh": ("zho", "Chinese", "中文"),
 }
-_SOURCES, _TARGETS = ("source", "src", "input"), ("target", "tgt", "trg", "output", "reference")
+_CODES = {name.casefold(): code for code, names in _NAMES.items() for name in (code, *names)}
+_SOURCES, _TARGETS = ("source", "src", "input"), ("target", "tgt", "trg", "reference", "output")
 _FORMS = ("{}", "{} text", "text {}", "{} sentence", "sentence {}")
+
+
+def language_of(name: str) -> str | None:
+    """The short code, if this is a language that we know.
+
+    >>> [language_of(name) for name in ("Deutsch", "eng", "pt-BR", "zho_Hans", "dog")]
+    ['de', 'en', 'pt', 'zh', None]
+    """
+    return _CODES.get(re.sub(r"[-_]\w{2,4}$", "", name.strip()).casefold())
 
 
 def column_names(language: str, *, target: bool) -> list[str]:
     """The names that one side's column may have, the surest first."""
-    words = (language, *NAMES.get(language.lower(), ()), *(_TARGETS if target else _SOURCES))
+    code = language_of(language) or language
+    words = (language, code, *_NAMES.get(code, ()), *(_TARGETS if target else _SOURCES))
     return [form.format(word) for word in words for form in _FORMS]

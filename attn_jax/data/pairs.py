@@ -76,11 +76,11 @@ def table_pairs(path: PathLike, data: DataConfig) -> Split:
         languages.column_names(data.source, target=False),
         languages.column_names(data.target, target=True),
     ]
-    others = (name for names in languages.NAMES.values() for name in names)
-    known = [
-        name for name in (*data.columns, *sides[0], *sides[1], *others) if not name.isdecimal()
-    ]
+    known = [name for name in (*data.columns, *sides[0], *sides[1]) if not name.isdecimal()]
     table = Table.open(path, known, encoding=data.encoding)
+    first = table.sample[0] if table.header is None else []
+    if sum(languages.language_of(cell) is not None for cell in first) > 1:
+        table = Table.open(path, first, encoding=data.encoding)
     columns = list(map(table.column, data.columns)) or _text_columns(table, data, sides)
 
     def read() -> Iterator[tuple[str, ...]]:
@@ -92,7 +92,14 @@ def table_pairs(path: PathLike, data: DataConfig) -> Split:
 def _text_columns(table: Table, data: DataConfig, sides: list[list[str]]) -> list[int]:
     if table.header is None and table.width == 2:
         return [0, 1]
-    found = [[c for c in map(table.find, names) if c is not None] for names in sides]
+    spoken = [languages.language_of(cell) for cell in table.header or []]
+    found = []
+    for language, names in zip((data.source, data.target), sides, strict=True):
+        code = languages.language_of(language)
+        local = [spoken.index(code)] if code and spoken.count(code) == 1 else []  # such as de-AT
+        # In Indonesian and Norwegian, `id` and `No` may well be the rows' numbers.
+        columns = (*map(table.find, names), *local)
+        found.append([c for c in columns if c is not None and not table.is_numbers(c)])
     if all(found) and found[0][0] != found[1][0]:
         return [found[0][0], found[1][0]]
     has = f"the columns {', '.join(table.header)}" if table.header else f"{table.width} column(s)"

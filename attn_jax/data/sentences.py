@@ -1,9 +1,10 @@
 """Paragraphs into sentences, and translated sentences back into paragraphs."""
 
-import re
 from collections.abc import Iterable
 
 import sentencex
+
+from attn_jax.data.languages import language_of
 
 # Chinese and Japanese put no space after these.
 _WIDE_PUNCTUATION = tuple("。！？」』）")
@@ -15,7 +16,7 @@ def split_sentences(paragraph: str, language: str) -> list[str]:
     >>> split_sentences("Dr. Smith runs. So do I!", "en")
     ['Dr. Smith runs.', 'So do I!']
     """
-    code = re.split("[-_]", language.lower())[0]
+    code = language_of(language) or language.lower()
     return [text for part in sentencex.segment(code, paragraph) if (text := part.strip())]
 
 

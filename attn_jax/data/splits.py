@@ -72,13 +72,15 @@ def find_split(data: DataConfig, split: str, suffixes: Sequence[str]) -> epath.P
     path = data_path(data)
     if not path.is_dir() and split == data.train:
         return path
-    if not path.is_dir() and split in _VALIDATION_NAMES:
+    if not path.is_dir() and split in _VALIDATION_NAMES and not path.name.startswith("train."):
         raise MissingSplit(f"{path} is one file. Name another in data.validation, or a folder.")
     folder = path if path.is_dir() else path.parent
     names = [name + suffix for name in spellings(split) for suffix in (*suffixes, "")]
-    if (file := find_file(folder, names)) is None:
-        raise missing(folder, names[0])
-    return file
+    if (file := find_file(folder, names)) is not None:
+        return file
+    if "/" in split and as_path(split).exists():
+        return as_path(split)
+    raise missing(folder, names[0])
 
 
 def missing(folder: epath.Path, name: str) -> MissingSplit:

@@ -10,17 +10,22 @@ import unicodedata
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import PurePath
 
-from attn_jax.data.text import COMPRESSED_SUFFIXES, MAX_LINE, check_rereadable, read_lines
+from attn_jax.data.text import COMPRESSED_SUFFIXES, MAX_LINE, check_rereadable, lines_up_to
 from attn_jax.errors import UserError, suggestion
 from attn_jax.storage import PathLike
 
 TABLE_SUFFIXES = (".tsv", ".csv", ".jsonl", ".ndjson", ".json")
 _SAMPLE = 200
+_MAX_JSON = 10**9  # characters
 # What a spreadsheet makes of a TSV cell with a quote in it. Any other quote is the text's own.
 _REQUOTED = re.compile(r'"[^"]*(?:""[^"]*)+"')
 
 Row = tuple[int, list[str]]
 """A line number and the cells that start there."""
+
+
+class _JsonList(str):
+    """A cell that may stand in a table, but is no text."""
 
 
 def plain_name(name: str) -> str:
@@ -82,6 +87,10 @@ class Table:
         choices = self.header or [str(number + 1) for number in range(self.width)]
         raise UserError(f"{self.path} has no column {name}. {suggestion(name, choices)}")
 
+    def is_numbers(self, column: int) -> bool:
+        cells = [row[column].strip() for row in self.sample if column < len(row)]
+        return bool(cells) and all(cell.isdecimal() for cell in cells)
+
     def select(self, columns: Sequence[int]) -> Iterator[Row]:
         """These columns of each row below the header."""
         for line, cells in itertools.islice(_rows(self.path, self.encoding), self._skipped, None):
@@ -90,19 +99,26 @@ class Table:
                     f"{self.path}, line {line}, has {len(cells)} cells where the table has "
                     f"{self.width}. Look for a stray or missing separator."
                 )
-            yield line, [cells[column] for column in columns]
+            chosen = [cells[column] for column in columns]
+            if lists := [cell for cell in chosen if isinstance(cell, _JsonList)]:
+                raise UserError(
+                    f"{self.path}, line {line}, has the list {lists[0][:40]} where one text is due. "
+                    "Join its words, or give each text a record of its own."
+                )
+            yield line, chosen
 
 
 def _rows(path: PathLike, encoding: str | None) -> Iterator[Row]:
     """All rows but the blank ones. The keys of JSON Lines come first, as line 0."""
     name = PurePath(str(path).lower())
     suffix = PurePath(name.stem).suffix if name.suffix in COMPRESSED_SUFFIXES else name.suffix
-    lines = read_lines(path, encoding=encoding)
+    # A JSON array is often written as a single line.
+    lines = lines_up_to(_MAX_JSON if suffix == ".json" else MAX_LINE, path, encoding)
     sample = list(itertools.islice(lines, _SAMPLE))
     lines = itertools.chain(sample, lines)
     filled = [line for line in sample if line.strip()]
     mostly_tabs = 2 * sum("\t" in line for line in filled) > len(filled)
-    start = "".join("".join(filled[:3])[:100].split())
+    start = "".join("".join(line[:100] for line in filled[:3]).split())
     if "json" in suffix or (not mostly_tabs and start.startswith(('{"', '[{"'))):
         whole = start.startswith(("[{", "[[")) or (start[:1] == "{" and "}" not in filled[0])
         rows = _json_rows(_json_document(lines, path) if whole else _json_lines(lines), path)
@@ -125,7 +141,9 @@ def _unquoted(cell: str) -> str:
 
 def _csv_rows(lines: Iterator[str], sample: list[str], path: PathLike) -> Iterator[Row]:
     def evenness(separator: str) -> int:
-        rows = csv.reader(sample, delimiter=separator, skipinitialspace=True)
+        rows = csv.reader(
+            (line.replace("\r", " ") for line in sample), delimiter=separator, skipinitialspace=True
+        )
         widths = collections.Counter(len(row) for row in rows if len(row) > 1)
         return max(widths.values(), default=0)
 
@@ -134,11 +152,12 @@ def _csv_rows(lines: Iterator[str], sample: list[str], path: PathLike) -> Iterat
         separator, lines = next(lines)[-1], itertools.chain([""], lines)
     else:
         separator = max("\t;,|", key=evenness)
-    ended = (line + "\n" for line in lines)
+    # The reader would end a row at a lone CR. No line holds a zero, so that can stand in for it.
+    ended = (line.replace("\r", "\0") + "\n" for line in lines)
     reader, line = csv.reader(ended, delimiter=separator, skipinitialspace=True, strict=True), 1
     try:
         for cells in reader:
-            yield line, cells
+            yield line, [cell.replace("\0", "\r") for cell in cells]
             line = reader.line_num + 1
     except csv.Error as error:
         raise UserError(
@@ -190,4 +209,7 @@ def _json_cells(record: dict, prefix: str) -> Iterator[tuple[str, str]]:
             # Half of an emoji, which a JSON escape can spell, could not be encoded later.
             yield f"{prefix}{key}", re.sub("[\ud800-\udfff]", "\ufffd", value or "")
         else:
-            yield f"{prefix}{key}", json.dumps(value)
+            yield (
+                f"{prefix}{key}",
+                (_JsonList if isinstance(value, list) else str)(json.dumps(value)),
+            )

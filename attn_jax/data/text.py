@@ -14,7 +14,8 @@ from typing import Any
 from attn_jax.errors import UserError
 from attn_jax.storage import PathLike, as_path
 
-COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz")
+PACKERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+COMPRESSED_SUFFIXES = tuple(PACKERS)
 MAX_LINE = 10_000_000
 """Characters. Past this, the file is not one text a line, and reading on would only fill memory."""
 
@@ -44,8 +45,12 @@ def read_lines(path: PathLike, *, encoding: str | None = None) -> Iterator[str]:
     Only LF and CRLF end a line (and CR, in a file without LF). Compression is known by content. A
     byte-order mark decides the encoding; without one it is `encoding`, or UTF-8.
     """
+    return lines_up_to(MAX_LINE, path, encoding)
+
+
+def lines_up_to(longest: int, path: PathLike, encoding: str | None) -> Iterator[str]:
     with open_bytes(path) as file:
-        for lines in line_groups(file, str(path), encoding=encoding):
+        for lines in line_groups(file, str(path), encoding=encoding, longest=longest):
             yield from lines
 
 
@@ -64,16 +69,20 @@ def check_rereadable(path: PathLike) -> None:
         raise UserError(f"{path} is a pipe, and it has to be read twice. Save it as a file.")
 
 
-def line_groups(stream: Any, name: str, *, encoding: str | None = None) -> Iterator[list[str]]:
+def line_groups(
+    stream: Any, name: str, *, encoding: str | None = None, longest: int = MAX_LINE
+) -> Iterator[list[str]]:
     """The lines of a binary stream, as many at a time as have arrived: a typed line is a group."""
     count, rest, ending = 0, "", ""
     for text, error in _decoded(_chunks(stream, name), encoding):
         rest += text
+        if ending and ending not in text and not error and len(rest) <= longest:
+            continue
         if not ending and ("\n" in rest or len(rest) >= _CHUNK):
             ending = "\r" if "\n" not in rest and "\r" in rest[:-1] else "\n"
         *lines, rest = rest.split(ending or "\n")
-        if error or len(rest) > MAX_LINE:
-            error = error or f"is over {MAX_LINE:,} characters long. Put one text on each line"
+        if error or len(rest) > longest:
+            error = error or f"is over {longest:,} characters long. Put one text on each line"
             raise UserError(f"{name}, line {count + len(lines) + 1}, {error}.")
         if lines:
             count += len(lines)

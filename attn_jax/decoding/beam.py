@@ -7,11 +7,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from attn_jax.config.schema import MAX_BEAM
 from attn_jax.decoding.progress import Hypotheses, Progress
 from attn_jax.decoding.top_k import top_k
 from attn_jax.errors import UserError
-
-MAX_WIDTH = 1024
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,8 +29,8 @@ class Beam:
     outputs: int = 1
 
     def __post_init__(self) -> None:
-        if not 1 <= self.width <= MAX_WIDTH:
-            raise UserError(f"The beam must be from 1 to {MAX_WIDTH} wide, not {self.width}.")
+        if not 1 <= self.width <= MAX_BEAM:
+            raise UserError(f"The beam must be from 1 to {MAX_BEAM} wide, not {self.width}.")
         if not 1 <= self.outputs <= self.width:
             raise UserError(
                 f"A beam of {self.width} gives from 1 to {self.width} outputs, not {self.outputs}."

@@ -35,7 +35,7 @@ class Cache(NamedTuple):
         return self.history.shape[2] // self.beams
 
     @property
-    def slot_positions(self) -> Int[Array, " slots"]:
+    def _slot_positions(self) -> Int[Array, " slots"]:
         return jnp.arange(self.history.shape[2]) // self.beams
 
     def reorder(self, parents: Int[Array, "batch beams"]) -> "Cache":
@@ -51,7 +51,7 @@ class Cache(NamedTuple):
 
         return self._replace(past=jax.tree.map(padded, self.past), history=padded(self.history))
 
-    def claim_slots(self) -> "Cache":
+    def _claim_slots(self) -> "Cache":
         """Adds the slot of the current step to each beam's history."""
         if not isinstance(self.steps, jax.core.Tracer) and self.steps >= self.length:
             raise IndexError(f"The cache is full after {self.length} steps. Start a longer one.")

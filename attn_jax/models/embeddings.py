@@ -1,5 +1,6 @@
 """From token ids to the vectors that a stack takes (sections 3.4 and 3.5), and back to logits."""
 
+import math
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
@@ -14,7 +15,8 @@ from attn_jax.models.layers import Norm, random_weights
 from attn_jax.ops import layout
 from attn_jax.ops.chunked_loss import projected_cross_entropy
 
-_FEW_ROWS = 200  # times fewer than the table has
+# Up to this many rows a device, repacking the table costs more than transposing the logits.
+_FEW_ROWS = 32
 
 if TYPE_CHECKING:  # a batch holds NumPy arrays on the host, and JAX arrays on the device
     AnyArray = Any
@@ -70,7 +72,8 @@ class Embedding(nnx.Module):
         self, x: Float[Array, "*batch d_model"], *, bias: Float[Array, " vocab"] | None = None
     ) -> Float[Array, "*batch vocab"]:
         table = self.table[...].astype(x.dtype)
-        if layout.platform() == "cpu" and x.size * _FEW_ROWS <= table.size:
+        devices = max(1, jax.sharding.get_abstract_mesh().size)
+        if layout.platform() == "cpu" and math.prod(x.shape[:-1]) <= _FEW_ROWS * devices:
             logits = layout.left_product(table, x)
         else:
             logits = jnp.einsum("...d,vd->...v", x, table, preferred_element_type=jnp.float32)

@@ -30,7 +30,7 @@ class Ensemble(nnx.Module):
         """The members' vectors, side by side."""
         return jnp.concatenate([member.encode(source) for member in self.members], axis=-1)
 
-    def start_from(
+    def _start_from(
         self,
         memory: Float[Array, "batch source widths"],
         valid: Bool[Array, "batch source"],
@@ -43,7 +43,7 @@ class Ensemble(nnx.Module):
         for member in self.members:
             own, memory = jnp.split(memory, [member.config.d_model], axis=-1)
             own = own.astype(activation_dtype(member.config))
-            caches.append(member.start_from(own, valid, length, beams=beams))
+            caches.append(member._start_from(own, valid, length, beams=beams))
         return caches[0]._replace(
             memory=tuple(layer for cache in caches for layer in cache.memory),
             past=tuple(layer for cache in caches for layer in cache.past),

@@ -72,14 +72,14 @@ class Stack(nnx.Module):
         self, x: Float[Array, "batch beams d_model"], tokens: Tokens, cache: Cache
     ) -> tuple[Float[Array, "batch beams d_model"], Cache]:
         """One more token for each beam. The beams take the place of the length axis."""
-        cache = cache.claim_slots()
+        cache = cache._claim_slots()
         mask = cache.history
         if self.config.window is not None:
-            mask &= cache.steps - cache.slot_positions <= self.config.window
+            mask &= cache.steps - cache._slot_positions <= self.config.window
         context = Context(
             mask=ops.Mask() & mask[:, None],
             memory_mask=ops.padding_mask(cache.memory_valid),
-            bias=self._bias(cache.steps[None], cache.slot_positions),
+            bias=self._bias(cache.steps[None], cache._slot_positions),
             rotary_positions=self._rotary(tokens),
             cache_slot=cache.steps * cache.beams,
         )

@@ -113,9 +113,9 @@ class Transformer(Encoder):
 
     def start(self, source: Tokens, length: int, *, beams: int = 1) -> Cache:
         """Encodes one sentence a row, and makes room for `length` calls of `step`."""
-        return self.start_from(self.encode(source), source.segments != 0, length, beams=beams)
+        return self._start_from(self.encode(source), source.segments != 0, length, beams=beams)
 
-    def start_from(
+    def _start_from(
         self,
         memory: Float[Array, "batch source d_model"],
         valid: Bool[Array, "batch source"],

@@ -6,6 +6,8 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
+from attn_jax.parallel.mesh import is_cpu
+
 _CPU_OPTIONS: dict[str, Any] = {
     # YNNPACK has XLA's best matrix products, but its larger fusions write out every broadcast.
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
@@ -17,7 +19,7 @@ _CPU_OPTIONS: dict[str, Any] = {
 
 
 def compiler_options(mesh: Mesh) -> dict[str, Any]:
-    if mesh.devices.flat[0].platform != "cpu":
+    if not is_cpu(mesh):
         return {}
     # With a device for each core, threads within an operation would only get in each other's way.
     return _known_cpu_options() | {"xla_cpu_multi_thread_eigen": len(mesh.local_devices) == 1}

@@ -55,3 +55,7 @@ def _problem(shape: tuple[int, int, int], count: int, model: ModelConfig) -> str
         if getattr(model, key) % size:
             return f"mesh.{axis}={size} does not divide model.{key}={getattr(model, key)}"
     return None
+
+
+def is_cpu(mesh: Any) -> bool:
+    return bool(mesh.devices.flat[0].platform == "cpu")

@@ -10,6 +10,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from attn_jax.ops.layout import BATCH_AXES
+from attn_jax.parallel.mesh import is_cpu
 
 # `fsdp` splits d_model. `tensor` splits the heads, the feed-forward width and the vocabulary, so
 # that each sub-layer needs one sum across it. The first rule to match the end of a name applies.
@@ -21,6 +22,7 @@ RULES: dict[str, tuple[str | None, ...]] = {
     r"(position|type)_table": (None, "fsdp"),
     r"\.kernel": ("fsdp", None),
 }
+_WORTH_SHARING = 2**18  # numbers
 
 
 def weight_shardings(weights: Any, mesh: Mesh) -> Any:
@@ -39,6 +41,16 @@ def weight_shardings(weights: Any, mesh: Mesh) -> Any:
     return jax.tree.map_with_path(sharding, weights)
 
 
+def shared_among_cores(state: Any, mesh: Mesh) -> Any:
+    """Cores have one memory, so each keeps and updates only a part of an optimizer's large arrays."""
+
+    def sharding(leaf: Any) -> NamedSharding:
+        large = leaf.size >= _WORTH_SHARING and leaf.shape[0] % mesh.size == 0
+        return batch_sharding(mesh) if large else replicated(mesh)
+
+    return jax.tree.map(sharding, state)
+
+
 def batch_sharding(mesh: Mesh, *, axis: int = 0) -> NamedSharding:
     """Rows, along `axis`, are split over `data` and `fsdp`."""
     return NamedSharding(mesh, PartitionSpec(*[None] * axis, BATCH_AXES))
@@ -53,7 +65,7 @@ def place(arrays: Any, shardings: Any) -> Any:
 
     def put(sharding: NamedSharding, array: Any) -> jax.Array:
         array = np.asarray(array)
-        if sharding.is_fully_replicated and sharding.mesh.devices.flat[0].platform == "cpu":
+        if sharding.is_fully_replicated and is_cpu(sharding.mesh):
             array = _aligned(array)
         return jax.make_array_from_callback(array.shape, sharding, lambda index: array[index])
 

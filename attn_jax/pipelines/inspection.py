@@ -26,7 +26,7 @@ _LAYERS = {
 def encoder_attention(predictor: Predictor, text: str | Sequence[str]) -> Attention:
     tokenizer, limit = predictor.tokenizer, predictor.config.model.max_length
     ((ids, second_start, length),) = encode_texts(tokenizer, [text], limit)
-    if isinstance(text, str) and (masked := tokenizer.encode_masked(text)):
+    if isinstance(text, str) and (masked := tokenizer._encode_masked(text)):
         ids = tokenizer.encoder_frame.around(masked)
         ids, second_start, length = ids[:limit], len(ids), len(ids)
     if length > limit:

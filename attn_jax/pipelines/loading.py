@@ -63,7 +63,7 @@ def load(
         config, tokenizer, weights = model_folder.read_model(folder)
 
     model = dataclasses.replace(config.model, dtype=dtype or config.model.dtype)
-    if model.vocab_size is None or not tokenizer.fits(model.vocab_size):
+    if model.vocab_size is None or not tokenizer._fits(model.vocab_size):
         raise UserError(f"{name} is damaged: its tokenizer has more tokens than model.vocab_size.")
     mixture = Mixture(dataclasses.replace(config, model=model))
     devices = make_mesh(mesh or MeshConfig(), model)

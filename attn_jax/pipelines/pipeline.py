@@ -153,15 +153,10 @@ class Pipeline:
         )
 
     def classify(
-        self,
-        texts: Iterable[str | tuple[str, str]],
-        *,
-        task: str | None = None,
-        first_line: int = 1,
+        self, texts: Iterable[str | tuple[str, str]], *, task: str | None = None
     ) -> list[Prediction]:
-        """The label of each text, or pair of texts. Warnings number them from `first_line`."""
-        classifier = self._task(Classification, task, "classify")
-        return classifier.classify(self._predictor, _listed(texts), first_line=first_line)
+        """The label of each text, or pair of texts."""
+        return self._classify(_listed(texts), task, 1)
 
     def fill_mask(self, text: str, *, top_k: int = 5, task: str | None = None) -> list[Guess]:
         """The likeliest tokens for the `[MASK]` or `<mask>` in the text, best first."""
@@ -201,10 +196,10 @@ class Pipeline:
         tokens = set[int]()
         for chunk in in_chunks([texts] if isinstance(texts, str) else texts, 4096):
             tokens.update(*self.tokenizer.encode(chunk, target=True))
-        if not tokens.difference(self.tokenizer.blank):
+        if not tokens.difference(self.tokenizer._blank):
             raise UserError("The shortlist has no text. Give sentences in the target language.")
         return Pipeline(
-            self._mixture, dataclasses.replace(self._predictor, shortlist=frozenset(tokens))
+            self._mixture, dataclasses.replace(self._predictor, _shortlist=frozenset(tokens))
         )
 
     def without_heads(self, heads: Iterable[tuple[str, int, int]]) -> "Pipeline":
@@ -222,10 +217,14 @@ class Pipeline:
     def save(
         self, folder: PathLike, *, format: Literal["attn-jax", "huggingface"] = "attn-jax"
     ) -> None:
-        """Writes a new folder that `aj.load` opens, or that Transformers does."""
+        """Writes a new folder that `aj.load` opens, or that Transformers does. A shortlist is not kept."""
         weights = hosts.to_host(named_weights(self._single("be saved").model))
         stored = StoredModel(self.config, self.tokenizer, weights)
         hosts.on_first_host(lambda: save_model(stored, folder, format))
+
+    def _classify(self, texts: list[Any], task: str | None, first_line: int) -> list[Prediction]:
+        classifier = self._task(Classification, task, "classify")
+        return classifier.classify(self._predictor, texts, first_line=first_line)
 
     def _single(self, action: str) -> Predictor:
         if isinstance(self.model, Ensemble):

@@ -13,7 +13,7 @@ import numpy as np
 from etils import epath
 from flax import nnx
 
-from attn_jax.config import Config, DecodeConfig, ModelConfig, TaskConfig
+from attn_jax.config import Config, DataConfig, DecodeConfig, ModelConfig, TaskConfig
 from attn_jax.errors import UserError
 from attn_jax.models import ClassificationHead, Encoder, MaskedLMHead, Transformer, named_weights
 from attn_jax.pretrained import settings
@@ -64,7 +64,9 @@ def _read(fetch: Fetch, name: str) -> StoredModel:
         config = _json(fetch, "config.json")
         family = settings.family_of(config)
         model = settings.read_model_config(family, config)
-        tokenizer = read_tokenizer(fetch, _json(fetch, "tokenizer_config.json"))
+        tokenizer = read_tokenizer(fetch, about := _json(fetch, "tokenizer_config.json"))
+        sides = {side: about.get(f"{side}_lang") for side in ("source", "target")}
+        data = DataConfig(**{side: code for side, code in sides.items() if isinstance(code, str)})  # type: ignore[arg-type]
         tensors = _normalised(_tensors(fetch), family)
         task = _task(family, config, tensors, name)
         model, weights = _embeddings(family, model, tensors)
@@ -77,7 +79,7 @@ def _read(fetch: Fetch, name: str) -> StoredModel:
             )
     except UserError as error:
         raise UserError(f"{name}: {error}") from None
-    return StoredModel(Config(model=model, task=task, decode=decode), tokenizer, weights)
+    return StoredModel(Config(model=model, task=task, data=data, decode=decode), tokenizer, weights)
 
 
 def _json(fetch: Fetch, file: str) -> Json:

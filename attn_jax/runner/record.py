@@ -38,15 +38,6 @@ _MAY_CHANGE = [
 _FILLED_IN = ("model.vocab_size", "task.labels", "tasks.*.labels")
 
 
-def check_is_ours(folder: epath.Path) -> None:
-    """Refuses a folder that holds something other than a run."""
-    if folder.exists() and not folder.is_dir():
-        raise UserError(f"{folder} is a file. A run needs a folder.")
-    names = [path.name for path in folder.iterdir()] if folder.exists() else []
-    if RECORD not in names and any(not name.startswith(".") for name in names):
-        raise UserError(f"{folder} is not empty, and is not a run. Choose a new folder.")
-
-
 def changes(stored: Config, config: Config, folder: epath.Path) -> list[str]:
     """How `config` differs from the run's. Raises if it would make another run of it."""
     before, now = (dict(flatten(to_table(each))) for each in (stored, config))

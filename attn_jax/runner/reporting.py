@@ -10,7 +10,7 @@ from attn_jax import notices
 from attn_jax.config import Config
 from attn_jax.config.schema import replace_keys
 from attn_jax.errors import UserError, suggestion
-from attn_jax.metrics_file import read_metrics
+from attn_jax.metrics_file import Line, read_metrics
 from attn_jax.models import count_parameters
 from attn_jax.pretrained import folder as model_folder
 from attn_jax.runner import scoring, study_folder
@@ -44,7 +44,12 @@ def report(
     if baseline is not None and baseline not in names:
         raise UserError(f"No row is named {baseline}. {suggestion(baseline, names)}")
     first = names.index(baseline or names[0])
-    scored = [list(_scored(entry, split, tokenize)) for entry in entries]
+    problems: list[str] = []
+    scored = [list(_scored(entry, split, tokenize, problems)) for entry in entries]
+    if problems and split is not None and not any(scored):
+        raise UserError(problems[0])
+    for problem in problems:
+        notices.say(problem)
     rows = [
         _row(entry, runs, None if place == first else _p_value(scored[first], runs, tokenize))
         for place, (entry, runs) in enumerate(zip(entries, scored, strict=True))
@@ -60,7 +65,8 @@ def _entries(folders: Sequence[epath.Path]) -> list[Entry]:
     folders = list(dict.fromkeys(folders))
     for folder in folders:
         if (folder / study_folder.MANIFEST).exists():
-            prefix = f"{folder.name}: " * (len(folders) > 1)
+            alone = [other.name for other in folders].count(folder.name) == 1
+            prefix = f"{folder.name if alone else folder}: " * (len(folders) > 1)
             groups += [(None, e._replace(name=prefix + e.name)) for e in study_folder.read(folder)]
         elif model_folder.is_run(folder):
             config = model_folder.read_config(folder)
@@ -82,13 +88,15 @@ def _differ_in_seed(one: Config, other: Config) -> bool:
     return one != other and one == replace_keys(other, "train", seed=one.train.seed)
 
 
-def _scored(entry: Entry, split: str | None, tokenize: str | None) -> Iterator[_Scored]:
+def _scored(
+    entry: Entry, split: str | None, tokenize: str | None, problems: list[str]
+) -> Iterator[_Scored]:
     for run in filter(scoring.is_finished, entry.runs):
-        seed = model_folder.read_config(run).train.seed
         try:
-            scores = scoring.scores(run, split)
+            seed = model_folder.read_config(run).train.seed
+            scores = scoring.kept_scores(run, split) or scoring.score(run, split)
         except UserError as error:  # its data may be gone, and the other rows still have a use
-            notices.say(f"{run} has no scores: {error}")
+            problems.append(f"{run} has no scores: {error}")
             continue
         if tokenize and scores.outputs:
             scores.metrics.update(
@@ -108,7 +116,7 @@ def _p_value(baseline: list[_Scored], runs: list[_Scored], tokenize: str | None)
 
 def _row(entry: Entry, scored: list[_Scored], p_value: float | None) -> Row:
     begun = [run for run in entry.runs if (run / model_folder.CONFIG).exists()]
-    curves = [lines for lines in map(read_metrics, begun) if lines]
+    curves = [lines for lines in map(_log, begun) if lines]
     values: dict[str, list[float]] = {}
     for _, scores in scored:
         for name, value in scores.metrics.items():
@@ -131,9 +139,16 @@ def _row(entry: Entry, scored: list[_Scored], p_value: float | None) -> Row:
     )
 
 
-def _parameters(run: epath.Path) -> int | None:
-    config = model_folder.read_config(run)
+def _log(run: epath.Path) -> list[Line]:
     try:
-        return count_parameters(Mixture(config).skeleton)
+        return read_metrics(run)
+    except UserError as error:
+        notices.say(str(error))
+        return []
+
+
+def _parameters(run: epath.Path) -> int | None:
+    try:
+        return count_parameters(Mixture(model_folder.read_config(run)).skeleton)
     except UserError:  # a task or an attention of the user's own, which this process does not know
         return None

@@ -22,7 +22,7 @@ from attn_jax.pretrained import folder as model_folder
 from attn_jax.runner import record, warm_start
 from attn_jax.runner.flops import model_flops
 from attn_jax.runner.lock import check_is_shared, locked
-from attn_jax.storage import PathLike, as_path, write_whole
+from attn_jax.storage import PathLike, as_path, check_is_new_or_ours, write_whole
 from attn_jax.tasks.base import Metrics
 from attn_jax.tasks.mixture import Mixture
 from attn_jax.training import checkpoints
@@ -64,7 +64,7 @@ def train(config: Config, out: PathLike) -> Run:
     connect()
     folder = as_path(out)
     with contextlib.ExitStack() as stack:
-        hosts.on_first_host(lambda: record.check_is_ours(folder))
+        hosts.on_first_host(lambda: check_is_new_or_ours(folder, model_folder.RECORD, "a run"))
         hosts.on_first_host(lambda: stack.enter_context(locked(folder)))
         hosts.on_every_host(lambda: check_is_shared(folder))
         return _train(config, folder)

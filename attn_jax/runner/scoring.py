@@ -9,14 +9,17 @@ from typing import Any, NamedTuple
 from etils import epath
 
 from attn_jax import notices
-from attn_jax.config import Config
+from attn_jax.errors import UserError
 from attn_jax.metrics_file import read_metrics
 from attn_jax.parallel import hosts
 from attn_jax.pipelines import load
 from attn_jax.pretrained import folder as model_folder
 from attn_jax.storage import write_whole
 from attn_jax.tasks.base import Metrics
+from attn_jax.tasks.mixture import Mixture
 from attn_jax.tasks.translation import Translation
+
+Digests = list[str | None]
 
 
 class Scores(NamedTuple):
@@ -30,19 +33,31 @@ def is_finished(run: epath.Path) -> bool:
     return (run / model_folder.WEIGHTS).exists()
 
 
-def kept_scores(run: epath.Path, split: str | None = None) -> Scores | None:
-    """None unless they are of the model and the search that the run has now."""
+def kept_scores(
+    run: epath.Path, split: str | None = None, *, data: Digests | None = None
+) -> Scores | None:
+    """None unless they are of the model and the search that the run has now, and of this `data`."""
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
         stored = json.loads(_file(run, split).read_bytes())
-        if is_finished(run) and stored["of"] == _subject(run):
+        if is_finished(run) and stored["of"] == _subject(run) and data in (None, stored["data"]):
             return Scores(*(stored[name] for name in Scores._fields))
     return None
 
 
-def scores(run: epath.Path, split: str | None = None) -> Scores:
+def digests(mixture: Mixture, split: str | None = None) -> Digests:
+    """Of each task's training split, and of the one that is scored."""
+    found: Digests = []
+    for task in mixture.tasks.values():
+        for name in (task.data.train, split or task.data.validation):
+            try:
+                found.append(task.digest(name))
+            except UserError:  # a split that is held out of another, or is not on this machine
+                found.append(None)
+    return found
+
+
+def score(run: epath.Path, split: str | None = None) -> Scores:
     """On the validation split, unless another is named."""
-    if kept := kept_scores(run, split):
-        return kept
     notices.say(f"Scoring {run}.")
     model, found = load(run), Scores({}, [], [])
     mixture = model._mixture
@@ -53,7 +68,8 @@ def scores(run: epath.Path, split: str | None = None) -> Scores:
         else:
             metrics = task.evaluate(model._predictor, name)
             found.metrics.update({mixture.label(task, key): metrics[key] for key in metrics})
-    text = json.dumps({"of": _subject(run)} | found._asdict(), indent=1, default=float)
+    stored = {"of": _subject(run), "data": digests(mixture, split)} | found._asdict()
+    text = json.dumps(stored, indent=1, default=float)
     if hosts.is_first():
         with contextlib.suppress(OSError):  # a read-only run is scored anew each time
             write_whole(_file(run, split), text.encode())
@@ -65,7 +81,7 @@ def _file(run: epath.Path, split: str | None) -> epath.Path:
 
 
 def _subject(run: epath.Path) -> Any:
-    config: Config = model_folder.read_config(run)
+    config = model_folder.read_config(run)
     step = max((line["step"] for line in read_metrics(run)), default=0)
     subject = {
         "step": step,

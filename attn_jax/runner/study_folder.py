@@ -10,7 +10,7 @@ from etils import epath
 from attn_jax.config.loading import FORMAT, check_format
 from attn_jax.config.study import Variant
 from attn_jax.errors import UserError
-from attn_jax.storage import write_whole
+from attn_jax.storage import check_is_new_or_ours, write_whole
 
 MANIFEST = "study.json"
 
@@ -28,16 +28,11 @@ def run_folder(study: epath.Path, variant: str, seed: int) -> epath.Path:
 
 
 def check_is_ours(folder: epath.Path) -> None:
-    if folder.exists() and not folder.is_dir():
-        raise UserError(f"{folder} is a file. A study needs a folder.")
-    names = [path.name for path in folder.iterdir()] if folder.exists() else []
-    if MANIFEST in names:
-        version = FORMAT
-        with contextlib.suppress(ValueError, KeyError, TypeError):  # it is about to be written anew
-            version = json.loads((folder / MANIFEST).read_bytes())["format"]
-        check_format(version, str(folder / MANIFEST))
-    elif any(not name.startswith(".") for name in names):
-        raise UserError(f"{folder} is not empty, and is not a study. Choose a new folder.")
+    check_is_new_or_ours(folder, MANIFEST, "a study")
+    version = FORMAT
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):  # it is written anew
+        version = json.loads((folder / MANIFEST).read_bytes())["format"]
+    check_format(version, str(folder / MANIFEST))
 
 
 def write(folder: epath.Path, variants: Sequence[Variant]) -> None:

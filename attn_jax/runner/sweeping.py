@@ -2,9 +2,11 @@
 
 import contextlib
 import dataclasses
+import math
+import operator
 import os
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Literal
 
 import jax
@@ -25,6 +27,7 @@ from attn_jax.runner.planning import without_data
 from attn_jax.runner.run import check_has_length, train
 from attn_jax.storage import PathLike, as_path, write_whole
 from attn_jax.tasks.mixture import Mixture
+from attn_jax.training import checkpoints
 from attn_jax.training.optimizer import trainable_names
 
 _CUT_OFF = "This run was going when its process ended."
@@ -101,56 +104,65 @@ def sweep(
 def _checked_trials(
     variants: Sequence[Variant], folder: epath.Path, *, with_data: bool
 ) -> list[Trial]:
-    trials, problems, seen = list[Trial](), list[str](), set[object]()
+    trials, problems, digests = list[Trial](), list[str](), dict[object, scoring.Digests]()
     for variant in variants:
         try:
             check_has_length(variant.config)
             mixture = Mixture(without_data(variant.config))
             mixture.check_lengths()
             trainable_names(named_weights(mixture.skeleton), variant.config.train.freeze)
+            sources = tuple((task.settings.kind, task.data) for task in mixture.tasks.values())
             if with_data:
                 make_mesh(mixture.config.mesh, mixture.config.model)
-                _check_data(mixture, seen)
-            trials += _trials(variant, folder, count_parameters(mixture.skeleton))
+                if sources not in digests:
+                    digests[sources] = _checked_data(mixture)
+            for seed in variant.seeds:
+                run = study_folder.run_folder(folder, variant.folder, seed)
+                config = replace_keys(variant.config, "train", seed=seed)
+                trial = Trial(
+                    variant=variant.name,
+                    seed=seed,
+                    folder=run,
+                    config=config,
+                    parameters=count_parameters(mixture.skeleton),
+                    state="finished" if _is_done(config, run, digests.get(sources)) else "waiting",
+                )
+                trials.append(trial)
         except UserError as error:
             problems.append(f"{variant.name}: {error}")
     refuse(problems)
     return trials
 
 
-def _check_data(mixture: Mixture, seen: set[object]) -> None:
+def _checked_data(mixture: Mixture) -> scoring.Digests:
     for task in mixture.tasks.values():
-        if (source := (task.settings.kind, task.data)) not in seen:
-            next(iter(task.texts()), None)
-            for split in filter(None, (task.data.validation, task.data.test)):
-                try:
-                    task.check_split(split)
-                except MissingSplit as error:
-                    raise UserError(f"Its runs could not be scored. {error}") from None
-            seen.add(source)
+        next(iter(task.texts()), None)
+        for split in filter(None, (task.data.validation, task.data.test)):
+            try:
+                task.check_split(split)
+            except MissingSplit as error:
+                raise UserError(f"Its runs could not be scored. {error}") from None
+    return scoring.digests(mixture)
 
 
-def _trials(variant: Variant, study: epath.Path, parameters: int) -> Iterator[Trial]:
-    for seed in variant.seeds:
-        folder, done = study_folder.run_folder(study, variant.folder, seed), False
-        config = replace_keys(variant.config, "train", seed=seed)
-        if (folder / "checkpoints").exists() and any((folder / "checkpoints").iterdir()):
-            stored = model_folder.read_config(folder)
-            now = Mixture(warm_start.inherit(config, stored) if config.init else config).config
-            if now.optimizer != stored.optimizer:  # a run may change its rate, but a row must not
-                raise UserError(
-                    f"{folder} was trained with other optimizer settings. Rename the variant, or "
-                    "delete that folder."
-                )
-            done = not record.changes(stored, now, folder) and bool(scoring.kept_scores(folder))
-        yield Trial(
-            variant=variant.name,
-            seed=seed,
-            folder=folder,
-            config=config,
-            parameters=parameters,
-            state="finished" if done else "waiting",
+def _is_done(config: Config, run: epath.Path, data: scoring.Digests | None) -> bool:
+    """Raises where going on would give another result than starting with this config."""
+    if not (scoring.is_finished(run) or checkpoints.saved_steps(run / "checkpoints")):
+        return False
+    stored = model_folder.read_config(run)
+    now = Mixture(warm_start.inherit(config, stored) if config.init else config).config
+    before, after = (
+        (c.train.steps or math.inf, c.train.minutes or math.inf) for c in (stored, now)
+    )
+    extended = now.optimizer.schedule in ("paper", "constant") and all(
+        map(operator.le, before, after)
+    )
+    if now.optimizer != stored.optimizer or not (before == after or extended):
+        raise UserError(
+            f"{run} was trained with other optimizer settings, or for another length. Rename the "
+            "variant, delete that folder, or choose another --out."
         )
+    return not record.changes(stored, now, run) and bool(scoring.kept_scores(run, data=data))
 
 
 def _attempt(trial: Trial) -> tuple[Trial, int]:
@@ -158,7 +170,7 @@ def _attempt(trial: Trial) -> tuple[Trial, int]:
     _note(trial, _CUT_OFF)
     try:
         if not (stopped_by := train(trial.config, trial.folder).stopped_by):
-            scoring.scores(trial.folder)
+            scoring.score(trial.folder)
             trial = dataclasses.replace(trial, state="finished")
     except FolderInUse:
         notices.say("Another process is training it.")

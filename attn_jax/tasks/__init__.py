@@ -1,8 +1,9 @@
 """What a model learns: translation, masked LM, classification, or a task of your own."""
 
+from attn_jax.data.splits import MissingSplit
 from attn_jax.tasks import classification, masked_lm, translation  # noqa: F401  (they register themselves)
 from attn_jax.tasks.base import Task, register_task
 from attn_jax.tasks.inference import Predictor
 from attn_jax.training.gradients import Loss
 
-__all__ = ["Loss", "Predictor", "Task", "register_task"]
+__all__ = ["Loss", "MissingSplit", "Predictor", "Task", "register_task"]

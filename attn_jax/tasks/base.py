@@ -38,8 +38,8 @@ class Task:
         """Text for the vocabulary to be trained on."""
         return ()
 
-    def texts_digest(self) -> str | None:
-        """Something that changes whenever `texts` do. With it, vocabularies are cached."""
+    def digest(self, split: str) -> str | None:
+        """Something that changes whenever the split does. With it, vocabularies and scores are kept."""
         return None
 
     def prepare(self, tokenizer: Tokenizer) -> str:
@@ -48,7 +48,7 @@ class Task:
         return ""
 
     def check_split(self, split: str) -> None:
-        """Raises now what `evaluate` would raise later. `MissingSplit` if it is simply not there."""
+        """Raises now, even before `prepare`, what `evaluate` would: `MissingSplit` if it is not there."""
 
     def head(self, rngs: nnx.Rngs) -> nnx.Module | None:
         """The task's own layers. They become `model.heads[self.name]`."""

@@ -49,8 +49,8 @@ class Classification(Task):
     def texts(self) -> Iterable[str]:
         return (text for *texts, _ in open_labelled(self.data, self.data.train) for text in texts)
 
-    def texts_digest(self) -> str:
-        return open_labelled(self.data, self.data.train).digest
+    def digest(self, split: str) -> str:
+        return open_labelled(self.data, split).digest
 
     def prepare(self, tokenizer: Tokenizer) -> str:
         split, length = open_labelled(self.data, self.data.train), self.data.row_length
@@ -85,7 +85,9 @@ class Classification(Task):
 
     def check_split(self, split: str) -> None:
         records = open_labelled(self.data, split)
-        self._classes([record[-1] for record in records], records.name)
+        names = [record[-1] for record in records]
+        if self.settings.labels or not names:
+            self._classes(names, records.name)
 
     def head(self, rngs: nnx.Rngs) -> ClassificationHead:
         classes = len(self.settings.labels) or 2  # a plan is made before the labels are known

@@ -65,7 +65,7 @@ def per_text(
             warn_of_cut(line, text.full_length, limit)
     sequences = Sequences.of([text.ids for text in framed])
     starts = np.array([text.second_start for text in framed])
-    return predictor.per_example(
+    return predictor._per_example(
         [sequences],
         lambda rows: predictor.call(function, fill_tokens(rows, sequences, starts), **static),
     )

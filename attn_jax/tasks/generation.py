@@ -1,5 +1,6 @@
 """Writes outputs for many sources: sorted by length, in batches of a few shapes."""
 
+import bisect
 import dataclasses
 import itertools
 import math
@@ -22,10 +23,11 @@ from attn_jax.tasks.stages import SMALL, Job, fewer_rows, search_batch
 
 _SHORTEST_SOURCE = 32
 # For each device, in a batch whose size is not given: rows, and rows × beams × source length.
-_MOST_ROWS, _SLOTS_A_DEVICE = 128, 8192
-_PACKED_TOKENS = 256
+_MOST_ROWS, _SLOTS_A_DEVICE = 128, 4096
+_PACKED_TOKENS = 384
 # Sentences × parameters. A smaller job is over before its further shapes would have compiled.
 _STAGED_FROM = 4e9
+_ODD = 0x9E3779B9
 
 
 class Output(NamedTuple):
@@ -58,7 +60,8 @@ def generate(
     if request.batch_size is not None and request.batch_size < 1:
         raise UserError(f"The batch size must be at least 1, not {request.batch_size}.")
     rules, outputs = _rules(predictor, request), dict[int, list[Output]]()
-    predictor, rules, vocabulary = shortlisted(predictor._for_steps, rules)
+    predictor = dataclasses.replace(predictor, model=predictor._model_for_steps)
+    predictor, rules, vocabulary = shortlisted(predictor, rules)
 
     def limit(source_length: int) -> int:
         wanted = request.decode.max_length or source_length + request.decode.extra_length
@@ -72,6 +75,8 @@ def generate(
         keys = np.full((rows, 2), request.seed % 2**32, np.uint32)
         for row, index in enumerate(batch):
             lengths[row], keys[row, 1] = len(sources[index]), lines[index]
+            # The sentences of one line must not share their draws.
+            keys[row, 0] ^= (index - bisect.bisect_left(lines, lines[index])) * _ODD % 2**32
             limits[row] = limit(len(sources[index]))
         memory = _encode(predictor, [sources[index] for index in batch], rows, width, packed=staged)
         job = Job(memory, np.arange(width) < lengths[:, None], limits, keys)
@@ -92,8 +97,8 @@ def _rules(predictor: Predictor, request: Request) -> Rules:
     return Rules(
         start=start_token(decode, tokenizer),
         end=tokenizer.end,
-        banned=(*tokenizer.unwritable, *decode.banned_tokens),
-        blank=(*tokenizer.blank, *spare) if request.never_blank else None,
+        banned=(*tokenizer._unwritable, *decode.banned_tokens),
+        blank=(*tokenizer._blank, *spare) if request.never_blank else None,
         min_length=decode.min_length,
         no_repeat_ngram=decode.no_repeat_ngram,
         first=decode.first_token,
@@ -116,12 +121,10 @@ def _batches(
         rows = request.batch_size or fitting
         while indices:
             # The last batch takes a smaller shape, from the same few that searches shrink to.
-            while (
-                rows > 1
-                and len(indices) <= fewer_rows(rows)
-                and (rows > SMALL or staged or len(sources) == 1)
-            ):
-                rows = fewer_rows(rows)
+            while rows > 1 and len(indices) <= (fewer := fewer_rows(rows, request.strategy.width)):
+                if rows <= SMALL and not staged and len(sources) > 1:
+                    break
+                rows = fewer
             yield indices[:rows], rows, width
             indices = indices[rows:]
 
@@ -137,7 +140,7 @@ def _encode(
             _encoded, Tokens(*Rows(rows, width, numbers, numbers, 0 * numbers).fill(sequences))
         )
     memory = None
-    for batch in predictor.batches(
+    for batch in predictor._batches(
         Packing([sequences.lengths], max(64, width)), tokens=_PACKED_TOKENS
     ):
         tokens = Tokens(*batch.fill(sequences))

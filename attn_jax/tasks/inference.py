@@ -15,7 +15,7 @@ from attn_jax.data import Packing, Rows, Sequences, Tokenizer
 from attn_jax.models import count_parameters
 from attn_jax.models.left_kernels import with_left_kernels
 from attn_jax.parallel.compiling import compiler_options
-from attn_jax.parallel.mesh import whole_rows
+from attn_jax.parallel.mesh import is_cpu, whole_rows
 from attn_jax.parallel.rules import batch_sharding, place, replicated
 
 _TOKENS_A_DEVICE = 2048
@@ -30,28 +30,26 @@ class Predictor:
     tokenizer: Tokenizer
     config: Config
     mesh: Mesh
-    shortlist: frozenset[int] | None = None
+    _shortlist: frozenset[int] | None = None
     """If given, the only tokens that a search may write."""
 
     @functools.cached_property
-    def _for_steps(self) -> "Predictor":
-        """The same, laid out for decoding. That pays on a CPU, for weights that outgrow its cache."""
+    def _model_for_steps(self) -> Any:
+        """Laid out for decoding. That pays on a CPU, for weights that outgrow its cache."""
         whole = self.mesh.size == self.mesh.shape["data"]
-        on_cpu = self.mesh.devices.flat[0].platform == "cpu"
-        if not (whole and on_cpu and count_parameters(self.model) >= _LARGE):
-            return self
-        model = with_left_kernels(self.model, lambda rows: place(rows, replicated(self.mesh)))
-        return dataclasses.replace(self, model=model)
+        if not (whole and is_cpu(self.mesh) and count_parameters(self.model) >= _LARGE):
+            return self.model
+        return with_left_kernels(self.model, lambda rows: place(rows, replicated(self.mesh)))
 
     def call(self, function: Callable[..., Any], *batch: Any, **static: Any) -> Any:
         """`function(model, *batch, **static)`, compiled, from NumPy rows to NumPy rows."""
         count = len(jax.tree.leaves(batch)[0])
-        results = self.run(
-            _everywhere, self.put(batch), function=function, static=tuple(static.items())
+        results = self._run(
+            _everywhere, self._put(batch), function=function, static=tuple(static.items())
         )
         return jax.tree.map(lambda array: array[:count], jax.device_get(results))
 
-    def put(self, batch: Any) -> Any:
+    def _put(self, batch: Any) -> Any:
         """NumPy rows on the mesh, with as many rows of zeros as it needs to divide them."""
 
         def padded(array: np.ndarray) -> np.ndarray:
@@ -60,14 +58,14 @@ class Predictor:
 
         return place(jax.tree.map(padded, batch), batch_sharding(self.mesh))
 
-    def run(
+    def _run(
         self, program: Callable[..., Any], state: Any, /, *, donate: bool = False, **static: Any
     ) -> Any:
         """`program(model, state, **static)`, compiled, for arrays that stay on the devices."""
         with jax.set_mesh(self.mesh):
             return _compiled(program, self.mesh, donate, tuple(static.items()))(self.model, state)
 
-    def per_example(
+    def _per_example(
         self, sides: Sequence[Sequences], compute: Callable[[Rows], np.ndarray]
     ) -> np.ndarray:
         """Packs the examples, and unpacks `compute`'s `[row, place, ...]` into their order."""
@@ -75,7 +73,7 @@ class Predictor:
         length = max(64 if len(sides[0]) > 4 else 16, bucket(longest))
         packing = Packing([side.lengths for side in sides], length, most=places_in(length))
         results = None
-        for rows in self.batches(packing):
+        for rows in self._batches(packing):
             computed = compute(rows)[rows.rows, rows.places]
             if results is None:
                 results = np.zeros((len(sides[0]), *computed.shape[1:]), computed.dtype)
@@ -83,7 +81,7 @@ class Predictor:
         assert results is not None
         return results
 
-    def batches(self, packing: Packing, *, tokens: int = _TOKENS_A_DEVICE) -> Iterator[Rows]:
+    def _batches(self, packing: Packing, *, tokens: int = _TOKENS_A_DEVICE) -> Iterator[Rows]:
         """One epoch, in batches of one shape."""
         most = max(1, tokens // packing.row_length) * whole_rows(1, self.mesh)
         count = min(most, bucket(len(packing)))

@@ -44,17 +44,13 @@ class MaskedLM(Task):
     def texts(self) -> Iterable[str]:
         return (line.strip() for (line,) in open_documents(self.data, self.data.train))
 
-    def texts_digest(self) -> str:
-        return open_documents(self.data, self.data.train).digest
+    def digest(self, split: str) -> str:
+        return open_documents(self.data, split).digest
 
     def prepare(self, tokenizer: Tokenizer) -> str:
         split = open_documents(self.data, self.data.train)
         lines, fingerprint = _lines(split, tokenizer)
-        try:
-            open_documents(self.data, self.data.validation)
-        except MissingSplit:
-            if self.data.validation != DataConfig().validation:
-                raise
+        if self._is_held_out(self.data.validation):
             lines, self._held_out = _hold_out(lines)
         self.text = self._masked(lines, tokenizer, self.config.train.seed)
         sample = lines.ids[: min(lines.offsets[-1], _COUNTED_FOR_UNIGRAMS)]
@@ -64,8 +60,11 @@ class MaskedLM(Task):
         return f"{fingerprint}:{len(lines)}"
 
     def check_split(self, split: str) -> None:
-        if self._held_out is None or split != self.data.validation:
-            _lines(open_documents(self.data, split), self.text.tokenizer)
+        too_short = self._unigram_losses is not None and self._held_out is None
+        if too_short or not self._is_held_out(split):
+            records = open_documents(self.data, split)
+            if not any(line.strip() for (line,) in records):
+                raise UserError(f"{records.name} has only blank lines.")
 
     def head(self, rngs: nnx.Rngs) -> MaskedLMHead:
         return MaskedLMHead(self.config.model, self.settings, rngs=rngs)
@@ -92,6 +91,8 @@ class MaskedLM(Task):
         return losses
 
     def evaluate(self, predictor: Predictor, split: str, *, quick: bool = False) -> Metrics:
+        if self._unigram_losses is None and self._is_held_out(split):
+            self.prepare(predictor.tokenizer)
         if self._held_out is not None and split == self.data.validation:
             return self._measure(predictor, self._held_out)
         return self.evaluate_split(predictor, open_documents(self.data, split))
@@ -103,7 +104,7 @@ class MaskedLM(Task):
         """The likeliest tokens for the one mask in `text`."""
         tokenizer = predictor.tokenizer
         mask = _mask_token(tokenizer)
-        if (masked := tokenizer.encode_masked(text)) is None:
+        if (masked := tokenizer._encode_masked(text)) is None:
             raise UserError("Write [MASK] or <mask> exactly once in the text.")
         ids = tokenizer.encoder_frame.around(masked)
         if len(ids) > (limit := predictor.config.model.max_length):
@@ -121,6 +122,18 @@ class MaskedLM(Task):
         ]
         return [Guess(name, float(probabilities[t])) for name, t in zip(names, best, strict=True)]
 
+    def _is_held_out(self, split: str) -> bool:
+        """Whether it is the validation split, and has no file of its own."""
+        if split != self.data.validation:
+            return False
+        try:
+            open_documents(self.data, split)
+        except MissingSplit:
+            if split != DataConfig().validation:
+                raise
+            return True
+        return False
+
     def _masked(self, lines: Sequences, tokenizer: Tokenizer, seed: int) -> MaskedText:
         _mask_token(tokenizer)
         length = min(self.data.row_length, self.config.model.max_length)
@@ -132,7 +145,7 @@ class MaskedLM(Task):
             self._masked(lines, predictor.tokenizer, 0),
             collections.defaultdict[str, list](list),
         )
-        for index, rows in enumerate(predictor.batches(text.packing)):
+        for index, rows in enumerate(predictor._batches(text.packing)):
             batch = text.fill(rows, index * rows.height + np.arange(rows.height))
             losses, right, next_right = predictor.call(_judge, batch, name=self.name)
             hidden = np.take_along_axis(batch.ids, batch.places, 1) == predictor.tokenizer.mask

@@ -51,7 +51,7 @@ class Mixture:
         settings, tasks = self.config.tokenizer, self.tasks.values()
         if settings.path is not None:
             return load_tokenizer(settings.path)
-        digests = [(type(task).__name__, task.texts_digest()) for task in tasks]
+        digests = [(type(task).__name__, task.digest(task.data.train)) for task in tasks]
         key = hashlib.sha256(repr((digests, settings.kind, settings.size)).encode()).hexdigest()
         cached = as_path(cache_folder("vocabularies")) / f"{key[:32]}.model"
         cacheable = all(digest for _, digest in digests)
@@ -68,7 +68,7 @@ class Mixture:
         """Readies all data, completes `config` from it, and returns each task's fingerprint."""
         self.check_lengths()
         model = self.config.model
-        if not tokenizer.fits(model.vocab_size or tokenizer.size):
+        if not tokenizer._fits(model.vocab_size or tokenizer.size):
             raise UserError(
                 f"model.vocab_size={model.vocab_size} is below the tokenizer's {tokenizer.size}."
             )

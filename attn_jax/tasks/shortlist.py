@@ -4,8 +4,9 @@ import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
+import jax
 import numpy as np
-from jaxtyping import Array, Int
+from jaxtyping import Int
 
 from attn_jax.decoding import Rules
 from attn_jax.tasks.inference import Predictor
@@ -16,11 +17,11 @@ def shortlisted(
 ) -> tuple[Predictor, Rules, Int[np.ndarray, " shortlist"]]:
     """A model and rules that number tokens by their place in the shortlist, and that list."""
     size = predictor.config.model.vocab_size or 0
-    if predictor.shortlist is None:
+    if predictor._shortlist is None:
         return predictor, rules, np.arange(size)
     single = {name: getattr(rules, name) for name in ("start", "end", "first", "last")}
     needed = {token for token in single.values() if token is not None}
-    tokens = sorted(token for token in predictor.shortlist | needed if token < size)
+    tokens = sorted(token for token in predictor._shortlist | needed if token < size)
     place = {token: index for index, token in enumerate(tokens)}
 
     def places(tokens: Iterable[int]) -> tuple[int, ...]:
@@ -30,9 +31,8 @@ def shortlisted(
     blank = None if rules.blank is None else places(rules.blank)
     rules = dataclasses.replace(rules, banned=places(rules.banned), blank=blank, **renumbered)
     vocabulary = np.array(tokens, np.int32)
-    model = predictor.run(_shortened, vocabulary)
+    with jax.set_mesh(
+        predictor.mesh
+    ):  # not compiled as a whole, which would copy all other weights
+        model = predictor.model._with_shortlist(vocabulary)
     return dataclasses.replace(predictor, model=model), rules, vocabulary
-
-
-def _shortened(model: Any, tokens: Int[Array, " shortlist"]) -> Any:
-    return model._with_shortlist(tokens)

@@ -3,6 +3,7 @@
 The outputs are those of `decoding.search` on the whole batch with a cache of full length.
 """
 
+import math
 import operator
 from typing import Any, NamedTuple
 
@@ -14,14 +15,18 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 from attn_jax.decoding import Hypotheses, Rules
 from attn_jax.decoding.loop import Strategy, advance
 from attn_jax.decoding.progress import Progress, begin
+from attn_jax.errors import UserError
 from attn_jax.models import Cache, Transformer
 from attn_jax.models.embeddings import AnyArray
 from attn_jax.ops.layout import constrain
+from attn_jax.parallel.chips import memory_bytes
+from attn_jax.parallel.mesh import is_cpu, whole_rows
 from attn_jax.tasks.inference import Predictor, on_every_device
 
 SMALL = 16
-"""Rows. A step with fewer is no faster, since it is spent reading the weights."""
+"""Rows × beams. A step with fewer is little faster, since it is spent reading the weights."""
 _SHORT = 128  # steps: a cache of this length is not worth compiling a shorter one for
+_MARGIN = 4  # steps
 
 State = tuple[Cache, Progress]
 
@@ -33,23 +38,32 @@ class Job(NamedTuple):
     keys: UInt32[AnyArray, "batch 2"]
 
 
-def fewer_rows(rows: int) -> int:
+def fewer_rows(rows: int, beams: int) -> int:
     """Each shape is compiled, so they are far apart, unless a step's time grows with its rows."""
-    return -(-rows // (2 if rows > 4 * SMALL else 4))
+    return -(-rows // (2 if rows * beams > 4 * SMALL else 4))
 
 
 def search_batch(
     predictor: Predictor, job: Job, strategy: Strategy, rules: Rules, longest: int, *, staged: bool
 ) -> Hypotheses:
     """Unless `staged`, rows are never dropped, and only a long cache starts short."""
-    width, rows = job.valid.shape[1], len(job.limits)
-    length = min(longest, width if staged and rows > SMALL else max(_SHORT, 2 * width))
+    width, rows, beams = job.valid.shape[1], len(job.limits), strategy.width
+
+    def is_large() -> bool:
+        return staged and rows > 1 and rows * beams > SMALL
+
+    # A beam attends over the slots of all beams, so there a short cache saves the most.
+    first, short = width if beams == 1 else width // 2, _SHORT if beams <= SMALL else 0
+    length = min(longest, first if is_large() or not short else max(short, 2 * width))
+    _check_fits(predictor, rows, beams, length)
     settings: dict[str, Any] = {"strategy": strategy, "rules": rules}
-    state = predictor.run(_begin, predictor.put(job), length=length, longest=longest, **settings)
+    state = predictor._run(_begin, predictor._put(job), length=length, longest=longest, **settings)
     owners, results = np.arange(rows), None
     while True:
-        target = fewer_rows(rows) if staged and rows > SMALL else 0
-        state, report = predictor.run(_advance, state, donate=True, until_active=target, **settings)
+        target = fewer_rows(rows, beams) if is_large() else 0
+        state, (report, steps) = predictor._run(
+            _advance, state, donate=True, until_active=target, **settings
+        )
         found, done = jax.tree.map(
             operator.itemgetter(slice(len(owners))), jax.tree.map(np.array, report)
         )
@@ -60,15 +74,29 @@ def search_batch(
         if not len(active):
             return results
         owners, rows = owners[active], target if len(active) <= target else rows
-        length = min(longest, 2 * length if rows > SMALL else max(_SHORT, 2 * length))
-        kept = predictor.put(np.pad(active + 1, (0, rows - len(active))))
-        state = predictor.run(_regroup, (state, kept), length=length)
+        # A search that has used little of its cache keeps it.
+        grown = 2 * length if int(steps) + _MARGIN > length else length
+        length = min(longest, grown if is_large() else max(short, grown))
+        _check_fits(predictor, rows, beams, length)
+        kept = predictor._put(np.pad(active + 1, (0, rows - len(active))))
+        state = predictor._run(_regroup, (state, kept), length=length)
+
+
+def _check_fits(predictor: Predictor, rows: int, beams: int, length: int) -> None:
+    """On a CPU, where the kernel would kill a process that takes too much, without a word."""
+    model, slots = predictor.config.model, whole_rows(rows, predictor.mesh) * beams * length
+    # For each slot and head: the cache's entries, and two arrays of scores.
+    floats = model.decoder_layers * (model.key_width + model.value_width) + 2 * beams
+    if is_cpu(predictor.mesh) and 4 * slots * model.heads * floats > (memory_bytes() or math.inf):
+        raise UserError(
+            f"A beam of {beams} over {length} tokens does not fit in memory. Lower --beam or --batch-size."
+        )
 
 
 def _begin(
     model: Transformer, job: Job, *, length: int, longest: int, strategy: Strategy, rules: Rules
 ) -> State:
-    cache = model.start_from(job.memory, job.valid, length, beams=strategy.width)
+    cache = model._start_from(job.memory, job.valid, length, beams=strategy.width)
     progress = begin(
         job.limits,
         job.keys,
@@ -82,12 +110,14 @@ def _begin(
 
 def _advance(
     model: Transformer, state: State, *, until_active: int, strategy: Strategy, rules: Rules
-) -> tuple[State, tuple[Hypotheses, Array]]:
+) -> tuple[State, tuple[tuple[Hypotheses, Array], Array]]:
     def pause(progress: Progress) -> Array:
         return (progress.step >= state[0].length) | ((~progress.done).sum() <= until_active)
 
     cache, progress = advance(model.step, *state, strategy, rules, pause=pause)
-    return _by_rows((cache, progress)), on_every_device((progress.found, progress.done))
+    return _by_rows((cache, progress)), on_every_device(
+        ((progress.found, progress.done), progress.step)
+    )
 
 
 def _regroup(

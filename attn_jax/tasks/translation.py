@@ -53,8 +53,8 @@ class Translation(Task):
     def texts(self) -> Iterable[str]:
         return (text.strip() for pair in open_pairs(self.data, self.data.train) for text in pair)
 
-    def texts_digest(self) -> str:
-        return open_pairs(self.data, self.data.train).digest
+    def digest(self, split: str) -> str:
+        return open_pairs(self.data, split).digest
 
     def prepare(self, tokenizer: Tokenizer) -> str:
         def encode(pairs: list[tuple[str, ...]]) -> list[list[list[int]]]:
@@ -210,7 +210,7 @@ def log_probabilities(
         Sequences.of(encode_side(predictor, [target for _, target in pairs], target=True)),
     ]
     start = start_token(predictor.config.decode, predictor.tokenizer)
-    losses = predictor.per_example(
+    losses = predictor._per_example(
         sides, lambda rows: predictor.call(_losses, _batch(rows, sides, start))
     )
     return -losses.astype(float), sides[1].lengths

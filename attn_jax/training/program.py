@@ -16,7 +16,15 @@ from attn_jax.models.weights import Weights
 from attn_jax.ops import backends
 from attn_jax.parallel.chips import GIB, memory_bytes
 from attn_jax.parallel.compiling import compiler_options
-from attn_jax.parallel.rules import batch_sharding, described, place, replicated, weight_shardings
+from attn_jax.parallel.mesh import is_cpu
+from attn_jax.parallel.rules import (
+    batch_sharding,
+    described,
+    place,
+    replicated,
+    shared_among_cores,
+    weight_shardings,
+)
 from attn_jax.training.gradients import Objective
 from attn_jax.training.step import Signals, State, initial_state, train_step
 
@@ -37,7 +45,12 @@ class Program:
     def state_shapes(self) -> State:
         """With the sharding of every array."""
         shapes = jax.eval_shape(functools.partial(initial_state, self.config), self.weight_shapes)
-        return described(shapes, weight_shardings(shapes, self.mesh))
+        shardings = weight_shardings(shapes, self.mesh)
+        if is_cpu(self.mesh) and self.mesh.size == self.mesh.shape["data"]:
+            shardings = shardings._replace(
+                optimizer=shared_among_cores(shapes.optimizer, self.mesh)
+            )
+        return described(shapes, shardings)
 
     @property
     def state_bytes(self) -> int:
@@ -64,7 +77,7 @@ class Program:
 
     def check_fits(self, step: jax.stages.Compiled | None = None) -> None:
         """On a CPU, where the kernel would kill a process that takes too much, without a word."""
-        if self.mesh.devices.flat[0].platform != "cpu" or not (capacity := memory_bytes()):
+        if not is_cpu(self.mesh) or not (capacity := memory_bytes()):
             return
         needed = len(self.mesh.local_devices) * (bytes_needed(step) if step else self.state_bytes)
         if needed > capacity:

@@ -78,7 +78,8 @@ def main() -> None:
     for kind in arguments.kinds:
         for length in arguments.lengths:
             *functions, memory = contestants(kind, length)
-            functions[0]()
+            for function in functions:
+                function()
             ours, theirs = zip(
                 *([seconds(f) for f in functions] for _ in range(arguments.rounds)), strict=True
             )

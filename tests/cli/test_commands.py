@@ -1,6 +1,8 @@
+import bz2
 import json
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -134,3 +136,33 @@ assert all(jax.config.values[name] == value for name, value in before.items())
 assert not {"torch", "tensorflow", "transformers"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_sigterm_leaves_no_file_and_the_input_is_never_appended_to(trained_run, tmp_path):
+    process = start("translate", trained_run, "--output", tmp_path / "out.xz")
+    while not any(tmp_path.iterdir()):
+        assert process.poll() is None
+        time.sleep(0.1)
+    process.terminate()
+    finish(process, 143)
+    assert not any(tmp_path.iterdir())
+    with write_lines(tmp_path / "in", SOURCES).open("a") as file:
+        process = start("translate", trained_run, "--input", file.name, stdout=file)
+    assert "input too" in finish(process, 2)[1]
+
+
+def test_output_is_compressed_as_its_name_says(command, trained_run, translator, tmp_path):
+    command("translate", trained_run, "--output", tmp_path / "a.bz2", stdin=SOURCES[0].encode())
+    assert (
+        bz2.decompress((tmp_path / "a.bz2").read_bytes()).decode().strip()
+        == translator.translate(SOURCES[0])[0]
+    )
+
+
+def test_a_text_is_not_taken_for_a_model_and_a_beam_must_fit(command, trained_run, monkeypatch):
+    assert "standard input" in command("translate", trained_run, "Hello", status=2)[1]
+    monkeypatch.setattr("attn_jax.tasks.stages.memory_bytes", lambda: 10**8)
+    assert (
+        "Lower --beam"
+        in command("translate", trained_run, "--beam", 1024, stdin=b"A dog.", status=2)[1]
+    )

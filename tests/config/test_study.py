@@ -47,7 +47,7 @@ def test_any_name_gives_one_plain_folder(tmp_path, name):
         ("seeds = 3", r"\[0, 1, 2\]"),
         ("seeds = [1, 1]", "twice"),
         ("seeds = [1]\n[grid]\ntrain.seed = [1, 2]", "Keep one"),
-        ('[variants."a b"]\n[variants."A/B"]', "share the folder"),
+        ('[variants."a b"]\nseeds = [1]\n[variants."A/B"]', "share the folder"),
         ('variants = ["a"]', "must be a table"),
         ('[variants.a]\npublished = {bleu = "high"}', "published.bleu must be a number"),
     ],

@@ -1,5 +1,6 @@
 import csv
 import io
+import json
 
 import pytest
 from hypothesis import given
@@ -47,6 +48,9 @@ def test_pairs_of_texts_and_named_columns(tmp_path):
         ("a.tsv", "dog\tHund\n"),
         ("a.csv", "DE;EN\nHund;dog\n"),
         ("b.csv", "id,source,target\n7,dog,Hund\n"),
+        ("e.csv", "de-DE,en-US\nHund,dog\n"),
+        ("f.csv", "deu,eng\nHund,dog\n"),
+        ("g.csv", "source,output,reference\ndog,Katze,Hund\n"),
         ("c.tsv", "dog\tHund\t\n"),
         ("c.csv", ",German,English\n0,Hund,dog\n"),
         ("d.csv", "Source Text,Target Text\ndog,Hund\n"),
@@ -64,6 +68,7 @@ def test_parallel_text_in_one_file(tmp_path, name, content):
     [
         ("a.tsv", "one two\t1\nthree\tfour\t0\nfive six\t1\n", "line 2, has 3 cells"),
         ("a.csv", 'text,label\nfine,1\n"open,0\nmore,1\n', "line 3, is not valid CSV"),
+        ("a.jsonl", '{"text": ["a", "b"], "label": 1}', "line 1, has the list"),
         ("a.csv", "text,label\nfine,\n", "line 2, has no label"),
         ("a.jsonl", '{"text": "a", "label": 1}\n[1]', "line 2, is not a JSON object"),
         ("a.tsv", "Opinion\tStars\n" + "some text\t1\nother text\t0\n" * 9, "header.*data.columns"),
@@ -85,7 +90,9 @@ def test_a_header_of_other_languages_is_never_taken_for_a_pair(tmp_path):
         read(tmp_path, "a.csv", "French,Spanish\nchien,perro\n", open_pairs)
 
 
-CELLS = st.text(st.sampled_from("ab ,;\"|'é\u2028"), min_size=1, max_size=8).map(lambda t: f"x{t}y")
+CELLS = st.text(st.sampled_from("ab ,;\"|'é\u2028\r"), min_size=1, max_size=8).map(
+    lambda t: f"x{t}y"
+)
 
 
 @given(
@@ -103,3 +110,28 @@ def test_whatever_pythons_csv_writes_is_read_back(
     writer.writerows([(" EN", "De "), *pairs])
     name = name if separator == "\t" else "a.csv"
     assert read(tmp_path_factory.mktemp("csv"), name, text.getvalue(), open_pairs) == pairs
+
+
+def test_row_numbers_are_neither_a_label_nor_a_language(tmp_path):
+    table = "id,text,polarity\n1,fine,positive\n2,dull,negative\n3,good,positive\n"
+    assert read(tmp_path, "a.csv", table)[0] == ("fine", "positive")
+    table = "id,Indonesian,English\n1,anjing,dog\n"
+    assert read(tmp_path, "b.csv", table, open_pairs, source="id", target="en") == [
+        ("anjing", "dog")
+    ]
+
+
+def test_a_json_array_may_be_longer_than_a_line(tmp_path):
+    pairs = [{"en": "a" * 1000, "de": "b" * 1000}] * 5500
+    assert len(read(tmp_path, "a.json", json.dumps(pairs), open_pairs)) == 5500
+
+
+def test_validation_beside_one_training_file(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    for name in ("train.tsv", "dev.tsv", "é b.tsv"):
+        (tmp_path / name).write_text(f"{name}\tx")
+    data = DataConfig(path="~/train.tsv", columns=[1, 2])
+    assert [next(iter(open_pairs(data, split)))[0] for split in ("val", "~/é b.tsv")] == [
+        "dev.tsv",
+        "é b.tsv",
+    ]

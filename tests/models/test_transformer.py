@@ -127,7 +127,9 @@ def test_left_kernels_and_a_shortlist_give_the_plain_logits(tie):
     def logits(model, ids):
         return model.step(model.start(Tokens.padded([[3, 4]]), 2, beams=2), ids)[0]
 
-    plain = model(Tokens.padded([[3, 4]] * 2), Tokens.padded([[5] * 9, [800] * 9]))[None, :, 0]
+    plain = jax.jit(Transformer.__call__)(
+        model, Tokens.padded([[3, 4]] * 2), Tokens.padded([[5] * 20, [800] * 20])
+    )[None, :, 0]
     fast = with_left_kernels(model, jax.device_put)
     assert_allclose(logits(fast, np.array([[5, 800]])), plain, atol=1e-5)
     short = logits(fast._with_shortlist(tokens), np.array([[1, 3]]))

@@ -87,7 +87,9 @@ def test_it_resumes_with_what_is_left_and_earlier_failures_last(swept, copied, m
         ]
 
 
-@pytest.mark.parametrize("change", ["optimizer.learning_rate=0.5", "model.d_ff=8"])
+@pytest.mark.parametrize(
+    "change", ["optimizer.learning_rate=0.5", "model.d_ff=8", "train.steps=300"]
+)
 def test_an_edited_variant_never_keeps_its_old_result(swept, copied, change):
     with pytest.raises(aj.UserError, match=r"(?s)Nothing was run.*plain: .*seed-0"):
         sweep(swept[0], copied, change)
@@ -164,3 +166,31 @@ def test_table_3_has_the_papers_rows_and_differences_in_size(tmp_path):
     assert not os.listdir(tmp_path)
     for name, millions in paper.items():
         assert ours[name] / 1e6 == pytest.approx(millions - 65, abs=0.6)
+
+
+def test_other_data_is_scored_again_and_deleted_checkpoints_are_no_loss(
+    swept, copied, corpus, tmp_path
+):
+    shutil.rmtree(copied / "plain" / "seed-1" / "checkpoints")
+    assert sweep(swept[0], copied, shard=(1, 4)).trials[0].state == "finished"
+    data = shutil.copytree(corpus, tmp_path / "data")
+    write_lines(data / "val.de", ["Nichts."] * 11)
+    study = write_study(tmp_path, data)
+    assert report(sweep(study, copied, shard=(0, 4))).rows[0].values["bleu"][0] < 1
+    with pytest.raises(aj.UserError, match="has no tset"):
+        report(copied / "plain" / "seed-0", split="tset")
+
+
+@pytest.mark.parametrize(
+    ("kind", "data", "measure"),
+    [("classification", "labels", "accuracy"), ("masked_lm", "text/train.txt", "mask_loss")],
+)
+def test_studies_of_other_tasks(tmp_path, encoder_data, kind, data, measure):
+    path = (
+        shutil.copy(encoder_data / data, tmp_path / "all.txt")
+        if kind == "masked_lm"
+        else encoder_data / data
+    )
+    study = write_study(tmp_path, path, 'extends = "config.toml"')
+    (row,) = report(sweep(study, tmp_path / "out", f"task.kind={kind}", "train.steps=2")).rows
+    assert row.values[measure][0] > 0

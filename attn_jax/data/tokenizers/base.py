@@ -29,7 +29,7 @@ class Tokenizer(abc.ABC):
     end: int
     mask: int | None
     special: frozenset[int]
-    unwritable: tuple[int, ...] = ()
+    _unwritable: tuple[int, ...] = ()
     """Tokens that no text encodes to, and so no output should hold."""
     encoder_frame: Frame
     """For an encoder with a head on it."""
@@ -54,7 +54,7 @@ class Tokenizer(abc.ABC):
         """As `encode`, but markers such as T5's `<extra_id_0>` become their special tokens."""
         return self.encode(texts)
 
-    def encode_masked(self, text: str) -> list[int] | None:
+    def _encode_masked(self, text: str) -> list[int] | None:
         """None unless the text has one `[MASK]` or `<mask>`, which stands for the space before it too."""
         parts = text.replace("<mask>", "[MASK]").split("[MASK]")
         if len(parts) != 2 or self.mask is None:
@@ -65,12 +65,12 @@ class Tokenizer(abc.ABC):
         tail = tail[len(word) :] if tail[: len(word)] == word else self.encode([after])[0]
         return [*head, self.mask, *tail]
 
-    def fits(self, vocab_size: int) -> bool:
+    def _fits(self, vocab_size: int) -> bool:
         """Whether an embedding table this long will do. Some lack only an unused mask token."""
         return all(token == self.mask for token in range(vocab_size, self.size))
 
     @functools.cached_property
-    def blank(self) -> tuple[int, ...]:
+    def _blank(self) -> tuple[int, ...]:
         """The tokens that print as nothing or as white space."""
         return tuple(token for token in range(self.size) if not self.decode([token]).strip())
 
