@@ -84,11 +84,3 @@ def test_the_compiled_program_for_long_inputs_has_no_square_buffer(mask):
         return gradient.lower(x).compile().memory_analysis().temp_size_in_bytes
 
     assert buffer_bytes(16384) < 5 * buffer_bytes(4096)
-
-
-def test_a_head_at_a_time_gives_the_same(monkeypatch):
-    monkeypatch.setattr("attn_jax.ops.backends.blockwise._WIDE", 1)
-    mask = MASKS["packed and causal, with an empty row"]
-    ours, expected = (value_and_gradients(b, mask) for b in ("blockwise", "reference"))
-    for a, b in zip(ours, expected, strict=True):
-        assert_allclose(a, b, atol=3e-5)

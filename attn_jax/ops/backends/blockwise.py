@@ -4,7 +4,6 @@ Memory is linear in the length, because a block's weights are recomputed for the
 than kept. With a window a block sees only a band of keys, and time is linear too.
 """
 
-import dataclasses
 import itertools
 
 import jax
@@ -14,11 +13,9 @@ from jaxtyping import Array, Float
 from attn_jax.ops.backends import reference
 from attn_jax.ops.backends.problem import Problem
 from attn_jax.ops.dropout import dropout
-from attn_jax.ops.layout import platform
 
 BLOCK = 128
 _CAUSAL_STAGES = 4
-_WIDE = 1024  # keys
 
 
 def band_width(problem: Problem) -> int:
@@ -31,9 +28,6 @@ def band_width(problem: Problem) -> int:
 
 def attend(problem: Problem) -> Float[Array, "*batch query heads d_v"]:
     blocks, mask = -(-problem.queries // BLOCK), problem.mask
-    alike = problem.bias is None and problem.key is None and not mask.arrays
-    if alike and problem.q.shape[-2] > 1 and band_width(problem) >= _WIDE and platform() == "cpu":
-        return _head_by_head(problem)
     if not mask.causal or mask.offset is not None or band_width(problem) < problem.keys:
         return _attend_blocks(problem, 0, blocks, problem.keys)
     # A causal block needs no key past its own end. Each stage is one loop, of one shape.
@@ -43,17 +37,6 @@ def attend(problem: Problem) -> Float[Array, "*batch query heads d_v"]:
         for start, end in itertools.pairwise(ends)
     ]
     return jnp.concatenate(stages, axis=-3)
-
-
-def _head_by_head(problem: Problem) -> Array:
-    """One head's scores for a block stay in a CPU's cache, and those of all heads would not."""
-
-    def one_head(inputs: list[Array]) -> Array:
-        q, k, v = (x[..., None, :] for x in inputs)
-        return attend(dataclasses.replace(problem, q=q, k=k, v=v))[..., 0, :]
-
-    heads = [jnp.moveaxis(x, -2, 0) for x in (problem.q, problem.k, problem.v)]
-    return jnp.moveaxis(jax.lax.map(one_head, heads), 0, -2)
 
 
 def _attend_blocks(problem: Problem, start: int, end: int, reach: int) -> Array:
