@@ -116,17 +116,16 @@ def _p_value(baseline: list[_Scored], runs: list[_Scored], tokenize: str | None)
 
 def _row(entry: Entry, scored: list[_Scored], p_value: float | None) -> Row:
     begun = [run for run in entry.runs if (run / model_folder.CONFIG).exists()]
-    curves = [lines for lines in map(_log, begun) if lines]
+    logs = {run: lines for run in begun if (lines := _log(run))}
     values: dict[str, list[float]] = {}
     for _, scores in scored:
         for name, value in scores.metrics.items():
             if isinstance(value, float):
                 values.setdefault(name, []).append(value)
-    if curves:  # the median leaves out the intervals that held a validation or a start
-        values["tokens_per_second"] = [
-            statistics.median(line.get("tokens_per_second", 0) for line in lines)
-            for lines in curves
-        ]
+    # The median leaves out the intervals that held a validation or a start.
+    for run in [run for run in logs if scoring.is_finished(run)] or logs:
+        rates = [line.get("tokens_per_second", 0) for line in logs[run]]
+        values.setdefault("tokens_per_second", []).append(statistics.median(rates))
     return Row(
         name=entry.name,
         runs=len(scored),
@@ -135,7 +134,7 @@ def _row(entry: Entry, scored: list[_Scored], p_value: float | None) -> Row:
         values=values,
         p_value=p_value,
         published=entry.published,
-        curves=curves,
+        curves=list(logs.values()),
     )
 
 

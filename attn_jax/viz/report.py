@@ -123,9 +123,9 @@ class Report:
                 columns["p"] = [_number(row.p_value, 3) for row in self.rows]
         for name in self._published():
             title = f"published {_MEASURES.get(name, (name,))[0]}"
-            columns[escape(title)] = [
-                f"{row.published[name]:,.10g}" if name in row.published else "" for row in self.rows
-            ]
+            figures = [row.published.get(name) for row in self.rows]
+            digits = max(len(f"{x:.10g}".partition(".")[2]) for x in figures if x is not None)
+            columns[escape(title)] = [_number(x, digits) for x in figures]
         align = ["left"] + ["right"] * (len(columns) - 1)
         return str(tabulate(columns, "keys", tablefmt=style, disable_numparse=True, colalign=align))
 
