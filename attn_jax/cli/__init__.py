@@ -52,6 +52,7 @@ def _without_collecting() -> Iterator[None]:
     finally:
         if first:
             gc.freeze()
+            gc.set_threshold(50_000)  # tracing makes as many
             gc.enable()
 
 

@@ -103,5 +103,11 @@ OUTPUT_GAIN = 0.5
 
 def random_weights(shape: tuple[int, int], deviation: float, rngs: nnx.Rngs) -> nnx.Param:
     """Uniform weights with mean 0 and this standard deviation."""
-    limit = deviation * 3**0.5
-    return nnx.Param(jax.random.uniform(rngs.params(), shape, minval=-limit, maxval=limit))
+    return nnx.Param(_uniform(rngs.params(), shape, deviation * 3**0.5))
+
+
+@functools.partial(
+    jax.jit, static_argnums=(1, 2)
+)  # a shape is traced once, however many layers have it
+def _uniform(key: PRNGKeyArray, shape: tuple[int, int], limit: float) -> Array:
+    return jax.random.uniform(key, shape, minval=-limit, maxval=limit)

@@ -25,8 +25,8 @@ _SHORTEST_SOURCE = 32
 # For each device, in a batch whose size is not given: rows, and rows × beams × source length.
 _MOST_ROWS, _SLOTS_A_DEVICE = 128, 4096
 _PACKED_TOKENS = 384
-# Sentences × parameters. A smaller job is over before its further shapes would have compiled.
-_STAGED_FROM = 4e9
+# Sentences × beams × parameters. A smaller job is over before its further shapes would have compiled.
+_STAGED_FROM = 3e9
 _ODD = 0x9E3779B9
 
 
@@ -67,7 +67,9 @@ def generate(
         wanted = request.decode.max_length or source_length + request.decode.extra_length
         return min(wanted, predictor.config.model.max_length)
 
-    staged = len(sources) * count_parameters(predictor.model) >= _STAGED_FROM
+    staged = (
+        len(sources) * request.strategy.width * count_parameters(predictor.model) >= _STAGED_FROM
+    )
     for batch, rows, width in _batches(
         sources, request, whole_rows(1, predictor.mesh), staged=staged
     ):
