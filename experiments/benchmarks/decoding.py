@@ -15,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 import ctranslate2
 import sacrebleu
@@ -23,6 +24,7 @@ from tokenizers import Tokenizer
 import attn_jax as aj
 from attn_jax.data import read_lines
 from attn_jax.models import named_weights
+from attn_jax.tasks.generation import start_token
 from experiments.benchmarks import common
 
 PEERS = ["ctranslate2-float32", "ctranslate2-int8", "transformers"]
@@ -33,11 +35,21 @@ def ask(process: subprocess.Popen, texts: list[str], beam: int) -> dict:
     return json.loads(process.stdout.readline())
 
 
+def amend(path: str, **keys: object) -> None:
+    Path(path).write_text(json.dumps(json.loads(Path(path).read_text()) | keys))
+
+
 def export(name: str, folder: str) -> tuple[int, int]:
     """Gives all the same weights. Returns the FLOPs of a source token and of an output token."""
     model = aj.load(name)
     model.save(folder, format="huggingface")
+    # For the family that pre-norm models are exported as, the converter needs two keys that
+    # Transformers has dropped, and assumes another start token.
+    if model.config.model.pre_norm:
+        amend(f"{folder}/config.json", normalize_before=True, normalize_embedding=False)
     ctranslate2.converters.TransformersConverter(folder).convert(f"{folder}/ct2")
+    (start,) = model.tokenizer.pieces([start_token(model.config.decode, model.tokenizer)])
+    amend(f"{folder}/ct2/config.json", decoder_start_token=start)
     sizes = {name: weight.size for name, weight in named_weights(model.model).items()}
     once = ("cross_attention.key.kernel", "cross_attention.value.kernel")
     source = sum(

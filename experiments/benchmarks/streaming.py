@@ -2,7 +2,8 @@
 
     python -m experiments.benchmarks.streaming MODEL FILE
 
-The lines of FILE are drawn at random. Times are of the whole command, with a warm compilation cache.
+The longer input is the shorter one ten times over, so that both need the same compiled programs.
+Times are of the whole command, with a warm compilation cache.
 """
 
 import argparse
@@ -37,11 +38,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("file")
-    parser.add_argument("--lines", type=int, default=5000)
+    parser.add_argument("--lines", type=int, default=4096)
     parser.add_argument("--beam", type=int, default=1)
     arguments = parser.parse_args()
     few = arguments.lines
-    lines = random.Random(0).choices(list(read_lines(arguments.file)), k=10 * few)
+    lines = 10 * random.Random(0).choices(list(read_lines(arguments.file)), k=few)
     translate(arguments.model, lines[:few], arguments.beam)
     common.report(
         {
