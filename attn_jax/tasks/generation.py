@@ -25,8 +25,9 @@ _SHORTEST_SOURCE = 32
 # For each device, in a batch whose size is not given: rows, and rows × beams × source length.
 _MOST_ROWS, _SLOTS_A_DEVICE = 128, 4096
 _PACKED_TOKENS = 384
-# Sentences × beams × parameters. A smaller job is over before its further shapes would have compiled.
-_STAGED_FROM = 3e9
+# Sentences × parameters × √beams: beams add work, and shapes too. A smaller job is over before its
+# further shapes would have compiled.
+_STAGED_FROM = 4e9
 _ODD = 0x9E3779B9
 
 
@@ -68,7 +69,8 @@ def generate(
         return min(wanted, predictor.config.model.max_length)
 
     staged = (
-        len(sources) * request.strategy.width * count_parameters(predictor.model) >= _STAGED_FROM
+        len(sources) * request.strategy.width**0.5 * count_parameters(predictor.model)
+        >= _STAGED_FROM
     )
     for batch, rows, width in _batches(
         sources, request, whole_rows(1, predictor.mesh), staged=staged

@@ -46,15 +46,18 @@ def fewer_rows(rows: int, beams: int) -> int:
 def search_batch(
     predictor: Predictor, job: Job, strategy: Strategy, rules: Rules, longest: int, *, staged: bool
 ) -> Hypotheses:
-    """Unless `staged`, rows are never dropped, and only a long cache starts short."""
+    """Unless `staged`, rows are never dropped, and only a costly cache starts short."""
     width, rows, beams = job.valid.shape[1], len(job.limits), strategy.width
 
     def is_large() -> bool:
         return staged and rows > 1 and rows * beams > SMALL
 
     # A beam attends over the slots of all beams, so there a short cache saves the most.
-    first, short = width if beams == 1 else width // 2, _SHORT if beams <= SMALL else 0
-    length = min(longest, first if is_large() or not short else max(short, 2 * width))
+    short = _SHORT if beams <= SMALL else 0
+    if is_large() or not short:
+        length = min(longest, width if beams == 1 else width // 2)
+    else:
+        length = min(longest, width if beams > 1 and rows > SMALL else max(short, 2 * width))
     _check_fits(predictor, rows, beams, length)
     settings: dict[str, Any] = {"strategy": strategy, "rules": rules}
     state = predictor._run(_begin, predictor._put(job), length=length, longest=longest, **settings)
