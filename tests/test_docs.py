@@ -8,11 +8,18 @@ import dataclasses
 import inspect
 import itertools
 import re
+import shlex
+import shutil
+from pathlib import Path
 
+import numpy as np
 import pytest
 
+import attn_jax as aj
+from attn_jax.cli.arguments import parse
 from attn_jax.config import schema
-from tests.helpers import ROOT
+from attn_jax.config.study import load_study
+from tests.helpers import ROOT, TINY
 
 PAGE = ROOT / "docs" / "config.md"
 
@@ -30,7 +37,7 @@ def config_page():
         defaults = {field.name: field.default for field in dataclasses.fields(cls)}
         lines += [
             "",
-            f"## {f'[{cls.section}]' if cls.section else 'Top level'}",
+            f"## {f'[{cls._section}]' if cls._section else 'Top level'}",
             "",
             cls.__doc__,
             "",
@@ -58,13 +65,54 @@ def test_the_page_of_config_keys_is_current():
     assert PAGE.read_text(encoding="utf-8") == config_page(), "run: python -m tests.test_docs"
 
 
-@pytest.mark.parametrize("page", ["concepts.md", "tasks.md"])
-def test_the_examples_run(page):
-    blocks = re.findall(
-        r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(encoding="utf-8"), re.DOTALL
-    )
-    assert blocks
-    exec("\n".join(blocks), {})
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
+
+
+def commands(page):
+    """The arguments of each `attn-jax` command on a page."""
+    for line in "".join(blocks(page, "sh")).replace("\\\n", "").splitlines():
+        if match := re.search(r"(?:^|\| |bin/)attn-jax ([^>&]*)", line):
+            yield shlex.split(match[1], comments=True)
+
+
+@pytest.fixture
+def as_in_the_docs(trained_run, corpus, tmp_path, monkeypatch):
+    """A working folder in which a small model stands for `runs/m30k`."""
+    monkeypatch.chdir(shutil.copytree(corpus, tmp_path / "work"))
+    shutil.copytree(trained_run, "runs/m30k")
+
+
+@pytest.mark.usefixtures("as_in_the_docs")
+@pytest.mark.parametrize(
+    "page", ["README.md", "CONTRIBUTING.md", "docs/concepts.md", "docs/tasks.md"]
+)
+def test_the_python_examples_run(page):
+    assert blocks(page, "python")
+    exec("\n".join(blocks(page, "python")), dict.fromkeys("qkv", np.ones((4, 2, 8))))
+
+
+@pytest.mark.usefixtures("as_in_the_docs")
+def test_the_commands_that_need_no_download_run(command):
+    Path("dropout.toml").write_text(blocks("docs/studies.md", "toml")[0])
+    small = [key for key in TINY if not key.startswith("model.dropout")] + ["decode.extra_length=0"]
+    for page in ("studies", "translating", "pretrained", "notebooks"):
+        for arguments in commands(f"docs/{page}.md"):
+            command(*arguments, *small * (arguments[0] == "sweep"), stdin=b"A dog runs.")
+    written = ["dropout.html", "val.out.de", "m30k-model", "m30k-hf", "docs/attention.png"]
+    assert all(Path(name).exists() for name in written)
+
+
+def test_every_command_has_flags_configs_and_keys_that_exist(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    every = [words for page in ["README.md", *ROOT.glob("docs/*.md")] for words in commands(page)]
+    assert len(every) > 20
+    for words in every:
+        arguments = parse(words)
+        if hasattr(arguments, "config"):
+            aj.load_config(arguments.config, *arguments.overrides)
+        elif getattr(arguments, "study", "").startswith("experiments"):
+            load_study(arguments.study, *arguments.overrides)
 
 
 if __name__ == "__main__":
