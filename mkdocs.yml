@@ -19,6 +19,7 @@ plugins:
         python:
           paths: [.]
           options:
+            extensions: [docs/doctests.py]
             filters: ["!^_", "^__call__$"]
             heading_level: 2
             inherited_members: false

@@ -11,10 +11,10 @@ _LEFT, _TOP, _WIDTH, _HEIGHT = 34, 8, 240, 140
 _MOST_POINTS = 300
 _STYLE = """
 :root { color-scheme: light dark; font: 15px/1.45 system-ui, sans-serif; }
-body { max-width: 78rem; margin: 2rem auto; padding: 0 1rem; }
+body { max-width: 90rem; margin: 2rem auto; padding: 0 1rem; }
 .table { overflow-x: auto; }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; }
-th, td { padding: .25rem .7rem; border-bottom: 1px solid #8884; }
+th, td { padding: .25rem .5rem; border-bottom: 1px solid #8884; }
 th { text-align: left; vertical-align: bottom; }
 td { white-space: nowrap; }
 p { opacity: .8; margin: .4rem 0; }
@@ -31,15 +31,15 @@ circle { fill: currentColor; }
 
 def render(table: str, notes: Sequence[str], curves: Mapping[str, Curves], baseline: str) -> str:
     lines = [line for runs in curves.values() for run in runs for line in run]
-    # All panels share their scales. The steep start of a run would flatten the rest, so it is cut.
+    # All panels share their scale of losses. The steep start of a run would flatten the rest, so it is cut.
     losses = sorted(line[key] for line in lines for key in ("loss", "val_loss") if key in line)
     figures = []
     if losses:
-        high = losses[int(0.93 * len(losses))]
+        high = losses[int(0.85 * len(losses))]
         step = _round_step(high - losses[0])
         ticks = [step * n for n in range(math.floor(losses[0] / step), math.floor(high / step) + 2)]
-        end = max(line["target_tokens"] for line in lines) or 1
         for name, runs in curves.items():
+            end = max([1, *(run[-1]["target_tokens"] for run in (*runs, *curves[baseline]))])
             marks = [*_axes(ticks, end)]
             for key in ("loss", "val_loss"):
                 behind = [] if name == baseline else curves[baseline]
@@ -56,7 +56,7 @@ def render(table: str, notes: Sequence[str], curves: Mapping[str, Curves], basel
         f'<style>{_STYLE}</style><h1>Report</h1><div class="table">{table}</div>'
         + "".join(f"<p>{html.escape(note)}</p>" for note in notes)
         + '<h2>Learning curves</h2><p>A line for each run: <b class="loss">training loss</b>, with '
-        'dropout and label smoothing, and <b class="val_loss">validation loss</b>, without. '
+        'dropout and label smoothing, and <b class="val_loss">validation loss</b>, without, if logged. '
         f'Grey is {html.escape(baseline)}.</p><div class="curves">{"".join(figures)}</div></html>\n'
     )
 
