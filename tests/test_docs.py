@@ -98,6 +98,8 @@ def test_the_commands_that_need_no_download_run(command):
     small = [key for key in TINY if not key.startswith("model.dropout")] + ["decode.extra_length=0"]
     for page in ("studies", "translating", "pretrained", "notebooks"):
         for arguments in commands(f"docs/{page}.md"):
+            if "--layer" in arguments:  # the small model has only one
+                arguments[arguments.index("--layer") + 1] = "0"
             command(*arguments, *small * (arguments[0] == "sweep"), stdin=b"A dog runs.")
     written = ["dropout.html", "val.out.de", "m30k-model", "m30k-hf", "docs/attention.png"]
     assert all(Path(name).exists() for name in written)
