@@ -7,6 +7,7 @@ MEMORY_ADVICE = (
     "To train in less, raise train.microbatches, or set model.remat=true or "
     "mesh.fsdp; `attn-jax plan` finds what fits. To translate in less, lower --batch-size or --beam."
 )
+OUT_OF_MEMORY = f"Out of memory. {MEMORY_ADVICE}"
 
 
 class UserError(ValueError):

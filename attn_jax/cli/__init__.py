@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 
 from attn_jax.cli.arguments import parse
-from attn_jax.errors import MEMORY_ADVICE, UserError, is_out_of_memory
+from attn_jax.errors import OUT_OF_MEMORY, UserError, is_out_of_memory
 
 __all__ = ["main"]
 
@@ -33,7 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         from attn_jax.storage import is_storage_failure
 
         if is_out_of_memory(error):
-            _complain("error", f"Out of memory. {MEMORY_ADVICE}")
+            _complain("error", OUT_OF_MEMORY)
         elif isinstance(error, UserError) or is_storage_failure(error):
             _complain("error", error)
         else:

@@ -1,7 +1,6 @@
 """Configs to and from the nested dictionaries that TOML holds."""
 
 import dataclasses
-import functools
 import typing
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -47,9 +46,10 @@ def nested(values: Mapping[str, Any]) -> Table:
     table: Table = {}
     for key, value in values.items():
         *sections, name = key.split(".")
-        functools.reduce(lambda t, section: t.setdefault(section, {}), sections, table)[name] = (
-            value
-        )
+        inner = table
+        for section in sections:
+            inner = inner.setdefault(section, {})
+        inner[name] = value
     return table
 
 

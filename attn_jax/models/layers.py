@@ -106,8 +106,7 @@ def random_weights(shape: tuple[int, int], deviation: float, rngs: nnx.Rngs) -> 
     return nnx.Param(_uniform(rngs.params(), shape, deviation * 3**0.5))
 
 
-@functools.partial(
-    jax.jit, static_argnums=(1, 2)
-)  # a shape is traced once, however many layers have it
+# Jitted, so that a shape is traced once, however many layers have it.
+@functools.partial(jax.jit, static_argnums=(1, 2))
 def _uniform(key: PRNGKeyArray, shape: tuple[int, int], limit: float) -> Array:
     return jax.random.uniform(key, shape, minval=-limit, maxval=limit)

@@ -1,6 +1,7 @@
 """What known chips can do, and TPU slices to compile for without having one."""
 
 import contextlib
+import functools
 import importlib.util
 import os
 import re
@@ -95,6 +96,7 @@ def _environment(defaults: dict[str, str]) -> Iterator[None]:
             del os.environ[name]
 
 
+@functools.cache
 def memory_bytes() -> int | None:
     """Of this machine, or of its container if that is less."""
     if not hasattr(os, "sysconf"):

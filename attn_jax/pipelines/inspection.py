@@ -6,12 +6,13 @@ from collections.abc import Iterable, Sequence
 import jax
 import numpy as np
 
+from attn_jax.data.tokenizers.base import start_token
 from attn_jax.errors import UserError, suggestion
 from attn_jax.models import Encoder, Tokens, named_weights, with_weights
 from attn_jax.models.stack import AttentionWeights
 from attn_jax.tasks import Predictor
 from attn_jax.tasks.encoding import encode_texts
-from attn_jax.tasks.generation import Request, generate, start_token
+from attn_jax.tasks.generation import Request, generate
 from attn_jax.tasks.inference import bucket, warn_of_cut
 from attn_jax.tasks.translation import encode_side
 from attn_jax.viz import Attention, AttentionMap

@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 from attn_jax.config import MeshConfig
 from attn_jax.config.schema import replace_keys
 from attn_jax.data import load_tokenizer
+from attn_jax.data.tokenizers.base import start_token
 from attn_jax.errors import UserError
 from attn_jax.models import named_weights, with_weights
 from attn_jax.models.ensemble import Ensemble
@@ -21,7 +22,6 @@ from attn_jax.parallel.rules import described, place
 from attn_jax.pipelines.pipeline import Pipeline
 from attn_jax.pretrained import folder as model_folder
 from attn_jax.storage import PathLike, as_path
-from attn_jax.tasks.generation import start_token
 from attn_jax.tasks.mixture import Mixture
 
 Choice = Literal["best", "last"] | int

@@ -10,6 +10,7 @@ from etils import epath
 
 from attn_jax.config import ModelConfig, TaskConfig
 from attn_jax.config.schema import named_tasks
+from attn_jax.data.tokenizers.base import start_token
 from attn_jax.errors import UserError
 from attn_jax.ops import sinusoidal_positions
 from attn_jax.pretrained import settings
@@ -47,9 +48,7 @@ def write_folder(folder: epath.Path, stored: StoredModel) -> None:
         "tie_word_embeddings": model.tie == "all",
     }
     if seq2seq:
-        tokens["decoder_start_token_id"] = (
-            tokenizer.start if decode.start_token is None else decode.start_token
-        )
+        tokens["decoder_start_token_id"] = start_token(decode, tokenizer)
         generation = tokens | settings.write_generation(decode, model, tokenizer)
         files["generation_config.json"] = json.dumps(generation, indent=2).encode()
         config["forced_eos_token_id"] = decode.last_token

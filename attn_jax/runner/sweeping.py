@@ -17,7 +17,7 @@ from attn_jax.config import Config
 from attn_jax.config.schema import replace_keys
 from attn_jax.config.study import Variant, load_study, refuse
 from attn_jax.data.splits import MissingSplit
-from attn_jax.errors import MEMORY_ADVICE, UserError, is_out_of_memory
+from attn_jax.errors import OUT_OF_MEMORY, UserError, is_out_of_memory
 from attn_jax.models import count_parameters, named_weights
 from attn_jax.parallel import connect, hosts, make_mesh
 from attn_jax.pretrained import folder as model_folder
@@ -176,7 +176,7 @@ def _attempt(trial: Trial) -> tuple[Trial, int]:
         notices.say("Another process is training it.")
         return trial, 0
     except Exception as error:  # whatever it is, the other runs may be free of it
-        message = f"Out of memory. {MEMORY_ADVICE}" if is_out_of_memory(error) else str(error)
+        message = OUT_OF_MEMORY if is_out_of_memory(error) else str(error)
         _note(trial, message if isinstance(error, UserError) else traceback.format_exc())
         notices.say(f"{trial.variant}, seed {trial.seed}, failed: {message}")
         return dataclasses.replace(trial, state="failed", error=message), 0

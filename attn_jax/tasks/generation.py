@@ -11,7 +11,8 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from attn_jax.config import DecodeConfig
-from attn_jax.data import Packing, Rows, Sequences, Tokenizer
+from attn_jax.data import Packing, Rows, Sequences
+from attn_jax.data.tokenizers.base import start_token
 from attn_jax.decoding import Rules
 from attn_jax.decoding.loop import Strategy
 from attn_jax.errors import UserError
@@ -48,10 +49,6 @@ class Request:
     never_blank: bool = True
     batch_size: int | None = None
     seed: int = 0
-
-
-def start_token(decode: DecodeConfig, tokenizer: Tokenizer) -> int:
-    return tokenizer.start if decode.start_token is None else decode.start_token
 
 
 def generate(

@@ -16,7 +16,7 @@ from jaxtyping import PRNGKeyArray
 
 from attn_jax import notices
 from attn_jax.config import Config, DataConfig, ModelConfig
-from attn_jax.config.schema import named_tasks
+from attn_jax.config.schema import named_tasks, replace_keys
 from attn_jax.data import Tokenizer, load_tokenizer, train_tokenizer
 from attn_jax.data.splits import MissingSplit
 from attn_jax.errors import UserError
@@ -37,9 +37,7 @@ class Mixture:
         settings = named_tasks(config)
         classes = {name: task_class(task.kind) for name, task in sorted(settings.items())}
         if not any(task.needs_decoder for task in classes.values()):
-            config = dataclasses.replace(
-                config, model=dataclasses.replace(config.model, decoder_layers=0)
-            )
+            config = replace_keys(config, "model", decoder_layers=0)
         elif not config.model.decoder_layers:
             raise UserError("This task needs a decoder, and model.decoder_layers is 0.")
         self.config = config

@@ -31,8 +31,7 @@ def shortlisted(
     blank = None if rules.blank is None else places(rules.blank)
     rules = dataclasses.replace(rules, banned=places(rules.banned), blank=blank, **renumbered)
     vocabulary = np.array(tokens, np.int32)
-    with jax.set_mesh(
-        predictor.mesh
-    ):  # not compiled as a whole, which would copy all other weights
+    # Not compiled as a whole, which would copy all other weights.
+    with jax.set_mesh(predictor.mesh):
         model = predictor.model._with_shortlist(vocabulary)
     return dataclasses.replace(predictor, model=model), rules, vocabulary

@@ -16,6 +16,7 @@ from attn_jax.data import Packing, Rows, Sequences, Tokenizer
 from attn_jax.data.pairs import open_pairs
 from attn_jax.data.sentences import join_sentences, split_sentences
 from attn_jax.data.sequences import tokenised
+from attn_jax.data.tokenizers.base import start_token
 from attn_jax.decoding import Beam, Greedy
 from attn_jax.errors import UserError
 from attn_jax.models import Tokens, Transformer
@@ -23,7 +24,7 @@ from attn_jax.models.embeddings import AnyArray
 from attn_jax.ops.losses import symmetric_divergence
 from attn_jax.tasks.base import Metrics, Task, blank_tokens, register_task, report_packing
 from attn_jax.tasks.bleu import corpus_scores
-from attn_jax.tasks.generation import Output, Request, generate, start_token
+from attn_jax.tasks.generation import Output, Request, generate
 from attn_jax.tasks.inference import Predictor, places_in, warn_of_cut
 from attn_jax.training.gradients import Loss
 

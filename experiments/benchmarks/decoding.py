@@ -23,8 +23,8 @@ from tokenizers import Tokenizer
 
 import attn_jax as aj
 from attn_jax.data import read_lines
+from attn_jax.data.tokenizers.base import start_token
 from attn_jax.models import named_weights
-from attn_jax.tasks.generation import start_token
 from experiments.benchmarks import common
 
 PEERS = ["ctranslate2-float32", "ctranslate2-int8", "transformers"]

@@ -6,6 +6,8 @@ import hashlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from attn_jax.config import DecodeConfig
+
 
 class Frame(NamedTuple):
     """The special tokens around one text, or around and between two: [CLS] a [SEP] b [SEP]."""
@@ -77,3 +79,7 @@ class Tokenizer(abc.ABC):
     @functools.cached_property
     def digest(self) -> str:
         return hashlib.sha256(b"".join(self.files[name] for name in sorted(self.files))).hexdigest()
+
+
+def start_token(decode: DecodeConfig, tokenizer: Tokenizer) -> int:
+    return tokenizer.start if decode.start_token is None else decode.start_token
