@@ -52,12 +52,17 @@ def search_batch(
     def is_large() -> bool:
         return staged and rows > 1 and rows * beams > SMALL
 
+    def is_costly() -> bool:
+        return is_large() or beams > SMALL
+
     # A beam attends over the slots of all beams, so there a short cache saves the most.
-    short = _SHORT if beams <= SMALL else 0
-    if is_large() or not short:
-        length = min(longest, width if beams == 1 else width // 2)
+    if is_costly():
+        first = width if beams == 1 else width // 2
+    elif beams > 1 and rows > SMALL:
+        first = width
     else:
-        length = min(longest, width if beams > 1 and rows > SMALL else max(short, 2 * width))
+        first = max(_SHORT, 2 * width)
+    length = min(longest, first)
     _check_fits(predictor, rows, beams, length)
     settings: dict[str, Any] = {"strategy": strategy, "rules": rules}
     state = predictor._run(_begin, predictor._put(job), length=length, longest=longest, **settings)
@@ -79,7 +84,7 @@ def search_batch(
         owners, rows = owners[active], target if len(active) <= target else rows
         # A search that has used little of its cache keeps it.
         grown = 2 * length if int(steps) + _MARGIN > length else length
-        length = min(longest, grown if is_large() else max(short, grown))
+        length = min(longest, grown if is_costly() else max(_SHORT, grown))
         _check_fits(predictor, rows, beams, length)
         kept = predictor._put(np.pad(active + 1, (0, rows - len(active))))
         state = predictor._run(_regroup, (state, kept), length=length)
