@@ -8,8 +8,14 @@ import tempfile
 import hypothesis
 import pytest
 
+# A GPU is used if there is one. A TPU serves one process at a time, so there `attn-jax check` stands in.
+if not os.path.exists("/dev/nvidiactl"):
+    os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.update(
-    JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1", NO_GCE_CHECK="true", MPLBACKEND="agg"
+    TPU_SKIP_MDS_QUERY="1",
+    NO_GCE_CHECK="true",
+    MPLBACKEND="agg",
+    XLA_PYTHON_CLIENT_PREALLOCATE="false",  # several processes share the GPU
 )
 if "PYTEST_XDIST_WORKER" not in os.environ:  # workers inherit these
     cache = os.environ["ATTN_JAX_CACHE"] = tempfile.mkdtemp(prefix="attn-jax-tests-")
@@ -18,7 +24,8 @@ if "PYTEST_XDIST_WORKER" not in os.environ:  # workers inherit these
     os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.2"
 
 # The models are tiny, so compiling is most of the time, and this halves it. Notebooks run without.
-QUICK_COMPILING = "--xla_backend_optimization_level=0"
+# Tests of resuming compare bits, which a GPU gives only when asked.
+QUICK_COMPILING = "--xla_backend_optimization_level=0 --xla_gpu_deterministic_ops=true"
 os.environ["XLA_FLAGS"] = QUICK_COMPILING
 
 hypothesis.settings.register_profile(
