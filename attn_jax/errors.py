@@ -21,6 +21,11 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     return f"Did you mean {close[0]}?" if close else f"Choose from: {', '.join(names)}."
 
 
+def first_line(error: BaseException) -> str:
+    """Of another library's error, for quoting in one of ours."""
+    return (str(error).strip() or repr(error)).splitlines()[0][:300]
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or (
         isinstance(error, RuntimeError) and "RESOURCE_EXHAUSTED" in str(error)

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import os
 import shutil
+import tempfile
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -39,6 +40,28 @@ def as_path(path: PathLike) -> epath.Path:
     # Other hosts, and Orbax's own client, write here too, so a remembered listing would be wrong.
     fsspec.config.conf.setdefault("gcs", {}).setdefault("use_listings_cache", False)
     return epath.Path(name)
+
+
+def children(folder: epath.Path) -> list[epath.Path]:
+    """What is in a folder, if it exists. In a bucket, an empty object may stand for the folder itself."""
+    return sorted(path for path in folder.iterdir() if path != folder) if folder.exists() else []
+
+
+def copy_file(source: epath.Path, target: epath.Path) -> None:
+    """To or from a bucket, without holding all of it in memory."""
+    with source.open("rb") as reading, target.open("wb") as writing:
+        shutil.copyfileobj(reading, writing, 2**24)
+
+
+@contextlib.contextmanager
+def local_copy(path: epath.Path) -> Iterator[epath.Path]:
+    """For libraries that open local files only."""
+    if not is_remote(path):
+        yield path
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        copy_file(path, copy := epath.Path(folder) / path.name)
+        yield copy
 
 
 def write_whole(path: epath.Path, content: bytes) -> None:
@@ -86,6 +109,6 @@ def check_is_new_or_ours(folder: epath.Path, marker: str, what: str) -> None:
     """Refuses to write among files that are not those of `what`, which has the file `marker`."""
     if folder.exists() and not folder.is_dir():
         raise UserError(f"{folder} is a file, and {what} needs a folder.")
-    names = [path.name for path in folder.iterdir()] if folder.exists() else []
+    names = [path.name for path in children(folder)]
     if marker not in names and any(not name.startswith(".") for name in names):
         raise UserError(f"{folder} is not empty, and is not {what}. Choose a new folder.")

@@ -11,7 +11,7 @@ from attn_jax.config import Config
 from attn_jax.config.loading import dumps, loads
 from attn_jax.data import Tokenizer, load_tokenizer
 from attn_jax.errors import UserError
-from attn_jax.storage import is_remote, write_whole
+from attn_jax.storage import local_copy, write_whole
 
 CONFIG, WEIGHTS, RECORD = "config.toml", "model.safetensors", "run.json"
 Tensors = dict[str, np.ndarray]
@@ -45,10 +45,8 @@ def read_tensors(path: epath.Path) -> Tensors:
     import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
 
     try:
-        if is_remote(path):
-            tensors = safetensors.numpy.load(path.read_bytes())
-        else:
-            tensors = safetensors.numpy.load_file(path)
+        with local_copy(path) as file:  # from bytes, safetensors reads no bfloat16
+            tensors = safetensors.numpy.load_file(file)
     except (safetensors.SafetensorError, OSError) as error:
         raise UserError(f"{path} is missing or damaged ({error}). Fetch it again.") from None
     return {name: tensors.pop(name).astype(np.float32, copy=False) for name in list(tensors)}

@@ -1,16 +1,12 @@
-"""Reads a Hugging Face model, from a folder or from the Hub. Never a pickle."""
+"""Reads a Hugging Face model, from a folder or from the Hub."""
 
 import dataclasses
 import functools
-import json
 import re
 import warnings
-from collections.abc import Callable
-from pathlib import PurePosixPath
 
 import jax
 import numpy as np
-from etils import epath
 from flax import nnx
 
 from attn_jax.config import Config, DataConfig, DecodeConfig, ModelConfig, TaskConfig
@@ -18,93 +14,54 @@ from attn_jax.errors import UserError
 from attn_jax.models import ClassificationHead, Encoder, MaskedLMHead, Transformer, named_weights
 from attn_jax.pretrained import settings
 from attn_jax.pretrained.families.family import Family, Json
-from attn_jax.pretrained.folder import StoredModel, Tensors, read_tensors
+from attn_jax.pretrained.folder import StoredModel, Tensors
+from attn_jax.pretrained.sources import Source
+from attn_jax.pretrained.tensors import read_weights
 from attn_jax.pretrained.vocabularies import read_tokenizer
-
-Fetch = Callable[[str], epath.Path | None]
-"""One of a model's files, if it has it."""
 
 _OTHER_HEADS = r"(classifier|pre_classifier|qa_outputs)\..*"
 
 
-def read_folder(folder: epath.Path) -> StoredModel:
-    return _read(lambda file: folder / file if (folder / file).exists() else None, str(folder))
-
-
-def read_hub(name: str) -> StoredModel:
-    """`owner/model`, or `owner/model@revision`."""
-    import huggingface_hub
-    from huggingface_hub import errors
-
-    repository, _, revision = name.partition("@")
-
-    @functools.cache
-    def fetch(file: str) -> epath.Path | None:
-        try:
-            return epath.Path(
-                huggingface_hub.hf_hub_download(repository, file, revision=revision or None)
-            )
-        except (
-            errors.EntryNotFoundError,
-            errors.HfHubHTTPError,
-            errors.HFValidationError,
-        ) as error:
-            if file == "config.json" or not isinstance(error, errors.EntryNotFoundError):
-                reason = str(error).strip().splitlines()[0]
-                raise UserError(
-                    f"It is no folder, and Hugging Face did not give its {file}: {reason}"
-                ) from None
-            return None
-
-    return _read(fetch, name)
-
-
-def _read(fetch: Fetch, name: str) -> StoredModel:
+def read_model(source: Source) -> StoredModel:
     try:
-        config = _json(fetch, "config.json")
-        family = settings.family_of(config)
-        model = settings.read_model_config(family, config)
-        tokenizer = read_tokenizer(fetch, about := _json(fetch, "tokenizer_config.json"))
-        sides = {side: about.get(f"{side}_lang") for side in ("source", "target")}
-        data = DataConfig(**{side: code for side, code in sides.items() if isinstance(code, str)})  # type: ignore[arg-type]
-        tensors = _normalised(_tensors(fetch), family)
-        task = _task(family, config, tensors, name)
-        model, weights = _embeddings(family, model, tensors)
-        weights |= _weights(family, config, model, task, tensors)
-        decode = DecodeConfig()
-        if model.decoder_layers:
-            start = {"decoder_start_token_id": config.get("decoder_start_token_id")}
-            decode = settings.read_generation(
-                start | (_json(fetch, "generation_config.json") or config), name
-            )
+        stored = _read(source)
     except UserError as error:
-        raise UserError(f"{name}: {error}") from None
-    return StoredModel(Config(model=model, task=task, data=data, decode=decode), tokenizer, weights)
-
-
-def _json(fetch: Fetch, file: str) -> Json:
-    path = fetch(file)
-    try:
-        return {} if path is None else dict(json.loads(path.read_bytes()))
-    except (ValueError, TypeError) as error:
-        raise UserError(f"{file} is damaged ({error}). Fetch it again.") from None
-
-
-def _tensors(fetch: Fetch) -> Tensors:
-    if (whole := fetch("model.safetensors")) is not None:
-        return read_tensors(whole)
-    shards = set(_json(fetch, "model.safetensors.index.json").get("weight_map", {}).values())
-    if not shards:
+        if not source.unknown:
+            raise UserError(f"{source.name}: {error}") from None
         raise UserError(
-            "It has no model.safetensors, and a pickle such as pytorch_model.bin is never loaded. "
-            "Save it again with Transformers, or name a revision that has one, as in NAME@refs/pr/1."
+            f"{source.name} is no folder, and Hugging Face cannot be reached for its "
+            f"{source.unknown[0]} ({source.why_unknown}). Check the connection and HF_HUB_OFFLINE, "
+            "or download the model elsewhere and name its folder."
+        ) from None
+    if source.unknown:
+        warnings.warn(
+            f"Hugging Face cannot be reached, so {source.name} is loaded from the cache, as if it "
+            f"had no {', '.join(source.unknown)}.",
+            stacklevel=2,
         )
-    tensors: Tensors = {}
-    for shard in sorted(shards):
-        if PurePosixPath(shard).name != shard or "\\" in shard or (path := fetch(shard)) is None:
-            raise UserError(f"Its index names {shard}, which is not a file in its folder.")
-        tensors |= read_tensors(path)
-    return tensors
+    return stored
+
+
+def _read(source: Source) -> StoredModel:
+    config = source.json("config.json")
+    family = settings.family_of(config)
+    # In float32 on every device, since only that gives Transformers' results.
+    model = dataclasses.replace(settings.read_model_config(family, config), dtype="float32")
+    named = config.get("tokenizer_class") or family.tokenizer_class
+    about = {"tokenizer_class": named} | source.json("tokenizer_config.json")
+    tokenizer = read_tokenizer(source, about, model.vocab_size or 0)
+    sides = {side: about.get(f"{side}_lang") for side in ("source", "target")}
+    data = DataConfig(**{side: code for side, code in sides.items() if isinstance(code, str)})  # type: ignore[arg-type]
+    tensors = _normalised(read_weights(source), family)
+    task = _task(family, config, tensors, source.name)
+    model, weights = _embeddings(family, model, tensors)
+    weights |= _weights(family, config, model, task, tensors)
+    decode = DecodeConfig()
+    if model.decoder_layers:
+        start = {"decoder_start_token_id": config.get("decoder_start_token_id")}
+        generation = source.json("generation_config.json") or config
+        decode = settings.read_generation(start | generation, source.name)
+    return StoredModel(Config(model=model, task=task, data=data, decode=decode), tokenizer, weights)
 
 
 def _normalised(tensors: Tensors, family: Family) -> Tensors:

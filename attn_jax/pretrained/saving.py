@@ -6,7 +6,7 @@ from pathlib import Path
 from attn_jax.config import Config, DataConfig, TaskConfig
 from attn_jax.errors import UserError, suggestion
 from attn_jax.pretrained.folder import StoredModel, write_model
-from attn_jax.storage import PathLike, as_path, is_remote, replacing
+from attn_jax.storage import PathLike, as_path, children, is_remote, replacing
 
 FORMATS = ("attn-jax", "huggingface")
 
@@ -15,7 +15,7 @@ def save_model(model: StoredModel, name: PathLike, format: str) -> None:
     if format not in FORMATS:
         raise UserError(f"Unknown format {format!r}. {suggestion(format, FORMATS)}")
     folder, write = as_path(name), write_model
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+    if folder.exists() and (not folder.is_dir() or children(folder)):
         raise UserError(f"{name} already exists. Name a new folder, or delete it first.")
     if format == "huggingface":
         from attn_jax.pretrained.exporting import write_folder as write  # type: ignore[assignment]

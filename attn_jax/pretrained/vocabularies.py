@@ -1,60 +1,133 @@
 """Tokenizers from and to the files that Transformers keeps them in."""
 
-import importlib
 import json
-from collections.abc import Callable
+import warnings
+from collections.abc import Iterator
 from typing import Any
 
-import tokenizers
-from etils import epath
-from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
-
-from attn_jax.data import Tokenizer, load_tokenizer
-from attn_jax.data.tokenizers.hugging_face import ROLES, JsonTokenizer
-from attn_jax.data.tokenizers.sentence_piece import SPACE, MarianTokenizer, SentencePieceTokenizer
+from attn_jax.data import Tokenizer, load_tokenizer, read_lines
+from attn_jax.data.tokenizers.hugging_face import JsonTokenizer
+from attn_jax.data.tokenizers.sentence_piece import MarianTokenizer, SentencePieceTokenizer
 from attn_jax.errors import UserError
+from attn_jax.pretrained import tokenizer_json
 from attn_jax.pretrained.families.family import Json
+from attn_jax.pretrained.sources import Source
+from attn_jax.pretrained.tokenizer_json import step
 
-# Transformers rebuilds these with a step that some of their `tokenizer.json` files lack.
-_SPLIT_AT_SPACES = ("T5Tokenizer", "T5TokenizerFast")
+# These classes take a `tokenizer.json` as it is. The others rebuild it from their settings.
+_GENERIC = ("PreTrainedTokenizerFast", "TokenizersBackend")
+_T5 = ("T5Tokenizer", "T5TokenizerFast")
+# For a step of a tokenizer: the key of `tokenizer_config.json` behind each of its settings.
+_SETTINGS = {
+    "BertNormalizer": {
+        "lowercase": "do_lower_case",
+        "strip_accents": "strip_accents",
+        "handle_chinese_chars": "tokenize_chinese_chars",
+    },
+    "ByteLevel": {"add_prefix_space": "add_prefix_space"},
+}
 
 
-def read_tokenizer(fetch: Callable[[str], epath.Path | None], settings: Json) -> Tokenizer:
-    if (path := fetch("tokenizer.json")) is not None:
-        tokenizer = load_tokenizer(path)
-        words_first = settings.get("tokenizer_class") in _SPLIT_AT_SPACES
-        return _splitting_at_spaces(tokenizer) if words_first else tokenizer
-    if (path := fetch("source.spm")) is not None and fetch("target.spm") and fetch("vocab.json"):
+def read_tokenizer(source: Source, settings: Json, vocab_size: int) -> Tokenizer:
+    """As `AutoTokenizer` would, given the `settings` in `tokenizer_config.json`."""
+    added = _added_tokens(source, settings)
+    found = _vocabulary(source, settings, added)
+    if isinstance(found, Tokenizer):
+        _warn_of_left_out([token for token in added if token["id"] >= found.size])
+        return found
+    if found.get("version", "1.0") == "1.0":  # the only one that Transformers writes
+        _follow_settings(found, settings)
+        present = {token["content"] for token in found.setdefault("added_tokens", [])}
+        new = [token for token in added if token["content"] not in present]
+        found["added_tokens"] += [token for token in new if token["id"] < vocab_size]
+        _warn_of_left_out([token for token in new if token["id"] >= vocab_size])
+    try:
+        return JsonTokenizer(_dumped(found))
+    except UserError:
+        raise
+    except Exception as error:  # `tokenizers` raises plain Exceptions
+        raise UserError(f"The tokenizers library cannot read its tokenizer: {error}") from None
+
+
+def _vocabulary(source: Source, settings: Json, added: list[Json]) -> Json | Tokenizer:
+    """A `tokenizer.json`, or a tokenizer that needs none."""
+    if source.fetch("tokenizer.json"):
+        return source.json("tokenizer.json")
+    if (path := source.fetch("source.spm")) and all(map(source.fetch, MarianTokenizer.FILES)):
         return load_tokenizer(path.parent)
-    built: Any
-    if (path := fetch("vocab.txt")) is not None:
-        built = tokenizers.BertWordPieceTokenizer(
-            str(path),
-            lowercase=settings.get("do_lower_case", True),
-            strip_accents=settings.get("strip_accents"),
-            handle_chinese_chars=settings.get("tokenize_chinese_chars", True),
-        )
-    elif (merges := fetch("merges.txt")) is not None and (path := fetch("vocab.json")) is not None:
-        built = tokenizers.ByteLevelBPETokenizer(
-            str(path), str(merges), settings.get("add_prefix_space", False)
-        )
-        built.add_special_tokens([names[0] for names in ROLES.values()])
-        end, start = ((name, built.token_to_id(name)) for name in ("</s>", "<s>"))
-        built.post_processor = processors.RobertaProcessing(end, start)
-    elif (path := fetch("spiece.model")) is not None:
-        return load_tokenizer(path)
-    else:
+    if path := source.fetch("vocab.txt"):
+        return tokenizer_json.word_piece(list(read_lines(path)))
+    if (path := source.fetch("merges.txt")) and source.fetch("vocab.json"):
+        return tokenizer_json.byte_level(source.json("vocab.json"), list(read_lines(path)))
+    if not (path := source.fetch("spiece.model")):
         raise UserError("It has no tokenizer. Put its tokenizer.json beside config.json.")
-    return JsonTokenizer(built.to_str().encode())
+    tokenizer = load_tokenizer(path)
+    sentinels = settings.get("extra_ids", 100) if settings.get("tokenizer_class") in _T5 else 0
+    if not isinstance(tokenizer, SentencePieceTokenizer) or not (
+        sentinels or any(token["id"] >= tokenizer.size for token in added)
+    ):
+        return tokenizer
+    built = tokenizer_json.sentence_piece(tokenizer, tokenizer.translation_frame)
+    names = [f"<extra_id_{number}>" for number in reversed(range(sentinels))]
+    built["added_tokens"] += [
+        tokenizer_json.added_token(name, token, special=True)
+        for token, name in enumerate(names, tokenizer.size)
+        if tokenizer.processor.piece_to_id(names[0]) == tokenizer.processor.unk_id()
+    ]
+    return built
 
 
-def _splitting_at_spaces(tokenizer: Tokenizer) -> Tokenizer:
-    """So that a space before a special token, or at the end, is no token of its own."""
-    built = tokenizers.Tokenizer.from_buffer(tokenizer.files[JsonTokenizer.FILE])
-    built.pre_tokenizer = pre_tokenizers.Sequence(
-        [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace(SPACE)]
-    )
-    return JsonTokenizer(built.to_str().encode())
+def _follow_settings(built: Json, settings: Json) -> None:
+    if settings.get("tokenizer_class") in _T5:
+        # So that a space before a special token, or at the end, is no token of its own.
+        steps = [step("WhitespaceSplit"), tokenizer_json.metaspace("always", split=True)]
+        built["pre_tokenizer"] = step("Sequence", pretokenizers=steps)
+    elif settings.get("tokenizer_class") not in _GENERIC:
+        for each in _steps([built.get("normalizer"), built.get("pre_tokenizer")]):
+            keys = _SETTINGS.get(each.get("type", ""), {})
+            each |= {name: settings[key] for name, key in keys.items() if key in settings}
+
+
+def _steps(parts: list[Any]) -> Iterator[Json]:
+    for part in filter(None, parts):
+        yield part
+        yield from _steps(part.get("normalizers") or part.get("pretokenizers") or [])
+
+
+def _added_tokens(source: Source, settings: Json) -> list[Json]:
+    """Those that are listed outside the vocabulary, in the order of their ids."""
+    try:
+        if listed := settings.get("added_tokens_decoder"):
+            tokens = [
+                tokenizer_json.added_token(token["content"], int(number), special=False) | token
+                for number, token in listed.items()
+            ]
+        elif listed := source.json("added_tokens.json"):
+            named = settings | source.json("special_tokens_map.json")
+            special = {
+                each["content"] if isinstance(each, dict) and "content" in each else str(each)
+                for key, value in named.items()
+                if key.endswith(("_token", "special_tokens"))
+                for each in (value if isinstance(value, list) else [value])
+            }
+            tokens = [
+                tokenizer_json.added_token(name, int(number), special=name in special)
+                for name, number in listed.items()
+            ]
+        else:
+            tokens = []
+    except (AttributeError, KeyError, TypeError, ValueError):
+        raise UserError("Its list of added tokens is damaged. Fetch it again.") from None
+    return sorted(tokens, key=lambda token: token["id"])
+
+
+def _warn_of_left_out(tokens: list[Json]) -> None:
+    if tokens:
+        warnings.warn(
+            f"{len(tokens):,} added token(s), such as {tokens[0]['content']}, are not in the model's "
+            "vocabulary, and are read as ordinary text.",
+            stacklevel=3,
+        )
 
 
 def tokenizer_files(
@@ -62,10 +135,9 @@ def tokenizer_files(
 ) -> tuple[dict[str, bytes], int]:
     """The files for `AutoTokenizer`, and the id that it will pad with."""
     settings: Json = {"model_max_length": limit, "clean_up_tokenization_spaces": False}
-    files = tokenizer.files
     if isinstance(tokenizer, SentencePieceTokenizer):
-        tokenizer = JsonTokenizer(_as_json(tokenizer, seq2seq).to_str().encode())
-        files = tokenizer.files
+        frame = tokenizer.translation_frame if seq2seq else tokenizer.encoder_frame
+        tokenizer = JsonTokenizer(_dumped(tokenizer_json.sentence_piece(tokenizer, frame)))
     if isinstance(tokenizer, MarianTokenizer):
         settings["tokenizer_class"], pad = "MarianTokenizer", tokenizer.start
     else:
@@ -74,60 +146,8 @@ def tokenizer_files(
         settings |= {f"{role}_token": tokenizer.pieces([token])[0] for role, token in roles.items()}
         settings["tokenizer_class"], pad = "PreTrainedTokenizerFast", roles["pad"]
         settings["model_input_names"] = ["input_ids", *["token_type_ids"] * typed, "attention_mask"]
-    return files | {"tokenizer_config.json": json.dumps(settings, indent=2).encode()}, pad
+    return tokenizer.files | {"tokenizer_config.json": json.dumps(settings, indent=2).encode()}, pad
 
 
-def _as_json(tokenizer: SentencePieceTokenizer, seq2seq: bool) -> tokenizers.Tokenizer:
-    schema = importlib.import_module("sentencepiece.sentencepiece_model_pb2")  # slow to import
-    proto = schema.ModelProto.FromString(tokenizer.files[tokenizer.FILE])
-    trainer, spec = proto.trainer_spec, proto.normalizer_spec
-    pieces = [(piece.piece, piece.score) for piece in proto.pieces]
-    ids, fallback = {piece: token for token, (piece, _) in enumerate(pieces)}, trainer.byte_fallback
-    if trainer.model_type == trainer.UNIGRAM:
-        model: Any = models.Unigram(pieces, tokenizer.processor.unk_id(), fallback)
-    elif trainer.model_type in (trainer.BPE, trainer.CHAR):
-        # SentencePiece merges whichever neighbours make the best-scoring piece.
-        normal = [
-            p.piece for p in sorted(proto.pieces, key=lambda p: -p.score) if p.type == p.NORMAL
-        ]
-        splits = ((piece[:cut], piece[cut:]) for piece in normal for cut in range(1, len(piece)))
-        merges = [pair for pair in splits if pair[0] in ids and pair[1] in ids]
-        unknown = pieces[tokenizer.processor.unk_id()][0]
-        model = models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=fallback)
-    else:
-        raise UserError("Transformers has no tokenizer for a SentencePiece vocabulary of words.")
-
-    built = tokenizers.Tokenizer(model)
-    steps: list[Any] = (
-        [normalizers.Precompiled(spec.precompiled_charsmap)] if spec.precompiled_charsmap else []
-    )
-    if spec.remove_extra_whitespaces:
-        steps += [normalizers.Strip(), normalizers.Replace(tokenizers.Regex(" +"), " ")]
-    built.normalizer = normalizers.Sequence(steps)
-    built.pre_tokenizer = pre_tokenizers.Metaspace(
-        SPACE, "first" if spec.add_dummy_prefix else "never", False
-    )
-    built.decoder = decoders.Sequence(
-        [
-            decoders.Replace(SPACE, " "),
-            decoders.ByteFallback(),
-            decoders.Fuse(),
-            decoders.Strip(" ", int(spec.add_dummy_prefix), 0),
-        ]
-    )
-    special = [(pieces[token][0], token) for token in sorted(tokenizer.special)]
-    built.add_special_tokens(
-        [
-            tokenizers.AddedToken(name, lstrip=token == tokenizer.mask, normalized=False)
-            for name, token in special
-        ]
-    )
-    before, between, after = map(
-        tokenizer.pieces, tokenizer.translation_frame if seq2seq else tokenizer.encoder_frame
-    )
-    built.post_processor = processors.TemplateProcessing(
-        single=[*before, "$A", *after],
-        pair=[*before, "$A", *between, "$B:1", *(f"{name}:1" for name in after)],
-        special_tokens=special,
-    )
-    return built
+def _dumped(built: Json) -> bytes:
+    return json.dumps(built, ensure_ascii=False, separators=(",", ":")).encode()

@@ -2,21 +2,24 @@
 
 import jax
 import numpy as np
-import torch
-import transformers
 from numpy.testing import assert_allclose
 
 from attn_jax.models import Tokens
+from tests.helpers import torch, transformers
 
 CLASSES = {
-    "translation": transformers.AutoModelForSeq2SeqLM,
-    "masked_lm": transformers.AutoModelForMaskedLM,
-    "classification": transformers.AutoModelForSequenceClassification,
+    "translation": "AutoModelForSeq2SeqLM",
+    "masked_lm": "AutoModelForMaskedLM",
+    "classification": "AutoModelForSequenceClassification",
 }
 
 
+def peer_class(kind):
+    return getattr(transformers, CLASSES[kind])
+
+
 def open_peer(name, kind):
-    model, loading = CLASSES[kind].from_pretrained(
+    model, loading = peer_class(kind).from_pretrained(
         name, dtype=torch.float32, output_loading_info=True
     )
     assert not loading["missing_keys"]

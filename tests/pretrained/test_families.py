@@ -7,13 +7,11 @@ import pytest
 import safetensors.numpy
 import sentencepiece
 import tokenizers
-import torch
-import transformers
 from numpy.testing import assert_allclose
 
 import attn_jax as aj
-from tests.helpers import generated
-from tests.pretrained.oracle import CLASSES, assert_same_logits, open_peer, peer_outputs
+from tests.helpers import generated, torch, transformers
+from tests.pretrained.oracle import assert_same_logits, open_peer, peer_class, peer_outputs
 
 TEXTS = [source for source, _ in generated("test", 4)]
 CORPUS = [text for pair in generated("train", 100) for text in pair]
@@ -96,10 +94,11 @@ def save_tokenizer(folder, family):
 def saved(folder, case, **saving):
     family, kind, *variant = case.split("-")
     folder.mkdir(exist_ok=True)
+    peer_class(kind)  # skips without Transformers, whose release of `tokenizers` is needed below
     tokenizer = save_tokenizer(folder, family)
     ids = {"vocab_size": len(tokenizer), "bos_token_id": 0, "pad_token_id": 1, "eos_token_id": 2}
     ids |= {"forced_eos_token_id": 2} if kind == "translation" and family != "t5" else {}
-    model = CLASSES[kind].from_config(
+    model = peer_class(kind).from_config(
         transformers.AutoConfig.for_model(family, **CASES[case], **ids)
     )
     if variant:

@@ -2,11 +2,10 @@
 
 import huggingface_hub
 import pytest
-import transformers
 
 import attn_jax as aj
 from attn_jax.data import read_lines
-from tests.helpers import shared
+from tests.helpers import shared, transformers
 from tests.pretrained.oracle import assert_same_logits, open_peer, peer_outputs
 
 pytestmark = [

@@ -33,6 +33,8 @@ class Family:
     position_offset: Callable[[Json], int] = lambda config: 0
     """Unused rows at the start of a position table."""
     pooler_activation: str = "tanh"
+    tokenizer_class: str | None = None
+    """Where the model's files name none, and it matters."""
 
     prefix: str
     """Of the body's tensors. A checkpoint without a head lacks it."""

@@ -73,6 +73,7 @@ T5 = Family(
         "relative_attention_max_distance": "relative_distance",
     },
     defaults={"layer_norm_epsilon": 1e-6},
+    tokenizer_class="T5Tokenizer",
     read=_read,
     write=_write,
     prefix="",
