@@ -2,14 +2,15 @@
 
 import contextlib
 import importlib
+import os
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from attn_jax import notices
+from attn_jax.data import tfds_preparing
 from attn_jax.data.splits import MissingSplit, Split, spellings
-from attn_jax.errors import UserError, suggestion
-from attn_jax.storage import as_path
+from attn_jax.errors import UserError, first_line, suggestion
+from attn_jax.storage import as_path, cache_folder, is_remote
 
 _READ_AT_ONCE = 4096
 
@@ -33,9 +34,8 @@ def open_split(name: str, split: str, features: Sequence[str]) -> Split:
                 f"{name} has no feature {feature}. {suggestion(feature, info.features.keys())} The "
                 "keys data.source, data.target, data.columns and data.label choose features."
             )
-    if not builder.is_prepared():
-        notices.say(f"Downloading and preparing {name} in {builder.data_dir}")
-        builder.download_and_prepare(file_format="array_record")
+    if tfds_preparing.make_ready(builder, _bucket(name)):
+        info = (builder := _builder(name)).info
     # A split may carry a slice, as in train[:1%].
     found = next((s for s in spellings(split) if re.split(r"[\[+]", s)[0] in info.splits), None)
     if found is None:
@@ -72,17 +72,26 @@ def _library() -> Any:
         raise UserError('data.tfds needs the tfds extra: pip install ".[tfds]".') from None
 
 
+def _is_folder(name: str) -> bool:
+    return bool((as_path(name) / tfds_preparing.INFO).exists())
+
+
+def _bucket(name: str) -> str | None:
+    """`$TFDS_DATA_DIR`, where that is in a bucket. ArrayRecord cannot write there."""
+    root = os.environ.get("TFDS_DATA_DIR", "")
+    return root if is_remote(root) and not _is_folder(name) else None
+
+
 def _builder(name: str) -> Any:
     tfds = _library()
-    if (as_path(name) / "dataset_info.json").exists():
+    if _is_folder(name):
         return tfds.builder_from_directory(str(as_path(name)))
     if wmt := re.match(r"wmt\d\d", name):  # TFDS does not find these builders by itself
         with contextlib.suppress(ModuleNotFoundError):
             importlib.import_module(f"tensorflow_datasets.translate.{wmt[0]}")
     try:
-        return tfds.builder(name)
+        return tfds.builder(name, data_dir=cache_folder("tfds") if _bucket(name) else None)
     except (tfds.core.registered.DatasetNotFoundError, ValueError) as error:
-        reason = str(error).strip().splitlines()[0]
         raise UserError(
-            f"data.tfds: {name} is no prepared folder and no data set: {reason}"
+            f"data.tfds: {name} is no prepared folder and no data set: {first_line(error)}"
         ) from None
