@@ -1,6 +1,7 @@
 import io
 import os
 import sys
+import threading
 from pathlib import Path
 
 import filelock
@@ -9,6 +10,7 @@ import pytest
 import attn_jax as aj
 from attn_jax.cli import main
 from tests.helpers import generated, tiny, write_corpus, write_lines
+from tests.runner.object_store import ObjectStore
 
 
 def _once(name, make):
@@ -83,6 +85,14 @@ def multi_task_config(encoder_data, corpus):
 @pytest.fixture(scope="session")
 def multi_task_run(multi_task_config):
     return _once("multi-task-run", lambda folder: aj.train(multi_task_config, folder))
+
+
+@pytest.fixture
+def store():
+    with ObjectStore() as server:
+        threading.Thread(target=server.serve_forever).start()
+        yield server
+        server.shutdown()
 
 
 @pytest.fixture

@@ -26,6 +26,7 @@ TINY = (
     "model.d_ff=32",
     "model.heads=2",
     "model.dropout=0.1",
+    "model.dtype=float32",
     "data.test=none",
     "data.row_length=32",
     "train.batch_tokens=256",
@@ -38,6 +39,9 @@ TINY = (
 
 def tiny(*overrides):
     return aj.load_config("demo", *TINY, *overrides)
+
+
+on_cpu_only = pytest.mark.skipif(jax.default_backend() != "cpu", reason="tests a path for CPUs")
 
 
 def shared(name):
@@ -73,6 +77,7 @@ def small_model(**settings):
         "d_model": 16,
         "d_ff": 24,
         "heads": 2,
+        "dtype": "float32",
     }
     model = jax.eval_shape(lambda: Transformer(ModelConfig(**sizes | settings), rngs=nnx.Rngs(0)))
     rng, weights = np.random.default_rng(0), {}
@@ -82,11 +87,33 @@ def small_model(**settings):
     return with_weights(model, jax.device_put(weights))
 
 
-def start(*arguments, devices=1, environment=None, **options):
-    """The command, in a process of its own."""
-    variables = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices)} | (environment or {})
+def cpu_devices(count):
+    """The variables for so many virtual devices. One device is a GPU, if there is one."""
+    return {"JAX_NUM_CPU_DEVICES": str(count)} | ({"JAX_PLATFORMS": "cpu"} if count > 1 else {})
+
+
+class _Oracle:
+    """A library that skips a test which uses it, where it is not installed."""
+
+    def __init__(self, name):
+        self._name = name
+
+    def __getattr__(self, member):
+        if member.startswith("_"):  # pytest looks over a module's names
+            raise AttributeError(member)
+        reason = f'needs {self._name}: pip install ".[oracles]"'
+        return getattr(pytest.importorskip(self._name, reason=reason), member)
+
+
+torch, transformers = _Oracle("torch"), _Oracle("transformers")
+
+
+def start(*arguments, devices=1, environment=None, before="", **options):
+    """The command, in a process of its own, which first runs the code `before`."""
+    variables = os.environ | cpu_devices(devices) | (environment or {})
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    command = [sys.executable, "-m", "attn_jax", *map(str, arguments)]
+    script = f"{before}\nfrom attn_jax.cli import main\nraise SystemExit(main())"
+    command = [sys.executable, "-c", script, *map(str, arguments)]
     return subprocess.Popen(command, env=variables, text=True, **pipes | options)
 
 

@@ -45,9 +45,21 @@ def make_parser() -> Parser:
     plan = command("plan", "Compile a run's step, and say whether it fits. Exits with 1 if not.")
     _config(plan)
     plan.add_argument(
-        "--tpu", metavar="SLICE", help="such as v5e-16 (default: the devices at hand)"
+        "--tpu",
+        metavar="SLICE",
+        help="such as v5e-16, or 2xv5e-16 for two (default: the devices at hand)",
     )
     _json(plan)
+
+    check = command("check", "Try the devices at hand, on every host. Exits with 1 on a failure.")
+    check.add_argument(
+        "--out", metavar="FOLDER", help="where to try a checkpoint, local or gs://; nothing stays"
+    )
+    _json(check)
+    _hosts(check)
+
+    prepare = command("prepare", "Download and tokenise a run's data, without training.")
+    _config(prepare)
 
     sweep = command(
         "sweep", "Train every run of a study. Run it again to resume. Exits with 1 if any failed."
@@ -215,10 +227,12 @@ def _model(parser: Parser, *, tasks: bool = True, several: bool = False) -> None
 
 def _hosts(parser: Parser) -> Any:
     group = parser.add_argument_group(
-        "devices (hosts are found by themselves on Cloud TPU and Slurm)"
+        "devices (hosts are found by themselves on Cloud TPU, Slurm, Open MPI and Kubernetes)"
     )
     group.add_argument("--coordinator", metavar="HOST:PORT", help="where process 0 listens")
-    group.add_argument("--num-processes", type=int, metavar="N", help="how many run this command")
+    group.add_argument(
+        "--num-processes", type=int, metavar="N", help="how many run this command; 1 joins nobody"
+    )
     group.add_argument("--process-id", type=int, metavar="I", help="which one this is, from 0")
     return group
 
@@ -237,7 +251,9 @@ def _encoding(parser: Parser) -> None:
 
 def _tokenize(parser: Parser) -> None:
     parser.add_argument(
-        "--tokenize", choices=("13a", "none", "intl", "zh", "char"), help="sacreBLEU's tokenizer"
+        "--tokenize",
+        choices=("13a", "none", "intl", "zh", "char", "ja-mecab", "ko-mecab"),
+        help="sacreBLEU's tokenizer",
     )
 
 

@@ -35,7 +35,23 @@ def plan(arguments: Namespace) -> int:
         aj.load_config(arguments.config, *arguments.overrides), tpu=arguments.tpu
     )
     print(json.dumps(dataclasses.asdict(result)) if arguments.json else printing.plan(result))
-    return 0 if result.fits else 1
+    return 1 if result.fits is False else 0
+
+
+def check(arguments: Namespace) -> int:
+    process.give_each_core_a_device(2)
+    result = aj.runner.check(out=arguments.out)
+    if hosts.is_first():
+        print(
+            json.dumps(dataclasses.asdict(result)) if arguments.json else printing.checkup(result)
+        )
+    return 0 if result.passed else 1
+
+
+def prepare(arguments: Namespace) -> None:
+    from attn_jax.runner.run import prepare_data
+
+    prepare_data(aj.load_config(arguments.config, *arguments.overrides))
 
 
 def sweep(arguments: Namespace) -> int:

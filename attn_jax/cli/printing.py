@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from attn_jax.pipelines import Guess, Prediction
 
 if TYPE_CHECKING:
-    from attn_jax.runner import Plan, Trial
+    from attn_jax.runner import Checkup, Plan, Trial
 
 
 def scores(values: Mapping[str, Any]) -> str:
@@ -37,23 +37,42 @@ def plan(plan: "Plan") -> str:
     mesh = ", ".join(f"{axis} {size}" for axis, size in plan.mesh.items())
     collectives = ", ".join(f"{count} {name}" for name, count in plan.collectives.items())
     bound = plan.seconds_per_step
-    verdict = (
-        f"no; it does with {plan.suggestion}"
-        if plan.suggestion
-        else ("no; take more or larger chips, a smaller model, or a shorter data.row_length")
+    rows = {
+        "devices": f"{plan.devices} × {plan.device}"
+        + f" in {plan.slices} slices" * (plan.slices > 1)
+        + f" ({mesh})",
+        "parameters": f"{plan.parameters:,}",
+        "state a device": gib(plan.state_bytes_per_device),
+        "memory a device": f"{gib(plan.bytes_per_device)} of {gib(plan.capacity)}",
+        "FLOPs a step": f"{plan.flops_per_step:.3g}",
+        "collectives": collectives or ("none" if plan.fits else "unknown"),
+        "attention": ", ".join(plan.attention),
+        "step time": f"at least {1000 * bound:.1f} ms" if bound else "unknown for this device",
+        "fits": _verdict(plan),
+    }
+    lowered = (
+        "\n\nThe step was lowered, but not compiled: the memory of its activations, its collectives "
+        'and whether\nits kernels compile need the TPU compiler. On Linux: pip install ".[tpu]".'
     )
-    return _aligned(
-        {
-            "devices": f"{plan.devices} × {plan.device} ({mesh})",
-            "parameters": f"{plan.parameters:,}",
-            "memory a device": f"{gib(plan.bytes_per_device)} of {gib(plan.capacity)}",
-            "FLOPs a step": f"{plan.flops_per_step:.3g}",
-            "collectives": collectives or ("none" if plan.fits else "unknown"),
-            "attention": ", ".join(plan.attention),
-            "step time": f"at least {1000 * bound:.1f} ms" if bound else "unknown for this device",
-            "fits": "yes" if plan.fits else verdict,
-        }
-    )
+    return _aligned(rows) + lowered * (not plan.compiled)
+
+
+def _verdict(plan: "Plan") -> str:
+    if plan.fits is not False:
+        return "yes" if plan.fits else "unknown; the state does"
+    if plan.suggestion:
+        return f"no; {'it' if plan.compiled else 'the state'} does with {plan.suggestion}"
+    return "no; take more or larger chips, a smaller model, or a shorter data.row_length"
+
+
+def checkup(result: "Checkup") -> str:
+    verdicts = {
+        f"{'ok  ' if check.passed else 'FAIL'}  {check.name}": check.detail
+        for check in result.checks
+    }
+    failed = sum(not check.passed for check in result.checks)
+    summary = f"{failed} of {len(verdicts)} checks failed." if failed else "All checks passed."
+    return "\n\n".join([_aligned(result.environment), _aligned(verdicts), summary])
 
 
 def trials(results: Sequence["Trial"]) -> str:

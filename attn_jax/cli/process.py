@@ -12,7 +12,7 @@ import sys
 import jax
 
 from attn_jax.config import Config, MeshConfig
-from attn_jax.parallel import connect
+from attn_jax.parallel import connect, launchers, machine
 from attn_jax.parallel.chips import memory_bytes
 from attn_jax.storage import cache_folder
 
@@ -22,19 +22,34 @@ _BYTES_A_PARAMETER = 24  # a weight, two moments, two gradients, and activations
 
 
 def set_up(arguments: argparse.Namespace) -> None:
-    keep_freed_memory()
+    if not machine.expects_accelerator():
+        keep_freed_memory()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # whatever the locale, as for output files
     logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax's notes on its own workings
-    cache_compilations()
     if getattr(arguments, "tpu", None):
         jax.config.update("jax_platforms", "cpu")  # or JAX would look for the TPU
     elif hasattr(arguments, "coordinator"):
         connect(
             coordinator=arguments.coordinator,
-            num_processes=arguments.num_processes,
+            num_processes=1 if _is_a_job_of_its_own(arguments) else arguments.num_processes,
             process_id=arguments.process_id,
         )
+    # Only the first host writes to the cache. Were it alone to find a program there, the others
+    # would wait for ever for its share of the GPU autotuning.
+    if not jax.distributed.is_initialized():
+        cache_compilations()
+
+
+def _is_a_job_of_its_own(arguments: argparse.Namespace) -> bool:
+    """`mpirun` and Kubernetes also hand out files to translate, and the shards of a study."""
+    launch = launchers.detect()
+    given = (arguments.coordinator, arguments.num_processes, arguments.process_id) != (None,) * 3
+    whole = (
+        arguments.command in ("train", "check", "sweep")
+        and getattr(arguments, "shard", (0, 1))[1] == 1
+    )
+    return not (launch is None or launch.always_together or given or whole)
 
 
 def cache_compilations() -> None:

@@ -81,7 +81,7 @@ class ModelConfig(Checked, section="model"):
     token_types: Natural = 0
     """Number of BERT's segment embeddings."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """Of activations; `auto` is bfloat16 on accelerators, float32 on CPU. Weights are float32."""
+    """Of activations; `auto` is bfloat16 on accelerators, and float32 on a CPU. Weights are float32."""
     attention: str = "softmax"
     """The paper's attention, or a function given to `register_attention` under this name."""
     backend: Literal["auto", "reference", "blockwise", "splash", "cudnn"] = "auto"

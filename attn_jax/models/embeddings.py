@@ -14,6 +14,7 @@ from attn_jax.config import ModelConfig
 from attn_jax.models.layers import Norm, random_weights
 from attn_jax.ops import layout
 from attn_jax.ops.chunked_loss import projected_cross_entropy
+from attn_jax.ops.precision import precision
 
 # Up to this many rows a device, repacking the table costs more than transposing the logits.
 _FEW_ROWS = 32
@@ -76,7 +77,13 @@ class Embedding(nnx.Module):
         if layout.platform() == "cpu" and math.prod(x.shape[:-1]) <= _FEW_ROWS * devices:
             logits = layout.left_product(table, x)
         else:
-            logits = jnp.einsum("...d,vd->...v", x, table, preferred_element_type=jnp.float32)
+            logits = jnp.einsum(
+                "...d,vd->...v",
+                x,
+                table,
+                precision=precision(x),
+                preferred_element_type=jnp.float32,
+            )
         return layout.constrain(logits if bias is None else logits + bias, tensor_axis=-1)
 
     def loss(

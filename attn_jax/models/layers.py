@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from attn_jax import ops
 from attn_jax.config import ModelConfig
 from attn_jax.ops.layout import constrain, per_token, platform
+from attn_jax.ops.precision import matmul
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "relu": jax.nn.relu,
@@ -34,7 +35,9 @@ class Linear(nnx.Module):
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
         # On a CPU, XLA copies a batch with several axes before it takes the kernel's gradient.
         rows = x.reshape(-1, x.shape[-1]) if platform() == "cpu" else x
-        y = (rows @ self.kernel[...].astype(x.dtype)).reshape(*x.shape[:-1], self.kernel.shape[1])
+        y = matmul(rows, self.kernel[...].astype(x.dtype)).reshape(
+            *x.shape[:-1], self.kernel.shape[1]
+        )
         return y if self.bias is None else y + per_token(self.bias[...].astype(x.dtype), y)
 
 

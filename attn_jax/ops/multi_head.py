@@ -5,6 +5,7 @@ from jaxtyping import Array, Float
 
 from attn_jax.ops.attention import attention
 from attn_jax.ops.masks import Mask
+from attn_jax.ops.precision import matmul
 
 
 def split_heads(x: Float[Array, "*batch width"], heads: int) -> Float[Array, "*batch heads dim"]:
@@ -48,8 +49,12 @@ def multi_head_attention(
     (5, 16)
     """
     memory = x if memory is None else memory
-    q, k, v = (split_heads(y, heads) for y in (x @ w_q, memory @ w_k, memory @ w_v))
-    return join_heads(attention(q, k, v, mask, bias=bias, scale=scale, backend=backend)) @ w_o
+    q, k, v = (
+        split_heads(y, heads) for y in (matmul(x, w_q), matmul(memory, w_k), matmul(memory, w_v))
+    )
+    return matmul(
+        join_heads(attention(q, k, v, mask, bias=bias, scale=scale, backend=backend)), w_o
+    )
 
 
 def attention_pool(

@@ -1,8 +1,7 @@
 """Several hosts that run the same command."""
 
-import glob
-import importlib.util
-import os
+import json
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +10,11 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from attn_jax import notices
-from attn_jax.errors import UserError
+from attn_jax.errors import UserError, first_line
+from attn_jax.parallel import launchers
+
+_ALONE = "If each process is to work alone, pass --num-processes 1."
+_stays_alone = False
 
 
 def connect(
@@ -22,47 +25,58 @@ def connect(
 ) -> None:
     """Joins the other hosts. Call it before JAX is first used.
 
-    Without arguments, hosts are found on Cloud TPU and under Slurm; elsewhere nothing is contacted.
+    What is not given is found on Cloud TPU, and under Slurm, `mpirun` and Kubernetes; elsewhere
+    nothing is contacted. With `num_processes=1` this process works alone, now and in later calls.
     """
-    given = [value is not None for value in (coordinator, num_processes, process_id)]
-    if any(given) and not all(given):
-        raise UserError(
-            "--coordinator, --num-processes and --process-id go together: give all three."
-        )
-    if jax.distributed.is_initialized() or not (any(given) or in_cluster()):
+    global _stays_alone
+    if coordinator is None and process_id in (None, 0) and num_processes == 1:
+        _stays_alone = True
+    given = (coordinator, num_processes, process_id) != (None, None, None)
+    if jax.distributed.is_initialized() or (_stays_alone and coordinator is None):
+        return
+    launch = launchers.detect()
+    if launch is None and not given:
+        return
+    if launch is not None:
+        num_processes = launch.processes if num_processes is None else num_processes
+        process_id = launch.number if process_id is None else process_id
+    complete = None not in (coordinator, num_processes, process_id)
+    if not complete and (launch is None or not launch.findable):
+        if launch is None:
+            raise UserError(
+                "--coordinator, --num-processes and --process-id go together: give all three."
+            )
+        problem = f"process {process_id} of {launch.name} cannot find the others. {launch.cure}"
+        if given or launch.processes:
+            raise UserError(f"This {problem} {_ALONE}")
+        warnings.warn(f"working alone, since {problem} {_ALONE}", stacklevel=1)
         return
     if coordinator is not None and not coordinator.rpartition(":")[2].isdigit():
         raise UserError(f"--coordinator takes HOST:PORT, not {coordinator}.")
-    if process_id is not None and not 0 <= process_id < (num_processes or 0):
+    if process_id is not None and num_processes is not None and not 0 <= process_id < num_processes:
         raise UserError(
             f"--process-id counts from 0 and stays below {num_processes}: {process_id}."
         )
     # The training loop handles SIGTERM itself, in the same way for one host as for many.
     jax.config.update("jax_enable_preemption_service", False)
-    detection = "deactivate" if any(given) else None
     try:
         jax.distributed.initialize(
-            coordinator, num_processes, process_id, cluster_detection_method=detection
+            coordinator,
+            num_processes,
+            process_id,
+            local_device_ids=launch and launch.gpus,
+            cluster_detection_method=launch.method if launch and not complete else "deactivate",
         )
     except RuntimeError as error:
         if "before any JAX" not in str(error):
-            raise
-        if any(given) or jax.process_count() > 1:  # one host, as in a notebook, has nobody to join
+            raise UserError(
+                f"Could not join the other hosts: {first_line(error)} {_ALONE}"
+            ) from error
+        # One host of a TPU, as in a notebook, has nobody to join.
+        if given or num_processes or jax.process_count() > 1:
             raise UserError("Call attn_jax.parallel.connect() before JAX is first used.") from None
     if not is_first():
         notices.silence()
-
-
-def in_cluster() -> bool:
-    """Whether this process is one of several, as far as can be told without the network."""
-    if int(os.environ.get("SLURM_STEP_NUM_TASKS", "1")) > 1:
-        return True
-    if "tpu" not in (os.environ.get("JAX_PLATFORMS") or "tpu"):
-        return False
-    if "TPU_WORKER_HOSTNAMES" in os.environ:
-        return "," in os.environ["TPU_WORKER_HOSTNAMES"]
-    has_chips = glob.glob("/dev/accel[0-9]*") or glob.glob("/dev/vfio/[0-9]*")
-    return bool(has_chips) and importlib.util.find_spec("libtpu") is not None
 
 
 def is_first() -> bool:
@@ -85,6 +99,16 @@ def on_every_host(action: Callable[[], object]) -> None:
 
 def on_first_host(action: Callable[[], object]) -> None:
     on_every_host(lambda: is_first() and action())
+
+
+def from_every_host(value: Any) -> list[Any]:
+    """Each host's `value`, which JSON can hold, in the hosts' order. All must call this together."""
+    if jax.process_count() == 1:
+        return [value]
+    text = json.dumps(value).encode()
+    longest = multihost_utils.process_allgather(np.int32(len(text))).max()
+    rows = multihost_utils.process_allgather(np.frombuffer(text.ljust(longest), np.uint8))
+    return [json.loads(row.tobytes()) for row in rows]
 
 
 def to_host(arrays: Any) -> Any:

@@ -12,29 +12,58 @@ from attn_jax.config import MeshConfig, ModelConfig
 from attn_jax.errors import UserError
 from attn_jax.ops.layout import BATCH_AXES, MESH_AXES
 
+AUTO = (AxisType.Auto,) * len(MESH_AXES)
+Shape = tuple[int, int, int]
+AnyMesh = Any
+"""A `Mesh`, or for devices that only a plan knows of, an `AbstractMesh`."""
+
 
 def make_mesh(
     config: MeshConfig, model: ModelConfig, *, devices: Sequence[Any] | None = None
 ) -> Mesh:
-    """A mesh of all the devices. One that cannot be is refused, with the nearest that can."""
+    """A mesh of all the devices. One that cannot be is refused, with the nearest that can.
+
+    Between TPU slices the network is slow, so `data` spans them, then `fsdp`, and `tensor` never.
+    """
     devices = jax.devices() if devices is None else devices
-    count, others = len(devices), config.fsdp * config.tensor
-    shape = (config.data or max(1, count // others), config.fsdp, config.tensor)
-    if problem := _problem(shape, count, model):
+    shape = mesh_shape(config, model, len(devices), slices := count_slices(devices))
+    if slices > 1:
+        across = _across_slices(shape, slices)
+        within = [size // parts for size, parts in zip(shape, across, strict=True)]
+        grid = mesh_utils.create_hybrid_device_mesh(
+            within, across, devices, allow_split_physical_axes=True
+        )
+    else:
+        grid = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
+    return Mesh(grid, MESH_AXES, axis_types=AUTO)
+
+
+def mesh_shape(config: MeshConfig, model: ModelConfig, count: int, slices: int) -> Shape:
+    shape = (
+        config.data or max(1, count // (config.fsdp * config.tensor)),
+        config.fsdp,
+        config.tensor,
+    )
+    if problem := _problem(shape, count, slices, model):
         nearest = min(
-            possible_shapes(count, model),
+            possible_shapes(count, slices, model),
             key=lambda other: sum(abs(math.log(other[i] / shape[i])) for i in (1, 2)),
         )
         raise UserError(f"This mesh does not fit: {problem}. Try {as_overrides(nearest)}.")
-    grid = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
-    return Mesh(grid, MESH_AXES, axis_types=(AxisType.Auto,) * len(MESH_AXES))
+    return shape
 
 
-def possible_shapes(count: int, model: ModelConfig) -> list[tuple[int, int, int]]:
+def count_slices(devices: Sequence[Any]) -> int:
+    """Of a TPU. JAX orders GPUs by host, which already keeps `tensor` within one."""
+    tpus = (device for device in devices if getattr(device, "platform", None) == "tpu")
+    return len({getattr(device, "slice_index", 0) for device in tpus}) or 1
+
+
+def possible_shapes(count: int, slices: int, model: ModelConfig) -> list[Shape]:
     """Every (data, fsdp, tensor) that suits this many devices and this model."""
     divisors = [n for n in range(1, count + 1) if count % n == 0]
     shapes = [(count // (fsdp * tensor), fsdp, tensor) for tensor in divisors for fsdp in divisors]
-    return [shape for shape in shapes if not _problem(shape, count, model)]
+    return [shape for shape in shapes if not _problem(shape, count, slices, model)]
 
 
 def as_overrides(shape: Sequence[int]) -> str:
@@ -46,10 +75,17 @@ def whole_rows(rows: int, mesh: Mesh) -> int:
     return rows + -rows % math.prod(mesh.shape[axis] for axis in BATCH_AXES)
 
 
-def _problem(shape: tuple[int, int, int], count: int, model: ModelConfig) -> str | None:
+def _across_slices(shape: Shape, slices: int) -> Shape:
+    data = math.gcd(shape[0], slices)
+    return data, slices // data, 1
+
+
+def _problem(shape: Shape, count: int, slices: int, model: ModelConfig) -> str | None:
     data, fsdp, tensor = shape
     if data * fsdp * tensor != count:
         return f"{data} × {fsdp} × {tensor} is not the number of devices, {count}"
+    if fsdp % _across_slices(shape, slices)[1]:
+        return f"mesh.tensor={tensor} does not divide the {count // slices} devices of a slice"
     sizes = {("d_model", "fsdp"): fsdp, ("heads", "tensor"): tensor, ("d_ff", "tensor"): tensor}
     for (key, axis), size in sizes.items():
         if getattr(model, key) % size:
@@ -57,5 +93,10 @@ def _problem(shape: tuple[int, int, int], count: int, model: ModelConfig) -> str
     return None
 
 
-def is_cpu(mesh: Any) -> bool:
-    return bool(mesh.devices.flat[0].platform == "cpu")
+def device_of(mesh: AnyMesh) -> Any:
+    """Its `device_kind` and `platform`."""
+    return mesh.abstract_mesh.abstract_device
+
+
+def is_cpu(mesh: AnyMesh) -> bool:
+    return bool(device_of(mesh).platform == "cpu")

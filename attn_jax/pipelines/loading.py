@@ -6,18 +6,22 @@ import re
 from collections.abc import Sequence
 from typing import Any, Literal
 
+import jax
 from etils import epath
 from jax.sharding import Mesh
 
-from attn_jax.config import MeshConfig
+from attn_jax import notices
+from attn_jax.config import MeshConfig, ModelConfig
 from attn_jax.config.schema import replace_keys
 from attn_jax.data import load_tokenizer
 from attn_jax.data.tokenizers.base import start_token
 from attn_jax.errors import UserError
 from attn_jax.models import named_weights, with_weights
+from attn_jax.models.embeddings import activation_dtype
 from attn_jax.models.ensemble import Ensemble
 from attn_jax.models.weights import Weights
-from attn_jax.parallel import make_mesh, weight_shardings
+from attn_jax.parallel import machine, make_mesh, weight_shardings
+from attn_jax.parallel.mesh import is_cpu
 from attn_jax.parallel.rules import described, place
 from attn_jax.pipelines.pipeline import Pipeline
 from attn_jax.pretrained import folder as model_folder
@@ -67,6 +71,11 @@ def load(
         raise UserError(f"{name} is damaged: its tokenizer has more tokens than model.vocab_size.")
     mixture = Mixture(dataclasses.replace(config, model=model))
     devices = make_mesh(mesh or MeshConfig(), model)
+    if not is_cpu(devices):
+        notices.say(
+            f"{name} runs on {machine.describe_devices()} in {precision_on(devices, model)}. "
+            "--dtype or dtype= chooses: bfloat16 is faster, and float32 gives a CPU's results."
+        )
     if weights is None:
         weights = checkpoint_weights(
             folder, mixture, devices, checkpoint=checkpoint, average=average
@@ -78,6 +87,11 @@ def load(
             raise UserError(f"{name}: {error}") from None
         weights = place(weights, weight_shardings(weights, devices))
     return Pipeline(mixture, mixture.predictor(weights, tokenizer, devices))
+
+
+def precision_on(mesh: Mesh, model: ModelConfig) -> str:
+    with jax.set_mesh(mesh):
+        return str(activation_dtype(model))
 
 
 def checkpoint_weights(
@@ -154,10 +168,10 @@ def _ensemble(members: Sequence[tuple[PathLike, Pipeline]]) -> Pipeline:
 
 
 def _foreign(name: PathLike, folder: epath.Path) -> model_folder.StoredModel:
-    from attn_jax.pretrained import importing
+    from attn_jax.pretrained import importing, sources
 
     if (folder / "config.json").exists():
-        return importing.read_folder(folder)
+        return importing.read_model(sources.Source(str(folder)))
     if folder.exists():
         raise UserError(
             f"{name} is not a model: it is no folder with a config.toml or config.json."
@@ -166,4 +180,4 @@ def _foreign(name: PathLike, folder: epath.Path) -> model_folder.StoredModel:
     looks_local = not isinstance(name, str) or ("/" in name and folder.parent.exists())
     if looks_local or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?(@[\w./-]+)?", str(name), re.ASCII):
         raise UserError(f"{name} does not exist.")
-    return importing.read_hub(str(name))
+    return importing.read_model(sources.Hub(str(name)))

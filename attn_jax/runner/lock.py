@@ -41,7 +41,8 @@ def check_is_shared(folder: epath.Path) -> None:
     """While the first host holds the lock."""
     if not (folder / NAME).exists():
         raise UserError(
-            f"This host does not see the first host's {folder}. Put --out in a bucket or on a shared disk."
+            f"This host does not see the first host's {folder}. Put --out in a bucket or on a "
+            "shared disk, or pass --num-processes 1 for a run on each."
         )
 
 

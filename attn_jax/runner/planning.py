@@ -1,12 +1,11 @@
-"""Compiles the real training step for some devices, to see what it needs before paying for them."""
+"""Lowers and compiles the real training step, to see what it needs before paying for devices."""
 
 import collections
 import dataclasses
 import re
-from typing import Any
+from collections.abc import Callable
 
 import jax
-from jax.sharding import Mesh
 
 from attn_jax import notices
 from attn_jax.config import Config, MeshConfig
@@ -15,8 +14,16 @@ from attn_jax.data import load_tokenizer
 from attn_jax.errors import is_out_of_memory
 from attn_jax.models import count_parameters
 from attn_jax.parallel import make_mesh
-from attn_jax.parallel.chips import chip_of, memory_bytes, slice_devices
-from attn_jax.parallel.mesh import as_overrides, possible_shapes, whole_rows
+from attn_jax.parallel.chips import CHIPS, memory_bytes
+from attn_jax.parallel.mesh import (
+    AnyMesh,
+    as_overrides,
+    count_slices,
+    device_of,
+    possible_shapes,
+    whole_rows,
+)
+from attn_jax.parallel.slices import Slices
 from attn_jax.pipelines import load
 from attn_jax.runner import warm_start
 from attn_jax.runner.flops import model_flops
@@ -24,6 +31,8 @@ from attn_jax.runner.run import make_program
 from attn_jax.tasks import Task
 from attn_jax.tasks.mixture import Mixture
 from attn_jax.training.program import bytes_needed
+
+MeshMaker = Callable[..., AnyMesh]
 
 _COLLECTIVE = re.compile(
     r" (all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)(?:-start)?\("
@@ -38,33 +47,43 @@ class Plan:
 
     device: str
     devices: int
+    slices: int = 1
     mesh: dict[str, int]
     parameters: int
+    compiled: bool = True
+    """False where there is no compiler for the device, and the step was only lowered."""
+    state_bytes_per_device: int | None = None
+    """Of the weights and the optimizer's state."""
     bytes_per_device: int | None
+    """With gradients and activations, which only a compiler can tell."""
     capacity: int | None
     """Bytes of memory a device."""
-    fits: bool
+    fits: bool | None
+    """Without a compiler: False where the state alone is too large, and else None."""
     flops_per_step: int
     """Of the model's matrix products, over all devices, without recomputation."""
     collectives: dict[str, int]
-    """How many of each are in the compiled program."""
+    """How many of each are in the compiled program, if there is one."""
     attention: list[str]
     seconds_per_step: float | None
     """A lower bound: the arithmetic at the chips' peak rate, or one pass over the state."""
     suggestion: str | None = None
-    """Where it does not fit: overrides with which it was compiled again, and did."""
+    """Where it does not fit: overrides with which it was planned again, and nothing was too large."""
 
 
 def plan(config: Config, *, tpu: str | None = None) -> Plan:
-    """For a slice such as "v5e-16", with no TPU attached, or for the devices at hand.
+    """For a slice such as "v5e-16", for several as in "2xv5e-16", or for the devices at hand.
 
-    Reads no data for the built-in tasks: the vocabulary is taken to reach `tokenizer.size`.
+    No TPU need be attached. Reads no data for the built-in tasks: the vocabulary is taken to reach
+    `tokenizer.size`.
     """
-    devices = jax.devices() if tpu is None else slice_devices(tpu)
+    target = None if tpu is None else Slices.named(tpu)
+    arrange = make_mesh if target is None else target.mesh
+    slices = count_slices(jax.devices()) if target is None else target.count
     config = without_data(config)
-    result = _compile(config, devices)
-    if not result.fits:
-        result = dataclasses.replace(result, suggestion=_remedy(config, devices, result))
+    result = dataclasses.replace(_plan(config, arrange), slices=slices)
+    if result.fits is False:
+        result = dataclasses.replace(result, suggestion=_remedy(config, arrange, result))
     return result
 
 
@@ -78,32 +97,36 @@ def without_data(config: Config) -> Config:
     return replace_keys(config, "model", vocab_size=config.model.vocab_size or size)
 
 
-def _compile(config: Config, devices: list[Any]) -> Plan:
+def _plan(config: Config, arrange: MeshMaker) -> Plan:
     mixture = Mixture(config)
     mixture.check_lengths()
-    mesh = make_mesh(config.mesh, mixture.config.model, devices=devices)
+    mesh = arrange(config.mesh, mixture.config.model)
     if any(type(task).blank is Task.blank for task in mixture.tasks.values()):
         mixture.prepare(load(config.init).tokenizer if config.init else mixture.make_tokenizer())
-    program, chip = make_program(mixture, mesh), chip_of(devices[0])
+    program, chip = make_program(mixture, mesh), CHIPS.get(device_of(mesh).device_kind)
     lowered, attention = program.lower()
-    capacity, collectives = _capacity(mesh), collections.Counter[str]()
-    try:
-        compiled = program.compile(lowered)
-    except jax.errors.JaxRuntimeError as error:
-        if not is_out_of_memory(error):
-            raise
-        needed, fits = _bytes_in(str(error)), False
-    else:
-        needed = bytes_needed(compiled)
-        fits = capacity is None or needed <= capacity
-        collectives.update(_COLLECTIVE.findall(compiled.as_text() or ""))
+    capacity, state = _capacity(mesh), program.state_bytes
+    has_compiler, collectives = isinstance(mesh, jax.sharding.Mesh), collections.Counter[str]()
+    needed, fits = None, False if capacity and state > capacity else None
+    if has_compiler:
+        try:
+            compiled = program.compile(lowered)
+        except jax.errors.JaxRuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            needed, fits = _bytes_in(str(error)), False
+        else:
+            needed = bytes_needed(compiled)
+            fits = capacity is None or needed <= capacity
+            collectives.update(_COLLECTIVE.findall(compiled.as_text() or ""))
     flops = model_flops(mixture, mesh)
-    state = program.state_bytes
     return Plan(
-        device=devices[0].device_kind,
+        device=device_of(mesh).device_kind,
         devices=mesh.size,
         mesh=dict(mesh.shape),
         parameters=count_parameters(mixture.skeleton),
+        compiled=has_compiler,
+        state_bytes_per_device=state,
         bytes_per_device=needed,
         capacity=capacity,
         fits=fits,
@@ -114,13 +137,16 @@ def _compile(config: Config, devices: list[Any]) -> Plan:
     )
 
 
-def _remedy(config: Config, devices: list[Any], failed: Plan) -> str | None:
+def _remedy(config: Config, arrange: MeshMaker, failed: Plan) -> str | None:
     """Shards the state as far as it needs, then splits the batch until the rest fits."""
     capacity, state = (
         failed.capacity or 0,
         16 * failed.parameters,
     )  # weights, gradients, two moments
-    shapes = sorted(possible_shapes(len(devices), config.model), key=lambda s: (s[1] * s[2], s[2]))
+    shapes = sorted(
+        possible_shapes(failed.devices, failed.slices, config.model),
+        key=lambda s: (s[1] * s[2], s[2]),
+    )
     shapes = [s for s in shapes if s[1] * s[2] >= failed.mesh["fsdp"] * failed.mesh["tensor"]]
     widest = min(shapes, key=lambda shape: shape[0])
     data, fsdp, tensor = next((s for s in shapes if state / (s[1] * s[2]) < capacity / 4), widest)
@@ -130,7 +156,9 @@ def _remedy(config: Config, devices: list[Any], failed: Plan) -> str | None:
     if fsdp * tensor > failed.mesh["fsdp"] * failed.mesh["tensor"]:
         overrides = [as_overrides((data, fsdp, tensor))]
         config = dataclasses.replace(config, mesh=MeshConfig(data=data, fsdp=fsdp, tensor=tensor))
-    mesh = make_mesh(config.mesh, config.model, devices=devices)
+    if not failed.compiled:  # nothing is known of the activations
+        return overrides[0] if overrides and _plan(config, arrange).fits is None else None
+    mesh = arrange(config.mesh, config.model)
     most = -(-config.train.batch_tokens // config.data.row_length // whole_rows(1, mesh))
     needed, parts = failed.bytes_per_device or 4 * capacity, config.train.microbatches
     for _ in range(_ATTEMPTS):
@@ -145,20 +173,20 @@ def _remedy(config: Config, devices: list[Any], failed: Plan) -> str | None:
             "model",
             remat=remat or config.model.remat,
         )
-        failed = _compile(config, devices)
+        failed = _plan(config, arrange)
         if failed.fits or remat:
             return " ".join(changes) if failed.fits else None
         needed = max(failed.bytes_per_device or 0, int(1.5 * capacity))
     return None
 
 
-def _capacity(mesh: Mesh) -> int | None:
-    device = mesh.devices.flat[0]
+def _capacity(mesh: AnyMesh) -> int | None:
+    device = device_of(mesh)
     if device.platform == "cpu":
         return (size := memory_bytes()) and size // mesh.size
-    if device.platform == "gpu":
+    if device.platform != "tpu":
         return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
-    return chip.memory if (chip := chip_of(device)) else None
+    return chip.memory if (chip := CHIPS.get(device.device_kind)) else None
 
 
 def _bytes_in(message: str) -> int | None:

@@ -15,7 +15,7 @@ from attn_jax.data import Tokenizer
 from attn_jax.errors import UserError
 from attn_jax.pretrained import folder as model_folder
 from attn_jax.pretrained.folder import RECORD
-from attn_jax.storage import write_whole
+from attn_jax.storage import children, write_whole
 
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "sentencepiece")
 # These change how long, where or how fast a run goes, and not what it has learned so far. Where the
@@ -73,14 +73,17 @@ def check_data(folder: epath.Path, fingerprints: dict[str, str]) -> None:
             )
 
 
+def versions() -> dict[str, str]:
+    found = {"attn-jax": __version__, "python": platform.python_version()}
+    return found | {name: importlib.metadata.version(name) for name in _LIBRARIES}
+
+
 def write(
     folder: epath.Path, config: Config, tokenizer: Tokenizer, fingerprints: dict[str, str]
 ) -> None:
-    versions = {"attn-jax": __version__, "python": platform.python_version()}
-    versions |= {name: importlib.metadata.version(name) for name in _LIBRARIES}
-    record = {"format": FORMAT, "versions": versions, "data": fingerprints}
+    record = {"format": FORMAT, "versions": versions(), "data": fingerprints}
     write_whole(folder / RECORD, json.dumps(record, indent=2).encode())
-    for path in (folder / "tokenizer").iterdir() if (folder / "tokenizer").exists() else []:
+    for path in children(folder / "tokenizer"):
         if path.name not in tokenizer.files:  # from a start that never reached a checkpoint
             path.unlink()
     model_folder.write_tokenizer(folder, tokenizer)

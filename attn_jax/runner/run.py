@@ -14,10 +14,11 @@ from attn_jax.data import Tokenizer, load_tokenizer
 from attn_jax.errors import UserError
 from attn_jax.metrics_file import Line, read_metrics
 from attn_jax.models import count_parameters, named_weights
-from attn_jax.parallel import connect, hosts, make_mesh
-from attn_jax.parallel.chips import chip_of
+from attn_jax.parallel import connect, hosts, launchers, machine, make_mesh
+from attn_jax.parallel.chips import CHIPS
+from attn_jax.parallel.mesh import device_of
 from attn_jax.pipelines import Pipeline, load
-from attn_jax.pipelines.loading import checkpoint_weights
+from attn_jax.pipelines.loading import checkpoint_weights, precision_on
 from attn_jax.pretrained import folder as model_folder
 from attn_jax.runner import record, warm_start
 from attn_jax.runner.flops import model_flops
@@ -70,6 +71,13 @@ def train(config: Config, out: PathLike) -> Run:
         return _train(config, folder)
 
 
+def prepare_data(config: Config) -> None:
+    """Fills the caches that a run of `config` would, and meets the same mistakes in its data."""
+    parent = load(config.init) if config.init else None
+    mixture = Mixture(config if parent is None else warm_start.inherit(config, parent.config))
+    mixture.prepare(mixture.make_tokenizer() if parent is None else parent.tokenizer)
+
+
 def check_has_length(config: Config) -> None:
     if config.train.steps is None and config.train.minutes is None:
         raise UserError("The run has no length. Set train.steps or train.minutes.")
@@ -98,10 +106,12 @@ def _train(config: Config, folder: epath.Path) -> Run:
 
     program.check_fits()
     shape = " × ".join(f"{size} {axis}" for axis, size in mesh.shape.items())
-    device = mesh.devices.flat[0].device_kind
     notices.say(
-        f"{count_parameters(mixture.skeleton):,} parameters on {mesh.size} {device} ({shape})."
+        f"{count_parameters(mixture.skeleton):,} parameters on {machine.describe_devices()} "
+        f"({shape}), computing in {precision_on(mesh, mixture.config.model)}."
     )
+    if unused := machine.unused_devices(launchers.processes_here()):
+        notices.say(unused)
     if saved:
         notices.say(f"Resuming from step {ledger.step}.")
         if not mixture.validated:  # or an old best would outrank all that is still to come
@@ -117,7 +127,7 @@ def _train(config: Config, folder: epath.Path) -> Run:
     def validate(weights: dict) -> tuple[Line, float | None]:
         return mixture.validate(mixture.predictor(weights, tokenizer, mesh))
 
-    chip = chip_of(mesh.devices.flat[0])
+    chip = CHIPS.get(device_of(mesh).device_kind)
     ideal = model_flops(mixture, mesh) / (mesh.size * chip.flops) if chip else None
     loop = Loop(program, mixture.feed(mesh), validate, folder, ledger, ideal_seconds=ideal)
     loop.run(state)

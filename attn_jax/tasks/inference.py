@@ -14,6 +14,7 @@ from attn_jax.config import Config
 from attn_jax.data import Packing, Rows, Sequences, Tokenizer
 from attn_jax.models import count_parameters
 from attn_jax.models.left_kernels import with_left_kernels
+from attn_jax.ops.precision import true_float32
 from attn_jax.parallel.compiling import compiler_options
 from attn_jax.parallel.mesh import is_cpu, whole_rows
 from attn_jax.parallel.rules import batch_sharding, place, replicated
@@ -62,7 +63,7 @@ class Predictor:
         self, program: Callable[..., Any], state: Any, /, *, donate: bool = False, **static: Any
     ) -> Any:
         """`program(model, state, **static)`, compiled, for arrays that stay on the devices."""
-        with jax.set_mesh(self.mesh):
+        with jax.set_mesh(self.mesh), true_float32(self.config.model.dtype == "float32"):
             return _compiled(program, self.mesh, donate, tuple(static.items()))(self.model, state)
 
     def _per_example(

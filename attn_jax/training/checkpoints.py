@@ -11,7 +11,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 
-from attn_jax.errors import UserError, is_out_of_memory
+from attn_jax.errors import UserError, first_line, is_out_of_memory
 from attn_jax.models.weights import Weights, named_weights, with_weights
 from attn_jax.storage import is_storage_failure
 from attn_jax.training.ledger import Ledger
@@ -57,7 +57,7 @@ class CheckpointWriter:
             yield
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError
             raise UserError(
-                f"Could not write a checkpoint in {self._folder}: {_first_line(error)}\nThe one "
+                f"Could not write a checkpoint in {self._folder}: {first_line(error)}\nThe one "
                 "before it is unharmed. Make room, and run the same command again."
             ) from error
 
@@ -123,9 +123,5 @@ def _explaining_damage(folder: epath.Path, step: int) -> Iterator[None]:
             raise
         raise UserError(
             f"The checkpoint {folder / str(step)} is damaged, or cannot be reached "
-            f"({_first_line(error)}). Try again, or restore it from a copy."
+            f"({first_line(error)}). Try again, or restore it from a copy."
         ) from error
-
-
-def _first_line(error: Exception) -> str:
-    return (str(error).strip() or repr(error)).splitlines()[0][:300]

@@ -8,15 +8,16 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from attn_jax.config import Config
 from attn_jax.errors import MEMORY_ADVICE, UserError
 from attn_jax.models.weights import Weights
 from attn_jax.ops import backends
+from attn_jax.ops.precision import true_float32
 from attn_jax.parallel.chips import GIB, memory_bytes
 from attn_jax.parallel.compiling import compiler_options
-from attn_jax.parallel.mesh import is_cpu
+from attn_jax.parallel.mesh import AnyMesh, device_of, is_cpu
 from attn_jax.parallel.rules import (
     batch_sharding,
     described,
@@ -36,7 +37,7 @@ class Program:
     """Needs only shapes, so the mesh may be of devices that are not attached."""
 
     config: Config
-    mesh: Mesh
+    mesh: AnyMesh
     objective: Objective
     weight_shapes: Weights
     batch_shapes: Any
@@ -68,8 +69,15 @@ class Program:
         )
         batch = described(self.batch_shapes, batch_sharding(self.mesh, axis=1))
         signals = described([np.zeros(self.mesh.size, t) for t in _SIGNAL_TYPES], self._each)
-        with jax.set_mesh(self.mesh), backends.recording() as names:
-            return step.lower(self.state_shapes, batch, Signals(*signals)), sorted(names)
+        abstract = isinstance(self.mesh, AbstractMesh)
+        with (
+            (jax.sharding.use_abstract_mesh if abstract else jax.set_mesh)(self.mesh),
+            true_float32(self.config.model.dtype == "float32"),
+            backends.recording() as names,
+        ):
+            traced = step.trace(self.state_shapes, batch, Signals(*signals))
+            platforms = (device_of(self.mesh).platform,) if abstract else None
+            return traced.lower(lowering_platforms=platforms), sorted(names)
 
     def compile(self, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
         """Compiled ahead of time, a step can never compile again unnoticed."""

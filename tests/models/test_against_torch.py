@@ -1,12 +1,13 @@
 import jax
 import numpy as np
 import pytest
-import torch
 from numpy.testing import assert_allclose
 
 from attn_jax.models import Tokens, named_weights
-from experiments.benchmarks.torch_model import TorchTransformer, as_state_dict
-from tests.helpers import small_model
+from tests.helpers import small_model, torch
+
+peer = pytest.importorskip("experiments.benchmarks.torch_model", reason="needs the oracles extra")
+TorchTransformer, as_state_dict = peer.TorchTransformer, peer.as_state_dict
 
 BASE = {"encoder_layers": 6, "decoder_layers": 6, "d_model": 512, "d_ff": 2048, "heads": 8}
 

@@ -2,11 +2,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import torch
 from numpy.testing import assert_allclose
 
 import attn_jax as aj
 from attn_jax import ops
+from tests.helpers import torch
 
 rng = np.random.default_rng(0)
 

@@ -2,12 +2,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import torch
 from numpy.testing import assert_allclose
 
 from attn_jax import ops
 from attn_jax.ops.chunked_loss import projected_cross_entropy
 from attn_jax.ops.losses import symmetric_divergence
+from tests.helpers import torch
 
 rng = np.random.default_rng(0)
 

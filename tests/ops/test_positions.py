@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose
 
 import attn_jax as aj
 from attn_jax import ops
+from tests.helpers import torch, transformers
 
 
 @pytest.mark.parametrize("width", [1, 7, 16])
@@ -38,9 +39,7 @@ def test_rotary_scores_depend_on_distance_alone():
 
 @pytest.mark.parametrize("bidirectional", [True, False])
 def test_relative_buckets_are_those_of_transformers(bidirectional):
-    import torch
-    from transformers.models.t5.modeling_t5 import T5Attention
-
+    T5Attention = transformers.models.t5.modeling_t5.T5Attention
     places = np.arange(200)
     expected = T5Attention._relative_position_bucket(
         torch.tensor(places - places[:, None]), bidirectional

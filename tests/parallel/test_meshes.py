@@ -3,13 +3,14 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
 import attn_jax as aj
 from attn_jax.config import MeshConfig, ModelConfig
 from attn_jax.parallel import make_mesh
-from tests.helpers import ROOT, TINY, losses_of
+from tests.helpers import ROOT, TINY, cpu_devices, losses_of
 
 pytestmark = pytest.mark.xdist_group("meshes")
 
@@ -52,9 +53,7 @@ def on_eight_devices(tmp_path_factory):
     aj.train(aj.load_config("demo", *RUN), folder / "one")
     aj.train(aj.load_config("demo", *RUN, "optimizer.kind=muon"), folder / "one with muon")
     command = [sys.executable, "-c", SCRIPT, json.dumps([str(folder), RUN, MESHES])]
-    out = subprocess.check_output(
-        command, cwd=ROOT, env=os.environ | {"JAX_NUM_CPU_DEVICES": "8"}, timeout=600
-    )
+    out = subprocess.check_output(command, cwd=ROOT, env=os.environ | cpu_devices(8), timeout=600)
     return folder, *json.loads(out)
 
 
@@ -87,3 +86,26 @@ def test_a_sharded_model_translates_and_scores_as_on_one_device(on_eight_devices
 def test_a_mesh_that_cannot_be_is_refused_with_one_that_can(mesh, message):
     with pytest.raises(aj.UserError, match=message):
         make_mesh(mesh, ModelConfig(heads=4), devices=[None] * 8)
+
+
+class Chip:
+    platform, device_kind, core_on_chip = "tpu", "TPU v5 lite", 0
+
+    def __init__(self, number):
+        self.id, self.slice_index, self.process_index = number, number // 16, number // 4
+        self.coords = (number % 4, number // 4 % 4, 0)
+
+
+@pytest.mark.parametrize(
+    ("mesh", "spanning"), [(MeshConfig(fsdp=4, tensor=2), 0), (MeshConfig(fsdp=16, tensor=2), 1)]
+)
+def test_only_one_batch_axis_spans_two_slices(mesh, spanning):
+    grid = make_mesh(mesh, ModelConfig(), devices=list(map(Chip, range(32)))).devices
+    assert sorted(chip.id for chip in grid.flat) == list(range(32))
+    slices = np.vectorize(lambda chip: chip.slice_index)(grid)
+    assert [axis for axis in range(3) if np.ptp(slices, axis=axis).any()] == [spanning]
+
+
+def test_tensor_may_not_span_slices():
+    with pytest.raises(aj.UserError, match="16 devices of a slice"):
+        make_mesh(MeshConfig(tensor=32), ModelConfig(heads=32), devices=list(map(Chip, range(32))))

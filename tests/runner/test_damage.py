@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 import attn_jax as aj
-from tests.helpers import tiny
+from tests.helpers import on_cpu_only, tiny
 
 DAMAGE = {
     "deleted": lambda path: path.unlink(),
@@ -61,6 +61,7 @@ def test_a_checkpoints_metadata_cannot_lead_out_of_its_folder(run, tmp_path):
         aj.load(run, checkpoint="last")
 
 
+@on_cpu_only
 def test_what_would_not_fit_in_memory_is_refused_before_it_is_tried(tmp_path, monkeypatch):
     with pytest.raises(aj.UserError, match=r"needs at least [\d,.]+ GiB.*smaller model"):
         aj.train(tiny("model.d_model=1_000_000"), tmp_path / "wide")

@@ -1,3 +1,4 @@
+import os
 import random
 import shutil
 import signal
@@ -21,16 +22,20 @@ def wait_for(condition, process):
 
 def test_kills_at_random_moments_change_no_bit(tmp_path, request):
     kills, rng = 20 if request.config.getoption("--long") else 3, random.Random(0)
-    run = (*TINY, f"train.steps={60 * kills}", "train.log_every=5", "train.checkpoint_every=7")
+    # The rate does not depend on the run's length, so that no kill can come after the end.
+    run = (*TINY, "optimizer.schedule=paper", "train.log_every=5", "train.checkpoint_every=7")
     command, folder = ("train", "demo", *run, "--out"), tmp_path / "killed"
-    finish(start(*command, tmp_path / "whole"))
 
     def names(pattern):
         return {path.name for path in folder.glob(f"checkpoints/{pattern}")}
 
-    during_saves = 0
+    def is_frozen_in_a_save():
+        process.send_signal(signal.SIGSTOP)
+        os.waitpid(process.pid, os.WUNTRACED)
+        return names("*tmp*") or process.send_signal(signal.SIGCONT)
+
     for kill in range(kills):
-        before, process = names("*"), start(*command, folder)
+        before, process = names("*"), start(*command, folder, "train.steps=1000000")
         try:
             if kill % 5 == 4:
                 time.sleep(rng.uniform(0, 5))  # while it starts up
@@ -38,13 +43,13 @@ def test_kills_at_random_moments_change_no_bit(tmp_path, request):
                 wait_for(lambda before=before: names("*[0-9]") - before, process)
                 time.sleep(rng.uniform(0, 0.1))
                 if kill % 2 == 0:
-                    wait_for(lambda: names("*tmp*"), process)
+                    wait_for(is_frozen_in_a_save, process)
         finally:
             process.kill()
         finish(process, -signal.SIGKILL)
-        during_saves += bool(names("*tmp*"))
-    assert during_saves
-    assert "Resuming" in finish(start(*command, folder))[1]
+    length = f"train.steps={max(map(int, names('*[0-9]'))) + 20}"
+    assert "Resuming" in finish(start(*command, folder, length))[1]
+    finish(start(*command, tmp_path / "whole", length))
     assert_same_weights(folder, tmp_path / "whole")
     assert losses_of(folder) == losses_of(tmp_path / "whole")
 

@@ -1,14 +1,31 @@
-import importlib.util
 import json
+import re
 
 import pytest
 
 import attn_jax as aj
+from attn_jax.parallel import slices
+from attn_jax.runner.planning import without_data
+from attn_jax.runner.run import make_program
+from attn_jax.tasks.mixture import Mixture
 from tests.helpers import TINY, finish, start, tiny
 
-# Only one process at a time can load libtpu.
-pytestmark = pytest.mark.xdist_group("libtpu")
-needs_libtpu = pytest.mark.skipif(importlib.util.find_spec("libtpu") is None, reason="needs libtpu")
+needs_libtpu = pytest.mark.skipif(
+    not slices.has_compiler(), reason='needs the TPU compiler: pip install ".[tpu]"'
+)
+pytestmark = pytest.mark.xdist_group("libtpu")  # only one process at a time can load it
+
+
+@pytest.fixture
+def no_compiler(monkeypatch):
+    monkeypatch.setattr(slices, "has_compiler", lambda: False)
+
+
+def lowered_for(name, config):
+    mixture = Mixture(without_data(config))
+    mesh = slices.Slices.named(name).mesh(config.mesh, config.model)
+    lowered, backends = make_program(mixture, mesh).lower()
+    return lowered.as_text(), backends
 
 
 def planned(*arguments, status=0):
@@ -26,7 +43,51 @@ def test_the_plan_counts_the_flops_of_the_step():
 
 @pytest.mark.parametrize("preset", ["bert-tiny", "fine-tune"])
 def test_encoder_tasks_are_planned_without_data(preset):
-    assert aj.runner.plan(aj.load_config(preset, "model.encoder_layers=0")).fits
+    shallow, deeper = (
+        aj.runner.plan(aj.load_config(preset, "model.d_model=16", f"model.encoder_layers={layers}"))
+        for layers in (1, 2)
+    )
+    assert deeper.fits
+    assert deeper.parameters - shallow.parameters == 4 * 16 * 17 + 2 * 16 * 512 + 512 + 16 + 4 * 16
+
+
+@pytest.mark.usefixtures("no_compiler")
+@pytest.mark.parametrize("preset", aj.config.presets())
+def test_the_step_of_each_preset_lowers_for_a_v5e_slice(preset):
+    text, backends = lowered_for("v5e-16", aj.load_config(preset))
+    assert "mhlo.num_partitions = 16" in text
+    assert "bf16" in text
+    assert ("tpu_custom_call" in text) == (backends != ["reference"])
+
+
+@pytest.mark.usefixtures("no_compiler")
+@pytest.mark.parametrize("name", ["v4-32", "v5e-16", "v5p-32", "v6e-16", "tpu7x-16", "2xv5e-8"])
+def test_the_kernel_lowers_on_a_mixed_mesh_of_each_generation(name):
+    sizes = ("model.d_model=128", "data.row_length=512", "model.dtype=auto")
+    text, backends = lowered_for(name, tiny(*sizes, "mesh.fsdp=4", "mesh.tensor=2"))
+    assert backends == ["splash"]
+    assert "mhlo.num_partitions = 16" in text
+    assert "tpu_custom_call" in text
+
+
+@pytest.mark.usefixtures("no_compiler")
+def test_every_product_of_a_float32_step_is_in_float32_on_a_tpu():
+    text, _ = lowered_for("v5e-4", tiny("optimizer.kind=muon"))
+    products = re.findall(r"stablehlo\.dot_general.*", text)
+    assert len(products) > 30
+    assert all("precision = [HIGHEST, HIGHEST]" in product for product in products)
+
+
+@pytest.mark.usefixtures("no_compiler")
+def test_without_a_compiler_the_plan_gives_what_it_can_and_says_what_it_cannot(command):
+    plan = json.loads(command("plan", "demo", *TINY, "--tpu", "2xv5e-16", "--json")[0])
+    assert (plan["devices"], plan["slices"], plan["mesh"]["data"]) == (32, 2, 32)
+    assert (plan["compiled"], plan["fits"], plan["bytes_per_device"]) == (False, None, None)
+    assert plan["state_bytes_per_device"] == 12 * plan["parameters"] + 4  # Adam counts its steps
+    assert "lowered, but not compiled" in command("plan", "demo", *TINY, "--tpu", "v5e-4")[0]
+    large = ("tokenizer.size=8000000", "model.d_model=256")
+    out, _ = command("plan", "demo", *TINY, *large, "--tpu", "v5e-8", status=1)
+    assert "the state does with mesh.data=1 mesh.fsdp=8" in out
 
 
 @needs_libtpu

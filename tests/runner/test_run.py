@@ -200,7 +200,9 @@ def test_a_profile_is_written_for_perfetto_and_xprof(tmp_path):
 
 
 def test_a_known_chip_gets_its_utilisation_logged(tmp_path, monkeypatch):
-    monkeypatch.setattr("attn_jax.runner.run.chip_of", lambda device: Chip(1e12, 1, 1))
+    monkeypatch.setattr(
+        "attn_jax.runner.run.CHIPS", {jax.devices()[0].device_kind: Chip(1e12, 1, 1)}
+    )
     first = aj.train(tiny(), tmp_path).metrics[0]
     flops = 2 * aj.runner.plan(aj.load_config(tmp_path / "config.toml")).flops_per_step
     assert first["flop_utilisation"] == pytest.approx(flops / first["seconds"] / 1e12, rel=0.1)

@@ -3,7 +3,6 @@ import functools
 import jax
 import numpy as np
 import pytest
-import torch
 from numpy.testing import assert_allclose
 
 import attn_jax as aj
@@ -14,7 +13,7 @@ from attn_jax.training import cpu_gradient
 from attn_jax.training.gradients import Loss, Objective, batch_gradient
 from attn_jax.training.optimizer import learning_rate, make_optimizer
 from attn_jax.training.step import Signals, initial_state, train_step
-from tests.helpers import tiny
+from tests.helpers import tiny, torch
 
 
 def prepared(*overrides):

@@ -10,6 +10,7 @@ from attn_jax.errors import UserError, suggestion
 from attn_jax.ops import layout
 from attn_jax.ops.backends import blockwise, cudnn, reference, splash
 from attn_jax.ops.backends.problem import Problem
+from attn_jax.ops.masks import Mask
 
 _BACKENDS = {"reference": reference, "blockwise": blockwise, "splash": splash, "cudnn": cudnn}
 _KERNEL_OBSTACLES = {"splash": splash.obstacle, "cudnn": cudnn.obstacle}
@@ -47,6 +48,17 @@ def choose(problem: Problem) -> str:
         if problem.queries >= 64 and not quadratic:
             return "cudnn"
     return "blockwise" if long or banded else "reference"
+
+
+def candidates() -> list[str]:
+    """The back ends beside the reference that `choose` may pick on this platform."""
+    return ["blockwise", *{"tpu": ["splash"], "gpu": ["cudnn"]}.get(layout.platform(), [])]
+
+
+def obstacle(backend: str, q: Array, k: Array, v: Array) -> str | None:
+    """Why that back end cannot take these arrays, even without a mask."""
+    problem = Problem(q, k, v, Mask(), None, 1.0, 0.0, None)
+    return _KERNEL_OBSTACLES[backend](problem) if backend in _KERNEL_OBSTACLES else None
 
 
 @contextlib.contextmanager

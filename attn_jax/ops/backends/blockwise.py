@@ -70,7 +70,7 @@ def _attend_blocks(problem: Problem, start: int, end: int, reach: int) -> Array:
         if problem.key is not None:
             key = jax.random.fold_in(problem.key, queries[0])
             weights = dropout(weights, problem.dropout_rate, key)
-        return jnp.einsum("...hqk,...khd->...qhd", weights.astype(v.dtype), v)
+        return reference.weighted_sum(weights, v)
 
     out = jnp.moveaxis(jax.lax.map(attend_block, (queries, cut(problem.q, queries), bands)), 0, -4)
     out = out.reshape(*out.shape[:-4], queries.size, *out.shape[-2:])

@@ -6,6 +6,7 @@ from jaxtyping import Array, Bool, Float
 
 from attn_jax.ops.backends.problem import Problem
 from attn_jax.ops.dropout import dropout
+from attn_jax.ops.precision import precision
 
 
 def attend(problem: Problem) -> Float[Array, "*batch query heads d_v"]:
@@ -13,7 +14,13 @@ def attend(problem: Problem) -> Float[Array, "*batch query heads d_v"]:
     allowed = problem.mask.dense(problem.queries, problem.keys)
     probabilities = weights(problem.q, problem.k, allowed, problem.bias, problem.scale)
     probabilities = dropout(probabilities, problem.dropout_rate, problem.key)
-    return jnp.einsum("...hqk,...khd->...qhd", probabilities.astype(problem.v.dtype), problem.v)
+    return weighted_sum(probabilities, problem.v)
+
+
+def weighted_sum(
+    weights: Float[Array, "*batch heads query key"], v: Float[Array, "*batch key heads d_v"]
+) -> Float[Array, "*batch query heads d_v"]:
+    return jnp.einsum("...hqk,...khd->...qhd", weights.astype(v.dtype), v, precision=precision(v))
 
 
 def weights(
@@ -25,7 +32,12 @@ def weights(
 ) -> Float[Array, "*batch heads query key"]:
     """softmax(Q Kᵀ · scale + bias) over the allowed keys, in float32 or better."""
     precise = jnp.promote_types(q.dtype, jnp.float32)
-    scores = jnp.einsum("...qhd,...khd->...hqk", q, k, preferred_element_type=precise) * scale
+    scores = (
+        jnp.einsum(
+            "...qhd,...khd->...hqk", q, k, precision=precision(q), preferred_element_type=precise
+        )
+        * scale
+    )
     if bias is not None:
         scores += bias
     return softmax(scores + jnp.where(allowed, precise.type(0), -jnp.inf))

@@ -7,6 +7,7 @@ from jaxtyping import Array, Float
 
 from attn_jax.ops import layout
 from attn_jax.ops.backends.problem import Problem
+from attn_jax.ops.precision import in_true_float32, precision
 
 LANES = 128
 
@@ -69,5 +70,7 @@ def attend(problem: Problem) -> Float[Array, "*batch query heads d_v"]:
     if (spec := layout.activation_spec(q.shape, tensor_axis=1)) is not None:
         in_specs = (spec,) * 3 + (PartitionSpec(spec[0]),) * 2
         run = jax.shard_map(on_one_device, in_specs=in_specs, out_specs=spec, check_vma=False)
+    if precision(q):
+        run = in_true_float32(run)
     out = run(q, k, v, *ids).swapaxes(1, 2).reshape(*problem.q.shape[:-1], -1)
     return jnp.where(problem.attends(), out, 0)
