@@ -162,12 +162,12 @@ def make_parser() -> Parser:
     attention.add_argument(
         "--kind",
         choices=("encoder", "decoder", "cross"),
-        help="of a plot (default: cross, or encoder)",
+        help="to plot, or to open the page on (default: cross, or encoder)",
     )
     attention.add_argument(
-        "--layer", type=int, metavar="N", help="of a plot, from 0 (default: all)"
+        "--layer", type=int, metavar="N", help="likewise, from 0 (default: all; on a page, 0)"
     )
-    attention.add_argument("--head", type=int, metavar="N", help="likewise")
+    attention.add_argument("--head", type=int, metavar="N", help="likewise (default: all)")
     _search(attention)
 
     export = command("export", "Write a model as a small folder of its own.")

@@ -10,6 +10,7 @@ from attn_jax.data.tokenizers.base import start_token
 from attn_jax.errors import UserError, suggestion
 from attn_jax.models import Encoder, Tokens, named_weights, with_weights
 from attn_jax.models.stack import AttentionWeights
+from attn_jax.storage import PathLike, as_path
 from attn_jax.tasks import Predictor
 from attn_jax.tasks.encoding import encode_texts
 from attn_jax.tasks.generation import Request, generate
@@ -24,7 +25,21 @@ _LAYERS = {
 }
 
 
-def encoder_attention(predictor: Predictor, text: str | Sequence[str]) -> Attention:
+def model_name(source: PathLike, checkpoint: str | int | None, average: int | None) -> str:
+    """What a page calls a model. Pages get shared, so it does not say where a folder lies."""
+    folder = as_path(source)
+    if not folder.exists():
+        name = str(source)  # on the Hub
+    else:
+        name = f"{folder.parent.name}/" * folder.name.startswith("seed-") + folder.name
+    if average is not None:
+        return f"{name}, mean of {average} checkpoints"
+    return name if checkpoint is None else f"{name}, checkpoint {checkpoint}"
+
+
+def encoder_attention(
+    predictor: Predictor, text: str | Sequence[str], name: str | None
+) -> Attention:
     tokenizer, limit = predictor.tokenizer, predictor.config.model.max_length
     ((ids, second_start, length),) = encode_texts(tokenizer, [text], limit)
     if isinstance(text, str) and (masked := tokenizer._encode_masked(text)):
@@ -33,11 +48,15 @@ def encoder_attention(predictor: Predictor, text: str | Sequence[str]) -> Attent
     if length > limit:
         warn_of_cut(1, length, limit)
     weights, pieces = predictor.call(_weights, _row(ids, second_start)), tokenizer.pieces(ids)
-    return Attention(encoder=_map(weights["encoder"], pieces, pieces))
+    return Attention(
+        encoder=_map(weights["encoder"], pieces, pieces),
+        text=text if isinstance(text, str) else (text[0], text[1]) if text[1:] else text[0],
+        model_name=name,
+    )
 
 
 def translation_attention(
-    predictor: Predictor, text: str, target: str | None, request: Request
+    predictor: Predictor, text: str, target: str | None, request: Request, name: str | None
 ) -> Attention:
     tokenizer = predictor.tokenizer
     if not text.strip():
@@ -55,6 +74,8 @@ def translation_attention(
         decoder=_map(weights["decoder"], written, fed),
         cross=_map(weights["cross"], written, read),
         output=tokenizer.decode(labels),
+        text=text,
+        model_name=name,
     )
 
 

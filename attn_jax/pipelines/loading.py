@@ -23,6 +23,7 @@ from attn_jax.models.weights import Weights
 from attn_jax.parallel import machine, make_mesh, weight_shardings
 from attn_jax.parallel.mesh import is_cpu
 from attn_jax.parallel.rules import described, place
+from attn_jax.pipelines.inspection import model_name
 from attn_jax.pipelines.pipeline import Pipeline
 from attn_jax.pretrained import folder as model_folder
 from attn_jax.storage import PathLike, as_path
@@ -86,7 +87,8 @@ def load(
         except UserError as error:
             raise UserError(f"{name}: {error}") from None
         weights = place(weights, weight_shardings(weights, devices))
-    return Pipeline(mixture, mixture.predictor(weights, tokenizer, devices))
+    predictor = mixture.predictor(weights, tokenizer, devices)
+    return Pipeline(mixture, predictor, model_name(name, checkpoint, average))
 
 
 def precision_on(mesh: Mesh, model: ModelConfig) -> str:

@@ -64,8 +64,8 @@ class Pipeline:
         config: Its whole config.
     """
 
-    def __init__(self, mixture: Mixture, predictor: Predictor) -> None:
-        self._mixture, self._predictor = mixture, predictor
+    def __init__(self, mixture: Mixture, predictor: Predictor, name: str | None = None) -> None:
+        self._mixture, self._predictor, self._name = mixture, predictor, name
         self.model, self.tokenizer, self.config = (
             predictor.model,
             predictor.tokenizer,
@@ -184,11 +184,11 @@ class Pipeline:
         if not self.config.model.decoder_layers:
             if target is not None:
                 raise UserError("This model is an encoder alone, and takes no target.")
-            return inspection.encoder_attention(self._predictor, text)
+            return inspection.encoder_attention(self._predictor, text, self._name)
         if not isinstance(text, str):
             raise UserError("Give a translation model one text, and the other as its target.")
         return inspection.translation_attention(
-            self._single("show its attention"), text, target, self._request(1, options)
+            self._single("show its attention"), text, target, self._request(1, options), self._name
         )
 
     def with_shortlist(self, texts: Iterable[str]) -> "Pipeline":
@@ -198,13 +198,14 @@ class Pipeline:
             tokens.update(*self.tokenizer.encode(chunk, target=True))
         if not tokens.difference(self.tokenizer._blank):
             raise UserError("The shortlist has no text. Give sentences in the target language.")
-        return Pipeline(
-            self._mixture, dataclasses.replace(self._predictor, _shortlist=frozenset(tokens))
-        )
+        predictor = dataclasses.replace(self._predictor, _shortlist=frozenset(tokens))
+        return Pipeline(self._mixture, predictor, self._name)
 
     def without_heads(self, heads: Iterable[tuple[str, int, int]]) -> "Pipeline":
         """A copy with these heads switched off, each as ("encoder", "decoder" or "cross", layer, head)."""
-        return Pipeline(self._mixture, inspection.without_heads(self._single("lose heads"), heads))
+        predictor = inspection.without_heads(self._single("lose heads"), heads)
+        name = self._name and self._name.removesuffix(", some heads off") + ", some heads off"
+        return Pipeline(self._mixture, predictor, name)
 
     def head_effects(
         self, measure: Callable[["Pipeline"], float], kind: str

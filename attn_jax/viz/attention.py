@@ -4,6 +4,7 @@ import dataclasses
 import html
 import io
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float
@@ -94,11 +95,14 @@ class Attention:
     cross: AttentionMap | None = None
     output: str | None = None
     """The translation that the decoder's weights are of."""
+    text: str | tuple[str, str] | None = None
+    """The input, or a pair of them."""
+    model_name: str | None = None
+    """For the page's heading."""
 
     def merge_words(self) -> "Attention":
-        return Attention(
-            output=self.output, **{kind: each.merge_words() for kind, each in self._maps().items()}
-        )
+        merged: dict[str, Any] = {kind: each.merge_words() for kind, each in self._maps().items()}
+        return dataclasses.replace(self, **merged)
 
     def alignment(
         self, *, layer: int | None = None, head: int | None = None
@@ -129,10 +133,23 @@ class Attention:
         """`AttentionMap.plot` of one kind: by default "cross", or else "encoder"."""
         return self._map(kind).plot(layer=layer, head=head, ax=ax)
 
-    def to_html(self) -> str:
-        """The interactive page: one file that makes no network request."""
+    def to_html(
+        self, *, kind: str | None = None, layer: int | None = None, head: int | None = None
+    ) -> str:
+        """The interactive page: one file that makes no network request.
+
+        It holds every head, and opens on this kind, layer and head.
+        """
+        maps, (layers, heads) = self._maps(), self._map(kind)._chosen(layer, head)
         return page.render(
-            {kind: (m.weights, m.queries, m.keys) for kind, m in self._maps().items()}
+            {name: (each.weights, each.queries, each.keys) for name, each in maps.items()},
+            start={
+                "kind": kind or next(iter(maps)),
+                "layer": int(layers[0]),
+                "head": None if head is None else int(heads[0]),
+            },
+            model=self.model_name,
+            texts=self._texts(),
         )
 
     def save(
@@ -146,7 +163,7 @@ class Attention:
         """The page as .html, or the plot as .png, .svg or .pdf."""
         file = as_path(path)
         if (suffix := file.suffix.lower()) in (".html", ".htm"):
-            write_whole(file, self.to_html().encode())
+            write_whole(file, self.to_html(kind=kind, layer=layer, head=head).encode())
         elif suffix in _PICTURES:
             self.plot(kind, layer=layer, head=head).savefig(
                 buffer := io.BytesIO(), format=suffix[1:], dpi=130
@@ -157,9 +174,14 @@ class Attention:
 
     def _repr_html_(self) -> str:
         tokens = max(max(each.weights.shape[2:]) for each in self._maps().values())
-        style = f"width:100%;height:{min(760, max(420, 170 + 22 * tokens))}px;border:0"
+        style = f"width:100%;height:{min(800, max(480, 320 + 22 * tokens))}px;border:0"
         frame = f'title="Attention" sandbox="allow-scripts" style="{style}"'
         return f'<iframe {frame} srcdoc="{html.escape(self.to_html())}"></iframe>'
+
+    def _texts(self) -> list[tuple[str, str]]:
+        first, second = self.text if isinstance(self.text, tuple) else (self.text, None)
+        texts = {"Input": first, "Paired with": second, "Output": self.output}
+        return [(heading, text) for heading, text in texts.items() if text]
 
     def _maps(self) -> dict[str, AttentionMap]:
         maps = {"cross": self.cross, "encoder": self.encoder, "decoder": self.decoder}

@@ -1,3 +1,5 @@
+import shutil
+
 import jax
 import numpy as np
 import pytest
@@ -24,6 +26,8 @@ def test_berts_weights_equal_those_of_transformers(tmp_path):
     found = aj.load(tmp_path).attention(tuple(TEXTS[:2])).encoder
     assert_allclose(found.weights, np.concatenate(expected), atol=1e-4)
     assert found.keys == batch.tokens()
+    seen = aj.load(tmp_path).attention(tuple(TEXTS[:2]))
+    assert (seen.text, seen.model_name) == (tuple(TEXTS[:2]), tmp_path.name)
 
 
 def test_t5s_weights_equal_those_of_transformers(tmp_path):
@@ -57,6 +61,13 @@ def test_the_weights_are_of_the_models_own_translation(translator):
     assert_allclose(found.cross.weights, translator.attention(source, found.output).cross.weights)
     assert_allclose(found.merge_words().cross.weights.sum(-1), 1, atol=1e-5)
     assert (np.triu(found.decoder.weights, 1) == 0).all()
+
+
+def test_a_model_is_named_with_what_sets_it_apart(tiny_run, tmp_path):
+    model = aj.load(shutil.copytree(tiny_run, tmp_path / "plain" / "seed-0"), checkpoint="last")
+    model = model.with_shortlist("Ein Hund.").without_heads([("cross", 0, 0)]).without_heads([])
+    name = model.attention("A dog.", "Ein Hund.").model_name
+    assert name == "plain/seed-0, checkpoint last, some heads off"
 
 
 def test_entropy_distance_and_alignment():

@@ -16,7 +16,14 @@ from attn_jax.viz import words
 _PRECISE_UP_TO = 2_500_000
 
 
-def render(maps: Mapping[str, tuple[np.ndarray, Sequence[str], Sequence[str]]]) -> str:
+def render(
+    maps: Mapping[str, tuple[np.ndarray, Sequence[str], Sequence[str]]],
+    *,
+    start: Mapping[str, str | int | None],
+    model: str | None,
+    texts: Sequence[tuple[str, str]],
+) -> str:
+    """`start` has the kind, the layer and the head to open on. Each text comes after its heading."""
     precise = sum(weights.size for weights, _, _ in maps.values()) <= _PRECISE_UP_TO
     dtype, data = np.dtype("<u2" if precise else "u1"), {}
     for kind, (weights, queries, keys) in maps.items():
@@ -28,9 +35,10 @@ def render(maps: Mapping[str, tuple[np.ndarray, Sequence[str], Sequence[str]]]) 
             "bytes": dtype.itemsize,
             "weights": base64.b64encode(zlib.compress(levels.astype(dtype).tobytes())).decode(),
         }
+    content = {"maps": data, "start": start, "model": model, "texts": texts}
     # With "<" escaped, no token can end the element that holds the data.
     parts = {
-        "data": json.dumps(data).replace("<", "\\u003c"),
+        "data": json.dumps(content).replace("<", "\\u003c"),
         "style": _file("page.css"),
         "script": _file("page.js"),
     }
