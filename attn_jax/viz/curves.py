@@ -17,7 +17,8 @@ def plot_curves(
     """One number of `metrics.jsonl` over the `step`, `seconds` or `target_tokens`.
 
     `runs` is a run, a list of them, or a dictionary from names to them. A run is its folder, what
-    `train` returned, or its list of lines. Its `val_` number of the same name is drawn dashed.
+    `train` returned, or its list of lines. Its `val_` number of the same name is drawn dashed,
+    for each task if it has several.
     """
     ax, named = canvas.axes(ax, 6.4, 3.6), _named(runs)
     for name, run in named.items():
@@ -27,17 +28,17 @@ def plot_curves(
             raise UserError(
                 f"{name} has no {key}. {suggestion(key, known) if known else 'It has no log.'}"
             )
-        colour = None
-        for key, style, label in (
-            (metric, "-", name),
-            (f"val_{metric}", "--", f"{name}, validation"),
-        ):
+        colour, series = None, [(metric, "-", name)]
+        for key in sorted(key for key in known if key.rpartition("/")[2] == f"val_{metric}"):
+            parts = name, key.rpartition("/")[0], "validation"
+            series.append((key, "--", ", ".join(filter(None, parts))))
+        for key, style, label in series:
             if points := [(line[x], line[key]) for line in lines if key in line]:
                 marker = "o" if len(points) < 10 or style == "--" else None
                 (curve,) = ax.plot(
                     *zip(*points, strict=True),
                     style,
-                    color=colour,
+                    color=None if "/" in key else colour,
                     marker=marker,
                     ms=4,
                     label=label,

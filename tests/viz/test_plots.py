@@ -58,6 +58,12 @@ def test_masks_positions_grids_and_curves(trained_run, tiny_run):
     assert (list(validation.get_xdata()), other.get_label()) == ([200, 400], "tiny-run")
 
 
+def test_the_curves_of_a_multi_task_run_have_each_tasks_validation():
+    log = [{"step": 1, "loss": 3.0, "a/val_loss": 1.0, "a/val_mask_loss": 5.0, "b/val_loss": 2.0}]
+    found = {line.get_label(): line.get_ydata()[0] for line in drawn(viz.plot_curves(log)).lines}
+    assert found == {"run": 3, "run, a, validation": 1, "run, b, validation": 2}
+
+
 @pytest.mark.parametrize(
     ("name", "start"), [("a.html", b"<!doctype"), ("a.png", b"\x89PNG"), ("a.svg", b"<?xml")]
 )
