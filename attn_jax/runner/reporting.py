@@ -1,5 +1,6 @@
 """Gathers runs into a table: means and spreads over seeds, and a test against the baseline."""
 
+import os
 import statistics
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -8,7 +9,7 @@ from etils import epath
 
 from attn_jax import notices
 from attn_jax.config import Config
-from attn_jax.config.schema import replace_keys
+from attn_jax.config.schema import named_tasks, replace_keys
 from attn_jax.errors import UserError, suggestion
 from attn_jax.metrics_file import Line, read_metrics
 from attn_jax.models import count_parameters
@@ -18,12 +19,13 @@ from attn_jax.runner.study_folder import Entry
 from attn_jax.storage import PathLike, as_path
 from attn_jax.tasks import bleu
 from attn_jax.tasks.mixture import Mixture
-from attn_jax.viz.report import Report, Row
+from attn_jax.viz.report import Report, Row, Sample
 
 
 class _Scored(NamedTuple):
     seed: int
     scores: scoring.Scores
+    samples: list[Sample]
 
 
 def report(
@@ -41,9 +43,7 @@ def report(
     """
     entries = _entries([as_path(folder) for folder in folders])
     names = [entry.name for entry in entries]
-    if baseline is not None and baseline not in names:
-        raise UserError(f"No row is named {baseline}. {suggestion(baseline, names)}")
-    first = names.index(baseline or names[0])
+    first = 0 if baseline is None else _place(baseline, names)
     problems: list[str] = []
     scored = [list(_scored(entry, split, tokenize, problems)) for entry in entries]
     if problems and split is not None and not any(scored):
@@ -54,8 +54,23 @@ def report(
         _row(entry, runs, None if place == first else _p_value(scored[first], runs, tokenize))
         for place, (entry, runs) in enumerate(zip(entries, scored, strict=True))
     ]
-    signatures = {run.scores.metrics.get("signature") for runs in scored for run in runs}
+    signatures = {
+        value
+        for runs in scored
+        for run in runs
+        for name, value in run.scores.metrics.items()
+        if name.rpartition("/")[2] == "signature"
+    }
     return Report(rows=rows, baseline=names[first], signatures=sorted(filter(None, signatures)))
+
+
+def _place(baseline: str, names: list[str]) -> int:
+    """A row that is named by the end of its path also goes by the whole path."""
+    if baseline in names:
+        return names.index(baseline)
+    if endings := [name for name in names if "/" in name and baseline.endswith(f"/{name}")]:
+        return names.index(max(endings, key=len))
+    raise UserError(f"No row is named {baseline}. {suggestion(baseline, names)}")
 
 
 def _entries(folders: Sequence[epath.Path]) -> list[Entry]:
@@ -65,8 +80,7 @@ def _entries(folders: Sequence[epath.Path]) -> list[Entry]:
     folders = list(dict.fromkeys(folders))
     for folder in folders:
         if (folder / study_folder.MANIFEST).exists():
-            alone = [other.name for other in folders].count(folder.name) == 1
-            prefix = f"{folder.name if alone else folder}: " * (len(folders) > 1)
+            prefix = f"{_ending(folder, folders)}: " * (len(folders) > 1)
             groups += [(None, e._replace(name=prefix + e.name)) for e in study_folder.read(folder)]
         elif model_folder.is_run(folder):
             config = model_folder.read_config(folder)
@@ -76,12 +90,21 @@ def _entries(folders: Sequence[epath.Path]) -> list[Entry]:
             else:
                 name = folder.parent.name if folder.name.startswith("seed-") else folder.name
                 taken = any(entry.name == name for _, entry in groups)
-                groups.append((config, Entry(str(folder) if taken else name, [folder], {})))
+                name = _ending(folder, folders, least=2) if taken else name
+                groups.append((config, Entry(name, [folder], {})))
         else:
             raise UserError(
                 f"{folder} is neither a study nor a run: it has no study.json or run.json."
             )
     return [entry for _, entry in groups]
+
+
+def _ending(folder: epath.Path, folders: Sequence[epath.Path], *, least: int = 1) -> str:
+    """As little of its path as tells it from the others, since reports get shared."""
+    others, count = [other.parts for other in folders if other != folder], least
+    while any(parts[-count:] == folder.parts[-count:] for parts in others):
+        count += 1
+    return "/".join(folder.parts[1:][-count:])
 
 
 def _differ_in_seed(one: Config, other: Config) -> bool:
@@ -93,7 +116,7 @@ def _scored(
 ) -> Iterator[_Scored]:
     for run in filter(scoring.is_finished, entry.runs):
         try:
-            seed = model_folder.read_config(run).train.seed
+            config = model_folder.read_config(run)
             scores = scoring.kept_scores(run, split) or scoring.score(run, split)
         except UserError as error:  # its data may be gone, and the other rows still have a use
             problems.append(f"{run} has no scores: {error}")
@@ -102,7 +125,20 @@ def _scored(
             scores.metrics.update(
                 bleu.corpus_scores(scores.outputs, scores.references, tokenize=tokenize, chrf=False)
             )
-        yield _Scored(seed, scores)
+        elif tokenize and any(name.endswith("/bleu") for name in scores.metrics):
+            notices.say(f"{run} has named tasks, so its BLEU is not tokenised anew as {tokenize}.")
+        yield _Scored(config.train.seed, scores, list(_samples(config, scores, split)))
+
+
+def _samples(config: Config, scores: scoring.Scores, split: str | None) -> Iterator[Sample]:
+    for name, task in sorted(named_tasks(config).items()):
+        prefix, scored = (
+            f"{name}/" * bool(config.tasks),
+            split or (task.data or config.data).validation,
+        )
+        if any(measure.startswith(prefix) for measure in scores.metrics):
+            shown = os.path.basename(scored) if os.path.isabs(scored) else scored
+            yield Sample(prefix[:-1], shown, scores.metrics.get(f"{prefix}sentences"))
 
 
 def _p_value(baseline: list[_Scored], runs: list[_Scored], tokenize: str | None) -> float | None:
@@ -118,8 +154,8 @@ def _row(entry: Entry, scored: list[_Scored], p_value: float | None) -> Row:
     begun = [run for run in entry.runs if (run / model_folder.CONFIG).exists()]
     logs = {run: lines for run in begun if (lines := _log(run))}
     values: dict[str, list[float]] = {}
-    for _, scores in scored:
-        for name, value in scores.metrics.items():
+    for each in scored:
+        for name, value in each.scores.metrics.items():
             if isinstance(value, float):
                 values.setdefault(name, []).append(value)
     # The median leaves out the intervals that held a validation or a start.
@@ -135,6 +171,7 @@ def _row(entry: Entry, scored: list[_Scored], p_value: float | None) -> Row:
         p_value=p_value,
         published=entry.published,
         curves=list(logs.values()),
+        scored_on=list(dict.fromkeys(sample for each in scored for sample in each.samples)),
     )
 
 

@@ -2,11 +2,13 @@
 
 import csv
 import dataclasses
+import html
 import io
+import math
 import re
 import statistics
 from collections.abc import Mapping, Sequence
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from tabulate import tabulate
 
@@ -14,6 +16,7 @@ from attn_jax.errors import UserError, suggestion
 from attn_jax.metrics_file import Line
 from attn_jax.storage import PathLike, as_path, write_whole
 from attn_jax.viz import report_page
+from attn_jax.viz.loss_panels import Variant
 
 Format = Literal["text", "markdown", "csv", "latex", "html"]
 _SUFFIXES: dict[str, Format] = {
@@ -30,6 +33,23 @@ _MEASURES = {
     "chrf": ("chrF", 2),
     "tokens_per_second": ("tokens/s", 0),
 }
+_ENTITIES = {"&": "&amp;", "<": "&lt;"}
+
+
+class Sample(NamedTuple):
+    """What a task was scored on."""
+
+    task: str
+    """Empty, unless the run has named tasks."""
+    split: str
+    sentences: int | None
+    """None if the task does not count them."""
+
+    def __str__(self) -> str:
+        count = (
+            f" ({self.sentences:,} sentence{'s' * (self.sentences != 1)})" if self.sentences else ""
+        )
+        return f"the {self.split} split{count}" + f" for {self.task}" * bool(self.task)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -48,6 +68,8 @@ class Row:
     published: Mapping[str, float]
     curves: Sequence[Sequence[Line]] = dataclasses.field(repr=False)
     """Each run's `metrics.jsonl`."""
+    scored_on: Sequence[Sample] = ()
+    """The `task`, the `split` and the number of `sentences` that the values are of."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -63,7 +85,9 @@ class Report:
         return self.render("text")
 
     def _repr_html_(self) -> str:
-        return self._table("html")
+        notes = (f"<p>{html.escape(note)}</p>" for note in self._notes())
+        # A notebook would typeset what stands between two dollar signs.
+        return f'<div class="tex2jax_ignore mathjax_ignore">{self._table("html")}{"".join(notes)}</div>'
 
     def render(self, format: Format) -> str:
         """The table and its notes. CSV has the full precision, and no notes."""
@@ -72,9 +96,7 @@ class Report:
             case "text":
                 return "\n".join([self._table("simple"), "", *notes]).rstrip() + "\n"
             case "markdown":
-                return (
-                    "\n".join([self._table("pipe"), "", *map(_for_markdown, notes)]).rstrip() + "\n"
-                )
+                return "\n\n".join([self._table("pipe"), *map(_for_markdown, notes)]) + "\n"
             case "latex":
                 table = self._table("latex_booktabs").replace("±", r"$\pm$")
                 # After `\\`, LaTeX would read a row's first [ or * as an option.
@@ -83,10 +105,13 @@ class Report:
             case "csv":
                 return self._csv()
             case "html":
-                curves = {_one_line(row.name): row.curves for row in self.rows}
-                return report_page.render(
-                    self._table("html"), notes, curves, _one_line(self.baseline)
-                )
+                variants = [
+                    Variant(
+                        _one_line(r.name), r.curves, r.planned - r.runs, r.name == self.baseline
+                    )
+                    for r in self.rows
+                ]
+                return report_page.render(self._table("html"), notes, variants)
         raise UserError(f"Unknown format {format!r}. {suggestion(format, _SUFFIXES.values())}")
 
     def save(self, path: PathLike, *, format: Format | None = None) -> None:
@@ -96,12 +121,20 @@ class Report:
 
     def _measures(self) -> list[str]:
         names = list(dict.fromkeys(name for row in self.rows for name in row.values))
-        if all("perplexity" in row.values for row in self.rows if "loss" in row.values):
-            names = [name for name in names if name != "loss"]  # the same thing twice
-        order = list(_MEASURES)
-        return sorted(
-            names, key=lambda name: order.index(name) if name in order else len(order) - 1.5
-        )
+        order = list(_MEASURES)[:-1]
+
+        def place(name: str) -> tuple[bool, str, int]:
+            task, _, measure = name.rpartition("/")
+            rank = order.index(measure) if measure in order else len(order)
+            return name == "tokens_per_second", task, rank
+
+        return sorted(names, key=place)
+
+    def _is_repeated(self, name: str) -> bool:
+        """Whether it is a loss whose perplexity is there too."""
+        twin = name.removesuffix("loss") + "perplexity"
+        rows = [row for row in self.rows if name in row.values]
+        return name.rpartition("/")[2] == "loss" and all(twin in row.values for row in rows)
 
     def _published(self) -> list[str]:
         return list(dict.fromkeys(name for row in self.rows for name in row.published))
@@ -114,8 +147,11 @@ class Report:
             "parameters": [_number(row.parameters, 0) for row in self.rows],
         }
         for name in self._measures():
-            title, digits = _MEASURES.get(name, (name, 4))
-            columns[title] = [
+            if self._is_repeated(name):
+                continue
+            task, slash, measure = name.rpartition("/")
+            title, digits = _MEASURES.get(measure, (measure, 4))
+            columns[escape(_one_line(task + slash + title))] = [
                 " ± ".join(_number(x, digits) for x in _mean_and_spread(row, name) if x is not None)
                 for row in self.rows
             ]
@@ -125,32 +161,53 @@ class Report:
             title = f"published {_MEASURES.get(name, (name,))[0]}"
             figures = [row.published.get(name) for row in self.rows]
             digits = max(len(f"{x:.10g}".partition(".")[2]) for x in figures if x is not None)
-            columns[escape(title)] = [_number(x, digits) for x in figures]
+            columns[escape(_one_line(title))] = [_number(x, digits) for x in figures]
         align = ["left"] + ["right"] * (len(columns) - 1)
         return str(tabulate(columns, "keys", tablefmt=style, disable_numparse=True, colalign=align))
 
     def _notes(self) -> list[str]:
-        notes = []
+        notes = self._samples()
         if any(len(values) > 1 for row in self.rows for values in row.values.values()):
             notes.append("Mean and standard deviation over seeds.")
         if any(row.p_value is not None for row in self.rows):
             notes.append(
-                f"p: paired bootstrap of BLEU against {_one_line(self.baseline)}, on one run of each. "
+                f"p: paired bootstrap of BLEU against {self.baseline}, on one run of each. "
                 "It covers the choice of sentences, not of seeds."
             )
-        return notes + [f"BLEU: {signature}" for signature in self.signatures]
+        notes += [f"BLEU: {signature}" for signature in self.signatures]
+        return list(map(_one_line, notes))
+
+    def _samples(self) -> list[str]:
+        """Rows are named only if they differ in what they were scored on."""
+        names: dict[str, list[str]] = {}
+        for row in self.rows:
+            if row.scored_on:
+                names.setdefault(", ".join(map(str, row.scored_on)), []).append(row.name)
+        if len(names) == 1:
+            return [f"Scored on {samples}." for samples in names]
+        return [f"For {', '.join(rows)}: scored on {samples}." for samples, rows in names.items()]
 
     def _csv(self) -> str:
-        measures, published, text = self._measures(), self._published(), io.StringIO()
+        measures = [
+            name for name in self._measures() if name != "loss" or not self._is_repeated(name)
+        ]
+        published, text = self._published(), io.StringIO()
         writer = csv.writer(text, lineterminator="\n")
         header = ["variant", "runs", "parameters"]
         header += [name + end for name in measures for end in ("", "_sd")]
         header += ["p_value", *(f"published_{name}" for name in published)]
+        tasks = sorted({sample.task for row in self.rows for sample in row.scored_on})
+        about = [(task, field) for task in tasks for field in ("split", "sentences")]
+        header += [f"{task}/{field}" if task else field for task, field in about]
         writer.writerow(map(_for_spreadsheets, header))
         for row in self.rows:
             cells: list[object] = [_for_spreadsheets(row.name), row.runs, row.parameters]
             cells += [value for name in measures for value in _mean_and_spread(row, name)]
-            writer.writerow([*cells, row.p_value, *map(row.published.get, published)])
+            cells += [row.p_value, *map(row.published.get, published)]
+            for task, field in about:
+                found = {getattr(sample, field) for sample in row.scored_on if sample.task == task}
+                cells.append(_for_spreadsheets(" ".join(sorted(map(str, found - {None})))))
+            writer.writerow(cells)
         return text.getvalue()
 
 
@@ -164,6 +221,8 @@ def format_of(path: PathLike) -> Format:
 
 def _mean_and_spread(row: Row, name: str) -> tuple[float | None, float | None]:
     values = row.values.get(name, ())
+    if not all(map(math.isfinite, values)):  # `statistics` raises on them
+        return sum(values), None
     return (
         statistics.fmean(values) if values else None,
         statistics.stdev(values) if len(values) > 1 else None,
@@ -171,7 +230,10 @@ def _mean_and_spread(row: Row, name: str) -> tuple[float | None, float | None]:
 
 
 def _number(value: float | None, digits: int) -> str:
-    return "" if value is None else f"{value:,.{digits}f}"
+    if value is None:
+        return ""
+    # The perplexity of a run that diverged has up to 35 digits.
+    return f"{value:.2e}" if digits and abs(value) >= 1e7 else f"{value:,.{digits}f}"
 
 
 def _one_line(text: str) -> str:
@@ -179,8 +241,9 @@ def _one_line(text: str) -> str:
 
 
 def _for_markdown(text: str) -> str:
-    text = re.sub(r"[\\|*`\[]|(?<!\w)_|_(?!\w)", r"\\\g<0>", text)
-    return text.replace("<", "&lt;").replace("$", "&#36;")
+    """An underscore inside a word is safe. Entities stand where not every dialect takes a backslash."""
+    text = re.sub(r"[\\|*`\[]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", text)
+    return re.sub(r"[&<$~^]", lambda mark: _ENTITIES.get(mark[0], f"&#{ord(mark[0])};"), text)
 
 
 def _for_spreadsheets(text: str) -> str:
