@@ -15,7 +15,7 @@ from typing import Any
 import jax
 
 from attn_jax.data.sequences import in_chunks
-from attn_jax.data.text import PACKERS, line_groups, open_bytes, read_lines
+from attn_jax.data.text import PACKERS, line_groups, open_bytes, read_texts
 from attn_jax.errors import UserError
 from attn_jax.parallel import hosts
 from attn_jax.storage import as_path, is_remote, replacing
@@ -60,7 +60,7 @@ def input_groups(arguments: argparse.Namespace) -> Iterator[list[str]]:
     if getattr(arguments, "texts", None):
         yield arguments.texts
     elif source := _named(arguments.input):
-        yield from in_chunks(read_lines(source, encoding=arguments.encoding), _GROUP)
+        yield from in_chunks(read_texts(source, encoding=arguments.encoding), _GROUP)
     else:
         for lines in line_groups(sys.stdin.buffer, "standard input", encoding=arguments.encoding):
             yield from in_chunks(lines, _GROUP)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from attn_jax.config import DataConfig
 from attn_jax.data import tfds
 from attn_jax.data.splits import MissingSplit, Split, data_path, find_split
-from attn_jax.data.text import COMPRESSED_SUFFIXES, read_lines
+from attn_jax.data.text import COMPRESSED_SUFFIXES, read_texts
 from attn_jax.storage import PathLike, as_path
 
 
@@ -42,6 +42,6 @@ def open_documents(data: DataConfig, split: str) -> Split:
 
 def file_documents(path: PathLike, *, encoding: str | None = None) -> Split:
     def read() -> Iterator[tuple[str, ...]]:
-        return ((line,) for line in read_lines(path, encoding=encoding))
+        return ((line,) for line in read_texts(path, encoding=encoding))
 
     return Split(str(path), read, [as_path(path)], encoding)

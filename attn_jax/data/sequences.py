@@ -17,7 +17,7 @@ from attn_jax.errors import UserError
 from attn_jax.storage import cache_folder, replacing
 
 _CHUNK = 20_000
-_LAYOUT = 2  # part of every cache key: raise it when what is cached changes
+_LAYOUT = 3  # part of every cache key: raise it when what is cached changes
 
 Item = TypeVar("Item")
 Encode = Callable[[list[tuple[str, ...]]], Sequence[Sequence[Sequence[int]]]]

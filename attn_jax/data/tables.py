@@ -7,10 +7,10 @@ import itertools
 import json
 import re
 import unicodedata
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import PurePath
 
-from attn_jax.data.text import COMPRESSED_SUFFIXES, MAX_LINE, check_rereadable, lines_up_to
+from attn_jax.data.text import COMPRESSED_SUFFIXES, MAX_LINE, check_rereadable, read_texts
 from attn_jax.errors import UserError, suggestion
 from attn_jax.storage import PathLike
 
@@ -49,7 +49,6 @@ class Table:
     def open(
         cls, path: PathLike, known: Collection[str], *, encoding: str | None = None
     ) -> "Table":
-        check_rereadable(path)
         rows = list(itertools.islice(_rows(path, encoding), _SAMPLE))
         if not rows:
             raise UserError(f"{path} has no rows.")
@@ -87,6 +86,47 @@ class Table:
         choices = self.header or [str(number + 1) for number in range(self.width)]
         raise UserError(f"{self.path} has no column {name}. {suggestion(name, choices)}")
 
+    @property
+    def first_row(self) -> list[str]:
+        """The header, or the row that would be it."""
+        full = (row for row in self.sample if sum(bool(cell.strip()) for cell in row) > 1)
+        return self.header or next(full, self.sample[0])
+
+    def cells(self, column: int) -> list[str]:
+        """The column's first cells that are not blank."""
+        return [c for row in self.sample if column < len(row) and (c := row[column].strip())]
+
+    def check_has_columns(self) -> None:
+        if self.width < 2:
+            raise UserError(
+                f"{self.path} has one column, and needs two. Tabs part them, or in a file named "
+                ".csv commas or semicolons."
+            )
+
+    def varies(self, column: int) -> bool:
+        """Whether it has two values anywhere: a sorted column begins like a constant one."""
+        cells = (cell.strip() for _, (cell,) in self.select([column]))
+        sample = set(self.cells(column))
+        return len(sample) > 1 or any(cell and cell not in sample for cell in cells)
+
+    def name(self, column: int) -> str:
+        """What `data.columns` would call it."""
+        return (self.header[column].strip() if self.header else "") or str(column + 1)
+
+    def listing(self, columns: Sequence[int] | None = None, joint: str = "and") -> str:
+        *names, last = map(self.name, columns or range(self.width))
+        return f"columns {', '.join(names)} {joint} {last}" if names else f"column {last}"
+
+    def note(self, roles: Mapping[str, Sequence[int]]) -> str:
+        """Which columns are taken for what, and what is not taken."""
+        parts = [f"{role} from {self.listing(columns)}" for role, columns in roles.items()]
+        taken = {column for columns in roles.values() for column in columns}
+        unused = [column for column in range(self.width) if column not in taken]
+        left = [self.listing(unused)] if unused else []
+        if titles := self._skipped - (self.header is not None):
+            left.append(f"{titles} row(s) above the table")
+        return f"{self.path}: {', '.join(parts)}." + f" Not used: {'; '.join(left)}." * bool(left)
+
     def is_numbers(self, column: int) -> bool:
         cells = [row[column].strip() for row in self.sample if column < len(row)]
         return bool(cells) and all(cell.isdecimal() for cell in cells)
@@ -108,12 +148,21 @@ class Table:
             yield line, chosen
 
 
+def table_lines(path: PathLike, encoding: str | None) -> Iterator[str]:
+    check_rereadable(path)
+    # A JSON array is often written as a single line.
+    longest = _MAX_JSON if _suffix(path) == ".json" else MAX_LINE
+    return read_texts(path, encoding=encoding, longest=longest)
+
+
+def _suffix(path: PathLike) -> str:
+    name = PurePath(str(path).lower())
+    return PurePath(name.stem).suffix if name.suffix in COMPRESSED_SUFFIXES else name.suffix
+
+
 def _rows(path: PathLike, encoding: str | None) -> Iterator[Row]:
     """All rows but the blank ones. The keys of JSON Lines come first, as line 0."""
-    name = PurePath(str(path).lower())
-    suffix = PurePath(name.stem).suffix if name.suffix in COMPRESSED_SUFFIXES else name.suffix
-    # A JSON array is often written as a single line.
-    lines = lines_up_to(_MAX_JSON if suffix == ".json" else MAX_LINE, path, encoding)
+    suffix, lines = _suffix(path), table_lines(path, encoding)
     sample = list(itertools.islice(lines, _SAMPLE))
     lines = itertools.chain(sample, lines)
     filled = [line for line in sample if line.strip()]

@@ -11,6 +11,7 @@ import zlib
 from collections.abc import Iterator
 from typing import Any
 
+from attn_jax.data.markup import refuse_markup
 from attn_jax.errors import UserError
 from attn_jax.storage import PathLike, as_path
 
@@ -45,10 +46,15 @@ def read_lines(path: PathLike, *, encoding: str | None = None) -> Iterator[str]:
     Only LF and CRLF end a line (and CR, in a file without LF). Compression is known by content. A
     byte-order mark decides the encoding; without one it is `encoding`, or UTF-8.
     """
-    return lines_up_to(MAX_LINE, path, encoding)
+    with open_bytes(path) as file:
+        for lines in _line_groups(file, str(path), encoding, MAX_LINE):
+            yield from lines
 
 
-def lines_up_to(longest: int, path: PathLike, encoding: str | None) -> Iterator[str]:
+def read_texts(
+    path: PathLike, *, encoding: str | None = None, longest: int = MAX_LINE
+) -> Iterator[str]:
+    """As `read_lines`, for lines that go to a model: a file of XML or SGML is refused."""
     with open_bytes(path) as file:
         for lines in line_groups(file, str(path), encoding=encoding, longest=longest):
             yield from lines
@@ -73,6 +79,16 @@ def line_groups(
     stream: Any, name: str, *, encoding: str | None = None, longest: int = MAX_LINE
 ) -> Iterator[list[str]]:
     """The lines of a binary stream, as many at a time as have arrived: a typed line is a group."""
+    groups = _line_groups(stream, name, encoding, longest)
+    for lines in groups:
+        refuse_markup(lines, name)
+        yield lines
+        if any(map(str.strip, lines)):
+            break
+    yield from groups
+
+
+def _line_groups(stream: Any, name: str, encoding: str | None, longest: int) -> Iterator[list[str]]:
     count, rest, ending = 0, "", ""
     for text, error in _decoded(_chunks(stream, name), encoding):
         rest += text
