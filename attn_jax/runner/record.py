@@ -1,5 +1,6 @@
 """What a run folder says about its run, and whether a command may go on with it."""
 
+import dataclasses
 import fnmatch
 import importlib.metadata
 import json
@@ -10,6 +11,7 @@ from etils import epath
 from attn_jax import __version__
 from attn_jax.config import Config
 from attn_jax.config.loading import FORMAT
+from attn_jax.config.schema import named_tasks
 from attn_jax.config.tables import flatten, to_table
 from attn_jax.data import Tokenizer
 from attn_jax.errors import UserError
@@ -26,6 +28,7 @@ _MAY_CHANGE = [
         for key in ("steps", "minutes", "*_every", "average", "patience", "microbatches", "profile")
     ),
     *(f"*data.{key}" for key in ("path", "tfds", "corpus", "train", "test", "encoding")),
+    *(f"*data.{key}" for key in ("columns", "label")),
     *(f"model.{key}" for key in ("backend", "remat", "dtype")),
     *(f"decode.{key}" for key in ("beam", "length_*", "*_length", "no_repeat_ngram")),
     "optimizer.learning_rate",
@@ -36,6 +39,18 @@ _MAY_CHANGE = [
     "mesh.*",
 ]
 _FILLED_IN = ("model.vocab_size", "task.labels", "tasks.*.labels")
+
+
+def with_labels(config: Config, stored: Config) -> Config:
+    """A run goes on with the classes that it began with, whatever its data would give today."""
+    began = {name: task.labels for name, task in named_tasks(stored).items()}
+    tasks = {
+        name: dataclasses.replace(task, labels=task.labels or began.get(name, ()))
+        for name, task in named_tasks(config).items()
+    }
+    if config.tasks:
+        return dataclasses.replace(config, tasks=tasks)
+    return dataclasses.replace(config, task=next(iter(tasks.values())))
 
 
 def changes(stored: Config, config: Config, folder: epath.Path) -> list[str]:
@@ -69,7 +84,10 @@ def check_data(folder: epath.Path, fingerprints: dict[str, str]) -> None:
             raise UserError(
                 f"The training data of {name} has changed since {folder} began: its fingerprint was "
                 f"{str(stored.get(name))[:12]} and is now {fingerprint[:12]}. Bring the old data back "
-                f"to resume, or choose another --out (with init={folder} to start from its weights)."
+                f"to resume, or choose another --out (with init={folder} to start from its weights). "
+                "If it is the same table, its columns were guessed otherwise then: number them "
+                "with data.columns and data.label. Pairs were data.columns=1,2, and an id may have "
+                "been taken for the label, or for a first text."
             )
 
 

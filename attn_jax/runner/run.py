@@ -164,7 +164,8 @@ def _begin(
 
 def _resume(config: Config, folder: epath.Path) -> tuple[Mixture, Tokenizer, Mesh]:
     stored, tokenizer = model_folder.read_config(folder), load_tokenizer(folder)
-    mixture = Mixture(warm_start.inherit(config, stored) if config.init and stored.init else config)
+    config = warm_start.inherit(config, stored) if config.init and stored.init else config
+    mixture = Mixture(record.with_labels(config, stored))
     changes = record.changes(stored, mixture.config, folder)
     mesh = make_mesh(config.mesh, mixture.config.model)
     hosts.on_every_host(lambda: record.check_data(folder, mixture.prepare(tokenizer)))
