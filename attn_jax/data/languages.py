@@ -52,3 +52,9 @@ def column_names(language: str, *, target: bool) -> list[str]:
     code = language_of(language) or language
     words = (language, code, *_NAMES.get(code, ()), *(_TARGETS if target else _SOURCES))
     return [form.format(word) for word in words for form in _FORMS]
+
+
+def loose_names(target: bool) -> list[str]:
+    """Names that make a row a header only if the other side's column is named too."""
+    words = ("translation", "translated") if target else ("original",)
+    return [form.format(word) for word in words for form in _FORMS]

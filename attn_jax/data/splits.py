@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from etils import epath
 
+from attn_jax import notices
 from attn_jax.config import DataConfig
 from attn_jax.data.text import COMPRESSED_SUFFIXES, check_rereadable, open_bytes
 from attn_jax.errors import UserError
@@ -29,9 +30,17 @@ class Split:
     files: Sequence[epath.Path] = ()
     settings: object = None
     """Whatever, beside the files' bytes, decides the records."""
+    notes: Sequence[str] = ()
+    """How the files were understood, for whoever reads them first to say."""
 
     def __iter__(self) -> Iterator[tuple[str, ...]]:
         return self.read()
+
+    def announced(self) -> "Split":
+        """Itself, after its notes are said."""
+        for note in self.notes:
+            notices.say(note)
+        return self
 
     @functools.cached_property
     def digest(self) -> str:

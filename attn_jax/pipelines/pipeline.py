@@ -141,13 +141,15 @@ class Pipeline:
         """On a table of pairs, on a table of labelled texts, or for a masked LM on plain text."""
         kinds = (Translation, Classification, MaskedLM)
         task: Task = self._task(kinds, options.get("task"), "be evaluated on a file")
+        trained_on = None if columns or label else task.data
         columns, label = tuple(columns or task.data.columns), label or task.data.label
         data = dataclasses.replace(task.data, columns=columns, label=label, encoding=encoding)
         if isinstance(task, MaskedLM):
             return task.evaluate_split(self._predictor, file_documents(path, encoding=encoding))
         if isinstance(task, Classification):
-            return task.evaluate_split(self._predictor, file_labelled(path, data))
-        pairs = list(table_pairs(path, data))
+            split = file_labelled(path, data, task.settings.labels, trained_on=trained_on)
+            return task.evaluate_split(self._predictor, split)
+        pairs = list(table_pairs(path, data, trained_on=trained_on).announced())
         return self.evaluate(
             [p[0] for p in pairs], [p[1] for p in pairs], tokenize=tokenize, **options
         )

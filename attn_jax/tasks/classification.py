@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,8 +13,17 @@ from flax import nnx
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from attn_jax import notices, ops
-from attn_jax.data import Packing, Tokenizer
+from attn_jax.config import Config
+from attn_jax.data import Packing, Tokenizer, unicode_forms
 from attn_jax.data.labelled import open_labelled
+from attn_jax.data.labels import (
+    Counts,
+    check_count,
+    classes_of,
+    find_labels,
+    note_on_lone,
+    notes_on,
+)
 from attn_jax.data.sequences import tokenised
 from attn_jax.data.splits import Split
 from attn_jax.errors import UserError
@@ -24,8 +34,6 @@ from attn_jax.tasks.base import Metrics, Task, blank_tokens, register_task, repo
 from attn_jax.tasks.encoding import encode_texts, fill_tokens, per_text
 from attn_jax.tasks.inference import Predictor, places_in
 from attn_jax.training.gradients import Loss
-
-_MOST_LABELS = 10_000
 
 
 class Batch(NamedTuple):
@@ -46,27 +54,28 @@ class Prediction(NamedTuple):
 class Classification(Task):
     separable = True
 
+    def __init__(self, name: str, config: Config) -> None:
+        super().__init__(name, config)
+        self._said = set[str]()
+
     def texts(self) -> Iterable[str]:
-        return (text for *texts, _ in open_labelled(self.data, self.data.train) for text in texts)
+        return (text for *texts, _ in self._training[0] for text in texts)
 
     def digest(self, split: str) -> str:
-        return open_labelled(self.data, split).digest
+        return open_labelled(self.data, split, self.settings.labels).digest
 
     def prepare(self, tokenizer: Tokenizer) -> str:
-        split, length = open_labelled(self.data, self.data.train), self.data.row_length
-        labels = self.settings.labels or _labels(record[-1] for record in split)
-        if not 2 <= len(labels) <= _MOST_LABELS:
-            raise UserError(
-                f"{split.name} has {len(labels):,} different label(s), and there must be from 2 to "
-                f"{_MOST_LABELS:,}. data.label chooses their column."
-            )
+        (split, counts, labels), length = self._training, self.data.row_length
         self.settings = dataclasses.replace(self.settings, labels=labels)
+        classes = self._classes(counts, split)
+        unicode_forms.check_training(tokenizer, split, fields=-1)
 
         def encode(records: list[tuple[str, ...]]) -> list[list[list[int]]]:
+            records = [record for record in records if record[-1] in classes]
             texts = encode_texts(tokenizer, [record[:-1] for record in records], length)
-            classes = self._classes([record[-1] for record in records], split.name)
             facts = [
-                [t.second_start, t.full_length, c] for t, c in zip(texts, classes, strict=True)
+                [text.second_start, text.full_length, classes[record[-1]]]
+                for text, record in zip(texts, records, strict=True)
             ]
             return [[text.ids for text in texts], facts]
 
@@ -79,15 +88,20 @@ class Classification(Task):
         )
         report_packing(self.packing, split.name, len(self._texts), "examples")
         notices.say(f"{len(labels):,} labels: {', '.join(labels[:20])}")
+        frame = tokenizer.encoder_frame
+        bare = len(frame.around([], [] if len(next(iter(split))) > 2 else None))
+        if blank := int((full_lengths == bare).sum()):
+            notices.say(f"{blank:,} of the examples have no text.")
         if cut := int((full_lengths > length).sum()):
-            notices.say(f"{cut:,} of them are cut to data.row_length={length} tokens.")
+            notices.say(f"{cut:,} of the examples are cut to data.row_length={length} tokens.")
         return f"{fingerprint}:{labels}"
 
     def check_split(self, split: str) -> None:
-        records = open_labelled(self.data, split)
-        names = [record[-1] for record in records]
-        if self.settings.labels or not names:
-            self._classes(names, records.name)
+        records = open_labelled(self.data, split, self.settings.labels)
+        if self.settings.labels:
+            self._examples(records)
+        elif not list(records):
+            raise UserError(f"{records.name} has no examples.")
 
     def head(self, rngs: nnx.Rngs) -> ClassificationHead:
         classes = len(self.settings.labels) or 2  # a plan is made before the labels are known
@@ -110,13 +124,13 @@ class Classification(Task):
         return {"classification": Loss(jnp.where(counted, each, 0).sum(), counted.sum())}
 
     def evaluate(self, predictor: Predictor, split: str, *, quick: bool = False) -> Metrics:
-        return self.evaluate_split(predictor, open_labelled(self.data, split))
+        return self.evaluate_split(predictor, open_labelled(self.data, split, self.settings.labels))
 
     def evaluate_split(self, predictor: Predictor, split: Split) -> Metrics:
         """`f1` is the second label's if there are two, and else `macro_f1`, the mean over labels."""
-        records = list(split)
-        truth = np.array(self._classes([record[-1] for record in records], split.name))
-        log_probs = self._log_probabilities(predictor, [record[:-1] for record in records], 1)
+        texts, truth = self._examples(split)
+        unicode_forms.check_inputs(predictor.tokenizer, list(map(" ".join, texts)), split.name)
+        log_probs = self._log_probabilities(predictor, texts, 1)
         guesses, count = log_probs.argmax(axis=1), log_probs.shape[1]
         right = np.bincount(truth[truth == guesses], minlength=count)
         mentions = np.bincount(truth, minlength=count) + np.bincount(guesses, minlength=count)
@@ -140,6 +154,8 @@ class Classification(Task):
         for row in np.exp(self._log_probabilities(predictor, texts, first_line)) if texts else []:
             every = dict(zip(labels, row.tolist(), strict=True))
             predictions.append(Prediction(labels[row.argmax()], float(row.max()), every))
+        joined = [text if isinstance(text, str) else " ".join(text) for text in texts]
+        unicode_forms.check_inputs(predictor.tokenizer, joined, first_line=first_line)
         return predictions
 
     def _log_probabilities(
@@ -147,30 +163,36 @@ class Classification(Task):
     ) -> np.ndarray:
         return per_text(predictor, texts, _log_softmax, first_line=first_line, name=self.name)
 
-    def _classes(self, names: Sequence[str], source: str) -> list[int]:
-        """A label may also be in another case, or be the number of its class."""
-        labels = self.settings.labels
-        numbered = not any(label.isdecimal() for label in labels)
-        classes = {str(number): number for number in range(len(labels)) if numbered}
-        for spell in (str.casefold, str):
-            classes |= {spell(label): number for number, label in enumerate(labels)}
-        found = [classes.get(name, classes.get(name.casefold(), -1)) for name in names]
-        if not names:
-            raise UserError(f"{source} has no examples.")
-        if -1 in found:
-            raise UserError(
-                f"{source} has the label {names[found.index(-1)]!r}, which is not one of the model's: "
-                f"{', '.join(labels[:20])}. Correct it, or list all labels in task.labels."
-            )
-        return found
+    @functools.cached_property
+    def _training(self) -> tuple[Split, Counts, tuple[str, ...]]:
+        """The split, how often it has each spelling of a label, and the classes."""
+        split = open_labelled(self.data, self.data.train, self.settings.labels)
+        self._say_once(split.notes)
+        counts = collections.Counter(record[-1] for record in split)
+        guessed = self.data.label is None
+        labels = self.settings.labels or find_labels(counts, split.name, guessed=guessed)
+        check_count(labels, split.name)
+        self._say_once(note_on_lone(counts, labels, split.name))
+        return split, counts, labels
 
+    def _examples(self, split: Split) -> tuple[list[tuple[str, ...]], np.ndarray]:
+        """The texts that have a label, and their classes."""
+        records = list(split)
+        classes = self._classes(collections.Counter(record[-1] for record in records), split)
+        records = [record for record in records if record[-1] in classes]
+        return [record[:-1] for record in records], np.array([classes[r[-1]] for r in records])
 
-def _labels(names: Iterable[str]) -> tuple[str, ...]:
-    """Spellings that differ only in case are one label, named by the commonest."""
-    counts = collections.Counter(names).most_common()
-    labels = {name.casefold(): name for name, _ in reversed(counts)}.values()
-    numbers = all(label.isdecimal() for label in labels)
-    return tuple(sorted(sorted(labels), key=int if numbers else str))
+    def _classes(self, counts: Counts, split: Split) -> dict[str, int]:
+        self._say_once(split.notes)
+        classes = classes_of(counts, self.settings.labels, split.name)
+        self._say_once(notes_on(counts, classes, self.settings.labels, split.name))
+        return classes
+
+    def _say_once(self, notes: Sequence[str]) -> None:
+        for note in notes:
+            if note not in self._said:
+                self._said.add(note)
+                notices.say(note)
 
 
 def _logits(

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from attn_jax import ops
 from attn_jax.config import DecodeConfig
-from attn_jax.data import Packing, Rows, Sequences, Tokenizer
+from attn_jax.data import Packing, Rows, Sequences, Tokenizer, unicode_forms
 from attn_jax.data.pairs import open_pairs
 from attn_jax.data.sentences import join_sentences, split_sentences
 from attn_jax.data.sequences import tokenised
@@ -68,7 +68,8 @@ class Translation(Task):
                 sides.append([ids if pair[side].strip() else [] for ids, pair in framed])
             return sides
 
-        split = open_pairs(self.data, self.data.train)
+        split = open_pairs(self.data, self.data.train).announced()
+        unicode_forms.check_training(tokenizer, split)
         self.sides, fingerprint = tokenised(
             split, encode, ("pairs", tokenizer.digest, self.data.prefix)
         )
@@ -79,6 +80,7 @@ class Translation(Task):
         return fingerprint
 
     def check_split(self, split: str) -> None:
+        open_pairs(self.data, split).announced()
         self._read(split)
 
     def batch(self, rows: np.ndarray) -> Batch:
@@ -112,6 +114,7 @@ class Translation(Task):
     ) -> tuple[Metrics, list[str], list[str]]:
         """The scores, the translations and the references."""
         request, pairs = self._request(greedy=quick), self._read(split)
+        unicode_forms.check_pairs(predictor.tokenizer, pairs, open_pairs(self.data, split).files)
         metrics, outputs = evaluate_pairs(predictor, pairs, request, chrf=not quick)
         return metrics, outputs, [target for _, target in pairs]
 
@@ -179,6 +182,7 @@ def translate(
     first_line: int = 1,
 ) -> list[list[Candidate]]:
     """Each text's candidates, each on one line. A blank text has one, which is empty."""
+    unicode_forms.check_inputs(predictor.tokenizer, texts, first_line=first_line)
     parts, lines = list[str](), list[int]()
     for line, text in enumerate(texts, first_line):
         own = [text] if request.split_in is None else split_sentences(text, request.split_in)
@@ -206,6 +210,7 @@ def log_probabilities(
     predictor: Predictor, pairs: Sequence[Sequence[str]], prefix: str
 ) -> tuple[np.ndarray, np.ndarray]:
     """Of each target given its source, and each target's number of tokens."""
+    unicode_forms.check_pairs(predictor.tokenizer, pairs)
     sides = [
         Sequences.of(encode_side(predictor, [source for source, _ in pairs], prefix=prefix)),
         Sequences.of(encode_side(predictor, [target for _, target in pairs], target=True)),
@@ -226,6 +231,7 @@ def evaluate_pairs(
     """Scores and translations. Empty and over-long pairs count too. `loss` has no label smoothing."""
     found = translate(predictor, [source for source, _ in pairs], request)
     outputs = [best.text for best, *_ in found]
+    unicode_forms.check_pairs(predictor.tokenizer, pairs, outputs=outputs)
     scores = corpus_scores(outputs, [target for _, target in pairs], **scoring)
     log_probs, lengths = log_probabilities(predictor, pairs, request.prefix)
     loss = float(-log_probs.sum() / lengths.sum())

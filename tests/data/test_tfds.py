@@ -6,6 +6,7 @@ from attn_jax.config import DataConfig
 from attn_jax.data.documents import open_documents
 from attn_jax.data.labelled import open_labelled
 from attn_jax.data.pairs import open_pairs
+from attn_jax.tasks.classification import Classification
 from tests.helpers import generated, losses_of, shared, tiny
 
 
@@ -52,3 +53,15 @@ def test_labels_documents_slices_and_mistakes(tmp_path):
         open_pairs(data, "train")
     with pytest.raises(aj.UserError, match="no split test"):
         open_labelled(data, "test")
+
+
+def test_examples_without_a_label_are_left_out(tmp_path, capsys):
+    features = tfds.features.FeaturesDict(
+        {"text": tfds.features.Text(), "label": tfds.features.ClassLabel(names=["0", "1"])}
+    )
+    records = [{"text": en, "label": n % 3 - 1} for n, (en, _) in enumerate(generated("train", 9))]
+    name = prepared(tmp_path, features, {"train": records})
+    task = Classification("classification", tiny("task.kind=classification", f"data.tfds={name}"))
+    task.prepare(aj.data.train_tokenizer(task.texts(), 300))
+    assert task.settings.labels == ("0", "1")
+    assert "left out 3 row(s) marked '-1'" in capsys.readouterr().err
