@@ -31,6 +31,8 @@ class Beam:
     def __post_init__(self) -> None:
         if not 1 <= self.width <= MAX_BEAM:
             raise UserError(f"The beam must be from 1 to {MAX_BEAM} wide, not {self.width}.")
+        if not abs(self.alpha) <= 10:  # the penalty would overflow, and all scores would tie
+            raise UserError(f"The length penalty must be from -10 to 10, not {self.alpha}.")
         if not 1 <= self.outputs <= self.width:
             raise UserError(
                 f"A beam of {self.width} gives from 1 to {self.width} outputs, not {self.outputs}."

@@ -10,6 +10,9 @@ from attn_jax.decoding.progress import Hypotheses, Progress
 from attn_jax.decoding.top_k import top_k
 from attn_jax.errors import UserError
 
+# Past these, logits over the temperature would leave the range of float32.
+_COLDEST, _HOTTEST = 1e-10, 1e20
+
 
 @dataclasses.dataclass(frozen=True)
 class Greedy:
@@ -63,7 +66,9 @@ class Sampling(Greedy):
     def _pick(
         self, logits: Float[Array, "batch vocab"], progress: Progress
     ) -> Int[Array, " batch"]:
-        logits, tokens = logits / self.temperature, None
+        if self.temperature < _COLDEST:
+            return super()._pick(logits, progress)
+        logits, tokens = logits / min(self.temperature, _HOTTEST), None
         if self.top_k is not None or self.top_p is not None:
             vocab = logits.shape[-1]
             logits, tokens = top_k(logits, min(self.top_k or vocab, vocab))

@@ -129,6 +129,7 @@ class InputLayer(nnx.Module):
         if self.type_table is not None:
             types = 0 if tokens.types is None else tokens.types
             x += jnp.take(self.type_table[...], types, axis=0, mode="clip")
+        x = with_finite_padding(x, tokens.segments)
         if self.norm is not None:
             x = self.norm(x)
         x = ops.dropout(x, config.dropout, key)
@@ -146,6 +147,13 @@ class InputLayer(nnx.Module):
         length = positions.shape[-1]
         in_table = jnp.all((positions >= 0) & (positions < length))
         return jax.lax.cond(in_table, lambda p: compute(jnp.arange(length))[p], compute, positions)
+
+
+def with_finite_padding(
+    x: Float[Array, "*batch length d_model"], segments: Int[Array, "*batch length"]
+) -> Float[Array, "*batch length d_model"]:
+    """An id or a position outside its table gives NaN, which in padding must harm nothing."""
+    return jnp.where((segments != 0)[..., None] | jnp.isfinite(x), x, 0)
 
 
 def activation_dtype(config: ModelConfig) -> DTypeLike:

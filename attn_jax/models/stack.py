@@ -10,9 +10,10 @@ from attn_jax.config import ModelConfig
 from attn_jax.models.attention import KeysAndValues
 from attn_jax.models.block import Block, BlockOutput, Context
 from attn_jax.models.cache import Cache
-from attn_jax.models.embeddings import InputLayer, Tokens
+from attn_jax.models.embeddings import InputLayer, Tokens, with_finite_padding
 from attn_jax.models.layers import Norm, random_weights
 from attn_jax.ops.dropout import split_key
+from attn_jax.ops.masks import over_finite
 
 AttentionWeights = dict[str, Float[Array, "layer *batch head query key"]]
 
@@ -48,11 +49,14 @@ class Stack(nnx.Module):
         # A sequence lies in one piece, so distances in the row are distances in the sequence.
         places = jnp.arange(x.shape[-2])
         context = Context(
-            mask=mask,
-            memory_mask=ops.segment_mask(tokens.segments, memory_segments),
+            mask=over_finite(mask),
+            memory_mask=over_finite(ops.segment_mask(tokens.segments, memory_segments)),
             bias=self._bias(places, places),
             rotary_positions=self._rotary(tokens),
         )
+
+        if memory is not None and memory_segments is not None:
+            memory = with_finite_padding(memory, memory_segments)
 
         def apply(block: Block, x: Array, key: PRNGKeyArray | None) -> BlockOutput:
             projected = None if memory is None else block.cross_attention.project(memory)
@@ -77,8 +81,8 @@ class Stack(nnx.Module):
         if self.config.window is not None:
             mask &= cache.steps - cache._slot_positions <= self.config.window
         context = Context(
-            mask=ops.Mask() & mask[:, None],
-            memory_mask=ops.padding_mask(cache.memory_valid),
+            mask=over_finite(ops.Mask() & mask[:, None]),
+            memory_mask=over_finite(ops.padding_mask(cache.memory_valid)),
             bias=self._bias(cache.steps[None], cache._slot_positions),
             rotary_positions=self._rotary(tokens),
             cache_slot=cache.steps * cache.beams,

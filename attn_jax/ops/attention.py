@@ -7,7 +7,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from attn_jax.ops import backends
 from attn_jax.ops.backends import reference
 from attn_jax.ops.backends.problem import Problem
-from attn_jax.ops.masks import Mask, broadcasts_to, fit_mask
+from attn_jax.ops.masks import Mask, broadcasts_to, fit_mask, without_padding
 
 
 def attention(
@@ -23,6 +23,8 @@ def attention(
     key: PRNGKeyArray | None = None,
 ) -> Float[Array, "*batch query heads d_v"]:
     """Attention(Q, K, V) = softmax(Q Kᵀ / √d_k) V. A query with no key to see gets zeros.
+
+    Padding has no effect on the output or its gradients, even if it holds NaN.
 
     Args:
         mask: A `Mask`, or booleans of shape `[query, key]` or `[..., heads, query, key]` in which
@@ -89,4 +91,5 @@ def _problem(
     scale = q.shape[-1] ** -0.5 if scale is None else scale
     if key is None or dropout_rate == 0:
         dropout_rate, key = 0.0, None
-    return Problem(q, k, v, fit_mask(mask, weights_shape), bias, scale, dropout_rate, key)
+    mask = fit_mask(mask, weights_shape)
+    return Problem(*without_padding(mask, q, k, v), mask, bias, scale, dropout_rate, key)

@@ -26,12 +26,14 @@ def projected_cross_entropy(
 ) -> Float[Array, ""]:
     """Σ weights · cross-entropy. The weights are constants: no gradient flows to them."""
     x, labels, weights = x.reshape(-1, x.shape[-1]), labels.ravel(), weights.ravel()
+    weights = jax.lax.stop_gradient(jnp.where(labels < 0, 0, weights))
+    x = jnp.where(weights[:, None] != 0, x, 0)
     # A smoothed target is (1 - smoothing) · one-hot + smoothing · uniform. Its expected logit is
     # linear in the table, so only the log of the softmax's sum needs all the logits.
     expected = (x * ((1 - smoothing) * table[labels] + smoothing * table.mean(axis=0))).sum(axis=-1)
     if bias is not None:
         expected += (1 - smoothing) * bias[labels] + smoothing * bias.mean()
-    weights = jax.lax.stop_gradient(weights)
+    expected += jnp.where((labels >= len(table)) & (weights != 0), jnp.nan, 0)
     return _log_sums(x, table, bias, weights) - (weights * expected).sum()
 
 

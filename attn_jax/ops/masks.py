@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import operator
+import warnings
 from typing import Any
 
 import jax
@@ -28,6 +29,9 @@ class Mask:
     segments: tuple[tuple[Int[Array, "*batch query"], Int[Array, "*batch key"]], ...] = ()
     arrays: tuple[Bool[Array, "... query key"], ...] = ()
 
+    _finite: bool = dataclasses.field(default=False, metadata={"static": True})
+    """Whether what it hides is known to hold no NaN, so that nothing need be cleared."""
+
     __array_ufunc__ = None  # makes `numpy_array & mask` come to __rand__
 
     def __and__(self, other: "Mask | ArrayLike | None") -> "Mask":
@@ -41,9 +45,18 @@ class Mask:
             valid=functools.reduce(operator.and_, valids) if valids else None,
             segments=self.segments + other.segments,
             arrays=self.arrays + other.arrays,
+            _finite=self._finite or other._finite,
         )
 
     __rand__ = __and__
+
+    def __bool__(self) -> bool:
+        warnings.warn(
+            "`and` and `or` keep only one of two masks: combine them with `&`. To ask whether there "
+            "is a mask, write `mask is not None`.",
+            stacklevel=2,
+        )
+        return True
 
     def __repr__(self) -> str:
         parts = ["causal"] * self.causal + [f"window {self.window}"] * (self.window is not None)
@@ -175,6 +188,31 @@ def segment_mask(
     if not all(jnp.issubdtype(side.dtype, jnp.integer) and side.ndim for side in pair):
         raise TypeError("Segment ids are integers of shape [..., length], with 0 for padding.")
     return Mask(segments=(pair,))
+
+
+def over_finite(mask: Mask) -> Mask:
+    """For a model, which keeps its own padding finite. Clearing its cache would cost a copy a step."""
+    return dataclasses.replace(mask, _finite=True)
+
+
+def without_padding(mask: Mask, q: Array, k: Array, v: Array) -> tuple[Array, Array, Array]:
+    """With zeros for keys that no query sees, and for padded queries: weight 0 times NaN is NaN."""
+    if mask._finite:
+        return q, k, v
+    queries, places = q.shape[-3], jnp.arange(k.shape[-3])
+    seen = [] if mask.valid is None else [mask.valid[..., None]]
+    seen += [key_ids[..., None] != 0 for _, key_ids in mask.segments]
+    seen += [jnp.atleast_2d(array.any(axis=-2)).swapaxes(-1, -2) for array in mask.arrays]
+    if mask.offset is not None or queries < len(places):
+        first, reach = 0 if mask.offset is None else mask.offset, 0 if mask.causal else mask.window
+        seen += [] if reach is None else [places[:, None] < first + queries + reach]
+        seen += [] if mask.window is None else [places[:, None] >= first - mask.window]
+    for query_ids, _ in mask.segments:
+        q = jnp.where(query_ids[..., None, None] != 0, q, 0)
+    if seen:
+        kept = functools.reduce(operator.and_, seen)[..., None]
+        k, v = jnp.where(kept, k, 0), jnp.where(kept, v, 0)
+    return q, k, v
 
 
 def as_mask(mask: Mask | ArrayLike | None) -> Mask:

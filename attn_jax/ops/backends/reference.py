@@ -38,9 +38,7 @@ def weights(
         )
         * scale
     )
-    if bias is not None:
-        scores += bias
-    return softmax(scores + jnp.where(allowed, precise.type(0), -jnp.inf))
+    return softmax(scores + jnp.where(allowed, precise.type(0) if bias is None else bias, -jnp.inf))
 
 
 @jax.custom_jvp
