@@ -78,6 +78,8 @@ def without_none(hint: Any) -> Any:
 
 def conform(value: Any, hint: Any, key: str) -> Any:
     """`value` as the type that `hint` asks for, or an error that names `key`."""
+    if isinstance(value, int) and value.bit_length() > 63:  # too long even to print
+        raise UserError(f"{key} has a number of over 18 digits.")
     if without_none(hint) is not hint:
         return None if value in (None, "none") else conform(value, without_none(hint), key)
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)

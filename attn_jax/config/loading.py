@@ -22,6 +22,10 @@ STUDY_KEYS = ("variants", "grid", "seeds")
 
 _PRESETS = Path(__file__).parent / "presets"
 _MAX_EXTENDS = 32
+# Python's reader of TOML takes minutes over these, or fails outside its own errors.
+_ENDLESS = re.compile(
+    r"""(?:\.[ \t]*(?:[\w-]+|"[^"\n.]*"|'[^'\n.]*')[ \t]*){100}|[=,[]\s*[+-]?\d[\da-fA-Fxo_]{100}"""
+)
 # A layer that sets one key of a group replaces whichever the layers below it set.
 _ALTERNATIVES = {"train": ("steps", "minutes"), "data": DATA_SOURCES}
 
@@ -101,7 +105,13 @@ def resolve(table: Table, path: Path, children: tuple[Path, ...] = ()) -> Table:
 def parse(content: bytes, origin: str) -> Table:
     encoding = "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
     try:
-        table = tomllib.loads(re.sub("\r\n?", "\n", content.decode(encoding)))
+        text = re.sub("\r\n?", "\n", content.decode(encoding))
+        if endless := _ENDLESS.search(text):
+            line = text.count("\n", 0, endless.start()) + 1
+            raise UserError(
+                f"{origin}, line {line}, has a key of over 100 parts, or a number of over 100 digits."
+            )
+        table = tomllib.loads(text)
     except (tomllib.TOMLDecodeError, UnicodeDecodeError, RecursionError) as error:
         raise UserError(f"{origin} is not valid TOML in UTF-8: {error}") from None
     check_format(table.pop("format", FORMAT), origin)

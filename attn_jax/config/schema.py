@@ -9,8 +9,11 @@ from attn_jax.errors import UserError
 
 MAX_BEAM = 1024
 
-Count = Annotated[int, Range(1)]
-Natural = Annotated[int, Range(0)]
+Count = Annotated[int, Range(1, below=2**31)]
+Natural = Annotated[int, Range(0, below=2**31)]
+Steps = Annotated[int, Range(1)]
+Size = Annotated[int, Range(1, below=2**24)]
+Depth = Annotated[int, Range(0, below=2**11)]  # each layer is traced, so more would seem to hang
 Positive = Annotated[float, Range(0, open=True)]
 NonNegative = Annotated[float, Range(0)]
 Fraction = Annotated[float, Range(0, below=1)]
@@ -22,19 +25,19 @@ class ModelConfig(Checked, section="model"):
 
     vocab_size: Count | None = None
     """Rows of the embedding table. A run fills it in from its tokenizer."""
-    encoder_layers: Natural = 6
+    encoder_layers: Depth = 6
     """N for the encoder."""
-    decoder_layers: Natural = 6
+    decoder_layers: Depth = 6
     """N for the decoder; 0 makes an encoder alone."""
-    d_model: Count = 512
+    d_model: Size = 512
     """Width of the embeddings and of every layer's output."""
-    d_ff: Count = 2048
+    d_ff: Size = 2048
     """Inner width of the feed-forward layers."""
-    heads: Count = 8
+    heads: Size = 8
     """h, the number of attention heads."""
-    d_k: Count | None = None
+    d_k: Size | None = None
     """Width of a head's queries and keys; d_model / heads if unset."""
-    d_v: Count | None = None
+    d_v: Size | None = None
     """Width of a head's values; d_model / heads if unset."""
     dropout: Fraction = 0.1
     """On the embeddings and on each sub-layer's output, as in the paper."""
@@ -62,7 +65,7 @@ class ModelConfig(Checked, section="model"):
     """The longest sequence that a trained model takes, and the size of a learned position table."""
     relative_buckets: Annotated[int, Range(4)] = 32
     """Size of the relative bias table."""
-    relative_distance: Count = 128
+    relative_distance: Size = 128
     """Distances from this one on share one relative bias."""
     window: Natural | None = None
     """Restrict self-attention to this radius."""
@@ -137,6 +140,8 @@ class DataConfig(Checked, section="data"):
     """Of the text files. Unset, it is UTF-8 or what a byte-order mark says."""
     prefix: str = ""
     """Put before every source sentence, in training and in `translate`, as T5 expects."""
+    special_tokens: bool = False
+    """Read `<extra_id_0>` and the like in pairs as special tokens, and keep them in outputs."""
     row_length: Annotated[int, Range(8, below=2**15)] = 256
     """Tokens in a packed row. Longer examples are left out of training, and counted."""
 
@@ -147,7 +152,7 @@ class TokenizerConfig(Checked, section="tokenizer"):
 
     kind: Literal["bpe", "unigram", "word", "char"] = "bpe"
     """The SentencePiece model to train."""
-    size: Annotated[int, Range(262)] = 37000
+    size: Annotated[int, Range(262, below=2**24)] = 37000
     """Pieces at most, counting 256 bytes and 5 special tokens."""
     path: str | None = None
     """Use this SentencePiece model or `tokenizer.json` rather than training one."""
@@ -207,25 +212,25 @@ class OptimizerConfig(Checked, section="optimizer"):
 class TrainConfig(Checked, section="train"):
     """The run. Setting one of `steps` and `minutes` clears an inherited value of the other."""
 
-    steps: Count | None = None
+    steps: Steps | None = None
     """The run's length in optimizer steps."""
     minutes: Positive | None = None
     """The run's length in wall time, over all restarts. With both, the first to run out ends it."""
     batch_tokens: Count = 25600
     """Token slots a side in one step, over all devices and microbatches, for each task."""
-    microbatches: Count = 1
+    microbatches: Annotated[int, Range(1, below=2**16)] = 1
     """Accumulate each step's gradient over this many parts of the batch, to save memory."""
     seed: Annotated[int, Range(0, below=2**32)] = 0
     """Fixes the first weights, the order of the data and dropout."""
-    log_every: Count = 100
+    log_every: Steps = 100
     """Steps between lines of `metrics.jsonl`."""
-    validate_every: Natural = 1000
+    validate_every: Annotated[int, Range(0)] = 1000
     """Steps between validations. The last step is validated too; 0 switches validation off."""
-    checkpoint_every: Count = 1000
+    checkpoint_every: Steps = 1000
     """Steps between checkpoints."""
-    average: Count = 1
+    average: Steps = 1
     """Keep this many checkpoints; above 1, a finished run's model is their mean."""
-    patience: Count | None = None
+    patience: Steps | None = None
     """Stop after this many validations in a row without a new best."""
     profile: Count | None = None
     """Trace five steps from this one on into the run's `tensorboard/`, for XProf or Perfetto."""

@@ -10,6 +10,7 @@ from attn_jax.config.schema import Config
 from attn_jax.errors import UserError, suggestion
 
 Table = dict[str, Any]
+_LONGEST_KEY = 200
 DATA_SOURCES = ("path", "tfds", "corpus")
 
 
@@ -55,6 +56,8 @@ def nested(values: Mapping[str, Any]) -> Table:
 
 def hint_of(key: str) -> Any:
     """The annotation of a dotted key. An unknown key raises, with a suggestion."""
+    if len(key) > _LONGEST_KEY:
+        raise UserError(f"The key {key[:40]}... is over {_LONGEST_KEY} characters long.")
     hint: Any = Config
     for name in key.split("."):
         hint = without_none(hint)

@@ -61,11 +61,11 @@ def translation_attention(
     tokenizer = predictor.tokenizer
     if not text.strip():
         raise UserError("The text is blank.")
-    (source,) = encode_side(predictor, [text], prefix=request.prefix, prompts=True)
+    (source,) = encode_side(predictor, [text], prefix=request.prefix, special=True)
     if target is None:
         labels = generate(predictor, [source], request, lines=[1])[0][0].ids
     else:
-        (labels,) = encode_side(predictor, [target], target=True, prompts=True)
+        (labels,) = encode_side(predictor, [target], target=True, special=True)
     inputs = [start_token(request.decode, tokenizer), *labels[:-1]]
     weights = predictor.call(_weights, _row(source), _row(inputs))
     read, written, fed = (tokenizer.pieces(ids) for ids in (source, labels, inputs))

@@ -1,9 +1,11 @@
 """A loaded model, with a method for each thing that it can do."""
 
 import dataclasses
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal, TypedDict, TypeVar, Unpack
 
+import jax
 import numpy as np
 from jaxtyping import Float
 
@@ -13,10 +15,10 @@ from attn_jax.data.pairs import table_pairs
 from attn_jax.data.sequences import in_chunks
 from attn_jax.decoding import Sampling
 from attn_jax.errors import UserError, suggestion
-from attn_jax.models import named_weights
+from attn_jax.models import Encoder, named_weights, with_weights
 from attn_jax.models.ensemble import Ensemble
-from attn_jax.parallel import hosts
-from attn_jax.pipelines import inspection
+from attn_jax.parallel import hosts, weight_shardings
+from attn_jax.pipelines import inputs, inspection
 from attn_jax.pretrained.folder import StoredModel
 from attn_jax.pretrained.saving import save_model
 from attn_jax.storage import PathLike
@@ -62,15 +64,41 @@ class Pipeline:
         model: The Flax module, with its weights.
         tokenizer: Its vocabulary.
         config: Its whole config.
+
+    Each of these may be replaced, and the methods then use the new one.
     """
 
     def __init__(self, mixture: Mixture, predictor: Predictor, name: str | None = None) -> None:
-        self._mixture, self._predictor, self._name = mixture, predictor, name
+        self._mixture, self._name = mixture, name
         self.model, self.tokenizer, self.config = (
             predictor.model,
             predictor.tokenizer,
             predictor.config,
         )
+        self._ready, self._made_from = predictor, self._parts()
+
+    @property
+    def _predictor(self) -> Predictor:
+        """Made again when one of the attributes, or a weight inside the model, has been replaced."""
+        parts = self._parts()
+        if len(parts) != len(self._made_from) or any(map(operator.is_not, parts, self._made_from)):
+            if not isinstance(self.model, Encoder | Ensemble):
+                raise UserError(f"model must be a whole model, not a {type(self.model).__name__}.")
+            if not isinstance(self.model, Ensemble):
+                if self.config.model not in (self._ready.config.model, self.model.config):
+                    raise UserError("config.model only describes the model. Replace `model` too.")
+                self.config = dataclasses.replace(self.config, model=self.model.config)
+            if self.config != self._ready.config:
+                self._mixture = Mixture(self.config)
+            placed = jax.device_put(self.model, weight_shardings(self.model, self._ready.mesh))
+            self._ready = dataclasses.replace(
+                self._ready, model=placed, tokenizer=self.tokenizer, config=self.config
+            )
+            self._made_from = self._parts()
+        return self._ready
+
+    def _parts(self) -> list[Any]:
+        return [self.model, self.tokenizer, self.config, *jax.tree.leaves(self.model)]
 
     def __repr__(self) -> str:
         return f"Pipeline for {', '.join(self._mixture.tasks)}: {self.model!r}"
@@ -83,21 +111,32 @@ class Pipeline:
         self, texts: Iterable[str], n: int, **options: Unpack[Options]
     ) -> list[list[Candidate]]:
         """Each text's `n` best translations, with their scores."""
-        return next(self.translate_groups([_listed(texts)], n, **options))
+        return next(self.translate_groups([inputs.listed(texts)], n, **options))
 
     def translate_groups(
         self, groups: Iterable[list[str]], n: int = 1, **options: Unpack[Options]
     ) -> Iterator[list[list[Candidate]]]:
         """`n_best` of each list of texts as it arrives, for a stream that is too long to hold."""
         request, line = self._request(n, options), 1
-        for texts in groups:
+        for texts in inputs.grouped(groups):
             yield translation.translate(self._predictor, texts, request, first_line=line)
             line += len(texts)
 
-    def generate(self, prompts: Iterable[str], **options: Unpack[Options]) -> list[str]:
-        """As `translate`, for T5 and BART: `<extra_id_0>` and the like are special tokens here."""
-        request = dataclasses.replace(self._request(1, options), never_blank=False)
-        found = translation.translate(self._predictor, _listed(prompts), request, prompts=True)
+    def generate(
+        self,
+        prompts: Iterable[str],
+        *,
+        keep_special: bool | None = None,
+        **options: Unpack[Options],
+    ) -> list[str]:
+        """As `translate`, for T5 and BART: `<extra_id_0>` and the like are special tokens here.
+
+        With `keep_special` the outputs keep theirs. By default that is as `data.special_tokens` says.
+        """
+        request = self._request(1, options)
+        keep = request.keep_special if keep_special is None else keep_special
+        request = dataclasses.replace(request, never_blank=False, special=True, keep_special=keep)
+        found = translation.translate(self._predictor, inputs.listed(prompts, "prompts"), request)
         return [best.text for best, *_ in found]
 
     def score(
@@ -106,13 +145,24 @@ class Pipeline:
         targets: Iterable[str],
         *,
         prefix: str | None = None,
+        special: bool | None = None,
         task: str | None = None,
     ) -> list[float]:
-        """The log-probability of each target, given its source."""
-        prefix = self._request(1, {"prefix": prefix, "task": task}).prefix
-        if not (pairs := _paired(sources, targets)):
+        """The log-probability of each target, given its source.
+
+        With `special`, `<extra_id_0>` and the like are special tokens, and else plain text. By default
+        that is as `data.special_tokens` says.
+        """
+        request = self._request(1, {"prefix": prefix, "task": task})
+        if not (pairs := inputs.paired(sources, targets)):
             return []
-        return translation.log_probabilities(self._predictor, pairs, prefix)[0].tolist()
+        if special is not None:
+            request = dataclasses.replace(request, special=special)
+        elif not request.special:
+            translation.note_spelled(
+                self.tokenizer, map(" ".join, pairs), "pair(s)", "pass special=True"
+            )
+        return translation.log_probabilities(self._predictor, pairs, request)[0].tolist()
 
     def evaluate(
         self,
@@ -123,9 +173,12 @@ class Pipeline:
         **options: Unpack[Options],
     ) -> Metrics:
         """`bleu`, `chrf`, `perplexity` and sacreBLEU's `signature`. `tokenize` names its tokenizer."""
-        if not (pairs := _paired(sources, references)):
+        if not (pairs := inputs.paired(sources, references, "references")):
             raise UserError("There are no sentences to evaluate on.")
         request = self._request(1, options)
+        if not request.special:
+            cure = "train with data.special_tokens=true"
+            translation.note_spelled(self.tokenizer, map(" ".join, pairs), "pair(s)", cure)
         return translation.evaluate_pairs(self._predictor, pairs, request, tokenize=tokenize)[0]
 
     def evaluate_file(
@@ -141,6 +194,7 @@ class Pipeline:
         """On a table of pairs, on a table of labelled texts, or for a masked LM on plain text."""
         kinds = (Translation, Classification, MaskedLM)
         task: Task = self._task(kinds, options.get("task"), "be evaluated on a file")
+        columns = [columns] if isinstance(columns, str) else columns
         trained_on = None if columns or label else task.data
         columns, label = tuple(columns or task.data.columns), label or task.data.label
         data = dataclasses.replace(task.data, columns=columns, label=label, encoding=encoding)
@@ -158,13 +212,15 @@ class Pipeline:
         self, texts: Iterable[str | tuple[str, str]], *, task: str | None = None
     ) -> list[Prediction]:
         """The label of each text, or pair of texts."""
-        return self._classify(_listed(texts), task, 1)
+        return self._classify(inputs.listed(texts, pairs=True), task, 1)
 
     def fill_mask(self, text: str, *, top_k: int = 5, task: str | None = None) -> list[Guess]:
         """The likeliest tokens for the `[MASK]` or `<mask>` in the text, best first."""
         if top_k < 1:
             raise UserError(f"top_k must be at least 1, not {top_k}.")
-        return self._task(MaskedLM, task, "fill masks").fill_mask(self._predictor, text, top_k)
+        return self._task(MaskedLM, task, "fill masks").fill_mask(
+            self._predictor, inputs.one_text(text, "text"), top_k
+        )
 
     def embed(
         self, texts: Iterable[str], *, pooling: Literal["mean", "first"] = "mean"
@@ -172,7 +228,7 @@ class Pipeline:
         """One vector a text, from the encoder's output."""
         if pooling not in ("mean", "first"):
             raise UserError(f"pooling is mean or first, not {pooling!r}.")
-        if not (texts := _listed(texts)):
+        if not (texts := inputs.listed(texts, pairs=True)):
             return np.zeros((0, self.config.model.d_model), np.float32)
         return per_text(self._single("embed"), texts, pooled, first=pooling == "first")
 
@@ -183,6 +239,8 @@ class Pipeline:
 
         An encoder alone takes a text, which may have a `[MASK]`, or a pair of texts.
         """
+        text = inputs.one_text(text, "text", pairs=True)
+        target = target if target is None else inputs.one_text(target, "target")
         if not self.config.model.decoder_layers:
             if target is not None:
                 raise UserError("This model is an encoder alone, and takes no target.")
@@ -196,7 +254,7 @@ class Pipeline:
     def with_shortlist(self, texts: Iterable[str]) -> "Pipeline":
         """A copy that writes only the tokens of these target-language texts, and so writes faster."""
         tokens = set[int]()
-        for chunk in in_chunks([texts] if isinstance(texts, str) else texts, 4096):
+        for chunk in in_chunks(inputs.streamed(texts, "texts"), 4096):
             tokens.update(*self.tokenizer.encode(chunk, target=True))
         if not tokens.difference(self.tokenizer._blank):
             raise UserError("The shortlist has no text. Give sentences in the target language.")
@@ -222,6 +280,12 @@ class Pipeline:
     ) -> None:
         """Writes a new folder that `aj.load` opens, or that Transformers does. A shortlist is not kept."""
         weights = hosts.to_host(named_weights(self._single("be saved").model))
+        try:
+            with_weights(self._mixture.skeleton, weights)
+        except UserError as error:
+            raise UserError(
+                f"This model's config does not describe it, so it could not be opened again. {error}"
+            ) from None
         stored = StoredModel(self.config, self.tokenizer, weights)
         hosts.on_first_host(lambda: save_model(stored, folder, format))
 
@@ -263,6 +327,8 @@ class Pipeline:
             strategy=strategy,
             decode=decode,
             prefix=given.get("prefix", task.data.prefix),
+            special=task.data.special_tokens,
+            keep_special=task.data.special_tokens,
             split_in=task.data.source if given.get("split_sentences") else None,
             **pick("batch_size", "seed"),
         )
@@ -270,8 +336,9 @@ class Pipeline:
     def _task(
         self, kind: type[Kind] | tuple[type[Kind], ...], name: str | None, action: str
     ) -> Kind:
+        model = self._predictor.model  # first, since a new config has new tasks
         tasks = self._mixture.tasks
-        if isinstance(self.model, Ensemble):
+        if isinstance(model, Ensemble):
             tasks = {name: task for name, task in tasks.items() if isinstance(task, Translation)}
         able = {name: task for name, task in tasks.items() if isinstance(task, kind)}
         if not able:
@@ -282,14 +349,3 @@ class Pipeline:
         if name not in able:
             raise UserError(f"Choose a task, with --task or task=: {', '.join(able)}.")
         return able[name]
-
-
-def _listed(texts: Iterable[Any]) -> list[Any]:
-    return [texts] if isinstance(texts, str) else list(texts)
-
-
-def _paired(sources: Iterable[str], targets: Iterable[str]) -> list[tuple[str, str]]:
-    sources, targets = _listed(sources), _listed(targets)
-    if len(sources) != len(targets):
-        raise UserError(f"There are {len(sources):,} sources and {len(targets):,} targets.")
-    return list(zip(sources, targets, strict=True))

@@ -28,6 +28,8 @@ class Task:
     needs_decoder: ClassVar[bool] = False
     separable: ClassVar[bool] = False
     """No row's loss depends on another row. That lets a CPU take a batch in faster, smaller parts."""
+    evaluates_unprepared: ClassVar[bool] = False
+    """`evaluate` needs nothing from `prepare`, so a model can be scored far from its training data."""
 
     def __init__(self, name: str, config: Config) -> None:
         self.name, self.config = name, config
@@ -110,6 +112,13 @@ def task_class(kind: str) -> type[Task]:
             "your own must be registered first, with attn_jax.tasks.register_task."
         )
     return _KINDS[kind]
+
+
+def prepare_for_evaluating(task: Task, tokenizer: Tokenizer) -> None:
+    """Outside a run. `evaluates_unprepared` speaks only for the `prepare` of the class that sets it."""
+    owner = next(cls for cls in type(task).__mro__ if "prepare" in vars(cls))
+    if not vars(owner).get("evaluates_unprepared"):
+        task.prepare(tokenizer)
 
 
 def blank_tokens(length: int, *, typed: bool = False) -> Tokens:

@@ -53,6 +53,7 @@ class Prediction(NamedTuple):
 @register_task("classification")
 class Classification(Task):
     separable = True
+    evaluates_unprepared = True
 
     def __init__(self, name: str, config: Config) -> None:
         super().__init__(name, config)

@@ -46,6 +46,9 @@ class Request:
     prefix: str = ""
     split_in: str | None = None
     """The language in which to find sentences, if each is to be translated apart."""
+    special: bool = False
+    """Whether a text that spells a special token means it."""
+    keep_special: bool = False
     never_blank: bool = True
     batch_size: int | None = None
     seed: int = 0
@@ -95,10 +98,11 @@ def _rules(predictor: Predictor, request: Request) -> Rules:
     tokenizer, decode = predictor.tokenizer, request.decode
     # An embedding table may have more rows than the vocabulary has tokens.
     spare = range(tokenizer.size, predictor.config.model.vocab_size or 0)
+    unwritable = set(tokenizer._unwritable) - ({tokenizer.mask} if request.keep_special else set())
     return Rules(
         start=start_token(decode, tokenizer),
         end=tokenizer.end,
-        banned=(*tokenizer._unwritable, *decode.banned_tokens),
+        banned=(*sorted(unwritable), *decode.banned_tokens),
         blank=(*tokenizer._blank, *spare) if request.never_blank else None,
         min_length=decode.min_length,
         no_repeat_ngram=decode.no_repeat_ngram,

@@ -38,6 +38,7 @@ class Guess(NamedTuple):
 @register_task("masked_lm")
 class MaskedLM(Task):
     separable = True
+    evaluates_unprepared = True
     _held_out: Sequences | None = None
     _unigram_losses: np.ndarray | None = None
 
@@ -157,7 +158,8 @@ class MaskedLM(Task):
                 values["mask_unigram_loss"] += self._unigram_losses[labels].tolist()
             if next_right is not None:
                 values["next_sentence_accuracy"] += next_right[batch.next_counted].tolist()
-        return {"loss": 0.0} | {name: float(np.mean(each)) for name, each in values.items() if each}
+        means = {name: float(np.mean(each)) for name, each in values.items() if each}
+        return {"loss": 0.0} | means | {"sentences": int((lines.lengths > 0).sum())}
 
 
 def _mask_token(tokenizer: Tokenizer) -> int:

@@ -1,5 +1,6 @@
 """A config's tasks together: one model, one objective, one vocabulary. One task is a mixture of one."""
 
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -23,7 +24,7 @@ from attn_jax.errors import UserError
 from attn_jax.models import Encoder, Transformer, named_weights, with_weights
 from attn_jax.models.weights import Weights
 from attn_jax.ops.dropout import split_key
-from attn_jax.storage import as_path, cache_folder, write_whole
+from attn_jax.storage import as_path, cache_folder, check_cache_is_writable, write_whole
 from attn_jax.tasks.base import Task, task_class
 from attn_jax.tasks.inference import Predictor
 from attn_jax.training.feed import Feed, Source
@@ -54,7 +55,10 @@ class Mixture:
         cached = as_path(cache_folder("vocabularies")) / f"{key[:32]}.model"
         cacheable = all(digest for _, digest in digests)
         if cacheable and cached.exists():
-            return load_tokenizer(cached)
+            with contextlib.suppress(UserError):  # a damaged one is made again
+                return load_tokenizer(cached)
+        if cacheable:
+            check_cache_is_writable(cached.parent)
         notices.say(f"Training a {settings.kind} vocabulary.")
         texts = itertools.chain.from_iterable(task.texts() for task in tasks)
         tokenizer = train_tokenizer(texts, settings.size, kind=settings.kind)
@@ -158,6 +162,16 @@ class Mixture:
                     task.score(metrics) if alone else -task.settings.weight * metrics["loss"]
                 )
         return line, float(sum(scores)) if scores else None
+
+    def validation_digest(self) -> str:
+        """Changes when scores from before and after cannot be compared."""
+        facts: list[object] = []
+        for task in self.validated:
+            with contextlib.suppress(MissingSplit):  # it is held out of the training data
+                facts += [task.name, task.digest(task.data.validation)]
+        decode = self.config.decode
+        facts += [decode.extra_length, decode.max_length, decode.min_length, decode.no_repeat_ngram]
+        return hashlib.sha256(repr(facts).encode()).hexdigest()
 
     def label(self, task: Task, name: str) -> str:
         """The name under which a task's number is reported."""

@@ -1,7 +1,9 @@
 """Translation, and any other task from one text to another."""
 
+import functools
 import itertools
 import math
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from attn_jax import ops
+from attn_jax import notices, ops
 from attn_jax.config import DecodeConfig
 from attn_jax.data import Packing, Rows, Sequences, Tokenizer, unicode_forms
 from attn_jax.data.pairs import open_pairs
@@ -30,6 +32,7 @@ from attn_jax.training.gradients import Loss
 
 # Whatever any reader could take for the end of a line.
 _LINE_BREAKS = dict.fromkeys(map(ord, "\0\n\r\v\f\x1c\x1d\x1e\x85\u2028\u2029"), " ")
+_SAMPLE = 20_000
 
 
 class Batch(NamedTuple):
@@ -50,6 +53,7 @@ class Candidate(NamedTuple):
 class Translation(Task):
     needs_decoder = True
     separable = True
+    evaluates_unprepared = True
 
     def texts(self) -> Iterable[str]:
         return (text.strip() for pair in open_pairs(self.data, self.data.train) for text in pair)
@@ -58,10 +62,12 @@ class Translation(Task):
         return open_pairs(self.data, split).digest
 
     def prepare(self, tokenizer: Tokenizer) -> str:
+        special = self.data.special_tokens
+
         def encode(pairs: list[tuple[str, ...]]) -> list[list[list[int]]]:
             sides = []
             for side, prefix in enumerate((self.data.prefix, "")):
-                encoded = tokenizer.encode(
+                encoded = (tokenizer.encode_prompts if special else tokenizer.encode)(
                     [prefix + pair[side].strip() for pair in pairs], target=side == 1
                 )
                 framed = zip(map(tokenizer.translation_frame.around, encoded), pairs, strict=True)
@@ -70,8 +76,12 @@ class Translation(Task):
 
         split = open_pairs(self.data, self.data.train).announced()
         unicode_forms.check_training(tokenizer, split)
+        if not special:
+            sample = map(" ".join, itertools.islice(split, _SAMPLE))
+            what = f"of the first {_SAMPLE:,} pairs of {split.name}"
+            note_spelled(tokenizer, sample, what, "set data.special_tokens=true")
         self.sides, fingerprint = tokenised(
-            split, encode, ("pairs", tokenizer.digest, self.data.prefix)
+            split, encode, ("pairs", tokenizer.digest, self.data.prefix, special)
         )
         lengths = [side.lengths for side in self.sides]
         self.packing = Packing(lengths, self.data.row_length, seed=self.config.train.seed)
@@ -130,9 +140,15 @@ class Translation(Task):
         ]
 
     def _request(self, *, greedy: bool = False) -> Request:
-        decode = self.config.decode
+        decode, special = self.config.decode, self.data.special_tokens
         strategy = Greedy() if greedy else search_for(decode)
-        return Request(strategy=strategy, decode=decode, prefix=self.data.prefix)
+        return Request(
+            strategy=strategy,
+            decode=decode,
+            prefix=self.data.prefix,
+            special=special,
+            keep_special=special,
+        )
 
     def _read(self, split: str) -> list[tuple[str, ...]]:
         records = open_pairs(self.data, split)
@@ -155,13 +171,13 @@ def encode_side(
     *,
     prefix: str = "",
     target: bool = False,
-    prompts: bool = False,
+    special: bool = False,
     lines: Sequence[int] | None = None,
 ) -> list[list[int]]:
     """Texts as the model takes them: framed, and within its limit. Warnings name their `lines`."""
     tokenizer, frame = predictor.tokenizer, predictor.tokenizer.translation_frame
-    if prompts:
-        encoded = tokenizer.encode_prompts([prefix + text for text in texts])
+    if special:
+        encoded = tokenizer.encode_prompts([prefix + text for text in texts], target=target)
         if any(max(ids, default=0) >= (predictor.config.model.vocab_size or 0) for ids in encoded):
             raise UserError("This model has no mask token. Take it out of the prompt.")
     else:
@@ -178,42 +194,82 @@ def translate(
     texts: Sequence[str],
     request: Request,
     *,
-    prompts: bool = False,
     first_line: int = 1,
 ) -> list[list[Candidate]]:
     """Each text's candidates, each on one line. A blank text has one, which is empty."""
     unicode_forms.check_inputs(predictor.tokenizer, texts, first_line=first_line)
     parts, lines = list[str](), list[int]()
     for line, text in enumerate(texts, first_line):
-        own = [text] if request.split_in is None else split_sentences(text, request.split_in)
+        own = [text] if request.split_in is None else _sentences(text, request.split_in)
         parts += own if text.strip() else []
         lines += [line] * (len(parts) - len(lines))
-    sources = encode_side(predictor, parts, prefix=request.prefix, prompts=prompts, lines=lines)
+    sources = encode_side(
+        predictor, parts, prefix=request.prefix, special=request.special, lines=lines
+    )
     candidates = [[Candidate("", 0.0)] for _ in texts]
-    found = zip(lines, generate(predictor, sources, request, lines=lines), strict=True)
+    written = generate(predictor, sources, request, lines=lines)
+    if request.special and not request.keep_special:
+        _note_dropped(predictor.tokenizer, written)
+    found = zip(lines, written, strict=True)
     for line, group in itertools.groupby(found, lambda each: each[0]):
-        sentences = [_candidates(predictor.tokenizer, outputs) for _, outputs in group]
+        sentences = [_candidates(predictor.tokenizer, outputs, request) for _, outputs in group]
         best, scores = zip(*(each[0] for each in sentences), strict=True)
         joined = [Candidate(join_sentences(best), sum(scores))]
         candidates[line - first_line] = sentences[0] if len(sentences) == 1 else joined
     return candidates
 
 
-def _candidates(tokenizer: Tokenizer, outputs: Sequence[Output]) -> list[Candidate]:
+def _sentences(text: str, language: str) -> list[str]:
+    """A tag such as `>>fr<<`, which chooses a multilingual model's language, goes with each."""
+    tag = re.match(r"\s*(?:>>\S+?<<\s*)*", text)
+    assert tag is not None
+    found = split_sentences(text[tag.end() :], language) or [""]
+    return [tag[0].lstrip() + sentence for sentence in found]
+
+
+def _candidates(
+    tokenizer: Tokenizer, outputs: Sequence[Output], request: Request
+) -> list[Candidate]:
+    decode = tokenizer.decode_special if request.keep_special else tokenizer.decode
     found = [
-        Candidate(tokenizer.decode(ids).translate(_LINE_BREAKS), score) for ids, score in outputs
+        Candidate(decode(_unframed(tokenizer, ids)).translate(_LINE_BREAKS), score)
+        for ids, score in outputs
     ]
     return found or [Candidate("", -math.inf)]
 
 
+def _unframed(tokenizer: Tokenizer, ids: list[int]) -> list[int]:
+    frame = tokenizer.translation_frame
+    ids = ids[:-1] if ids[-1:] == [tokenizer.end] else ids
+    return list(itertools.dropwhile(frame.before.__contains__, ids))
+
+
+def _note_dropped(tokenizer: Tokenizer, written: Sequence[Sequence[Output]]) -> None:
+    best = (_unframed(tokenizer, outputs[0].ids) for outputs in written if outputs)
+    if found := [marks for ids in best if (marks := [t for t in ids if t in tokenizer.special])]:
+        notices.say(
+            f"{len(found):,} output(s) had special tokens, such as {tokenizer.pieces(found[0])[0]}, "
+            "which are left out. To keep them, pass keep_special=True."
+        )
+
+
+def note_spelled(tokenizer: Tokenizer, texts: Iterable[str], what: str, cure: str) -> None:
+    if found := tokenizer.spelled_markers(texts):
+        notices.say(
+            f"{len(found):,} {what} spell a special token, such as {found[0]}, which is read as "
+            f"plain text. To read it as the token, {cure}."
+        )
+
+
 def log_probabilities(
-    predictor: Predictor, pairs: Sequence[Sequence[str]], prefix: str
+    predictor: Predictor, pairs: Sequence[Sequence[str]], request: Request
 ) -> tuple[np.ndarray, np.ndarray]:
     """Of each target given its source, and each target's number of tokens."""
     unicode_forms.check_pairs(predictor.tokenizer, pairs)
+    encode = functools.partial(encode_side, predictor, special=request.special)
     sides = [
-        Sequences.of(encode_side(predictor, [source for source, _ in pairs], prefix=prefix)),
-        Sequences.of(encode_side(predictor, [target for _, target in pairs], target=True)),
+        Sequences.of(encode([source for source, _ in pairs], prefix=request.prefix)),
+        Sequences.of(encode([target for _, target in pairs], target=True)),
     ]
     start = start_token(predictor.config.decode, predictor.tokenizer)
     losses = predictor._per_example(
@@ -233,7 +289,7 @@ def evaluate_pairs(
     outputs = [best.text for best, *_ in found]
     unicode_forms.check_pairs(predictor.tokenizer, pairs, outputs=outputs)
     scores = corpus_scores(outputs, [target for _, target in pairs], **scoring)
-    log_probs, lengths = log_probabilities(predictor, pairs, request.prefix)
+    log_probs, lengths = log_probabilities(predictor, pairs, request)
     loss = float(-log_probs.sum() / lengths.sum())
     scores |= {"loss": loss, "perplexity": math.exp(min(loss, 80)), "sentences": len(pairs)}
     return scores, outputs

@@ -73,3 +73,21 @@ def test_bad_files_are_named(tmp_path, text, message):
     (tmp_path / "a.toml").write_text(text)
     with pytest.raises(aj.UserError, match=message):
         aj.load_config(tmp_path / "a.toml")
+
+
+@pytest.mark.parametrize(
+    ("line", "limit"),
+    [
+        ("model.encoder_layers=10000000", "below 2048"),
+        ("train.microbatches=10000000000", "below 65536"),
+        ("train.steps=" + "9" * 30, "over 18 digits"),
+        ("train.steps=" + "9" * 5000, "over 100 digits|a whole number"),
+        (".".join(["a"] * 5000) + "=1", "over 100 parts|over 200 characters"),
+    ],
+    ids=lambda text: text[:24],
+)
+def test_what_is_past_a_limit_is_refused_with_the_limit(tmp_path, line, limit):
+    (tmp_path / "c.toml").write_text(line)
+    for arguments in (["demo", line], [tmp_path / "c.toml"]):
+        with pytest.raises(aj.UserError, match=limit):
+            aj.load_config(*arguments)

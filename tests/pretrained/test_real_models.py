@@ -95,3 +95,21 @@ def test_the_sst2_classifier_scores_as_in_transformers(both):
     )
     print(f"accuracy {accuracy:.4f}")
     assert ours.evaluate_file(path)["accuracy"] == accuracy
+
+
+def test_t5s_sentinels_are_read_and_kept_when_asked_and_else_named(both, capsys):
+    ours, peer, tokenizer = both(T5)
+    source, target = (
+        "The <extra_id_0> walks in <extra_id_1> park.",
+        "<extra_id_0> dog <extra_id_1> the <extra_id_2>",
+    )
+    batch = tokenizer(source, text_target=target, return_tensors="pt")
+    expected = -peer(**batch).loss.item() * batch["labels"].numel()
+    assert ours.score(source, target, special=True) == pytest.approx([expected], abs=1e-3)
+    assert ours.score(source, target)[0] < expected - 10
+    assert "special=True" in capsys.readouterr().err
+    (kept,) = ours.generate(source, keep_special=True, max_length=12)
+    written = peer.generate(**tokenizer(source, return_tensors="pt"), max_new_tokens=12)[0].tolist()
+    assert tokenizer(kept)["input_ids"][:-1] == [token for token in written if token > 1]
+    assert "<extra_id" not in ours.generate(source, max_length=12)[0]
+    assert "keep_special=True" in capsys.readouterr().err

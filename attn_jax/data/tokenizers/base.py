@@ -3,7 +3,10 @@
 import abc
 import functools
 import hashlib
-from collections.abc import Sequence
+import itertools
+import operator
+import re
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from attn_jax.config import DecodeConfig
@@ -52,9 +55,36 @@ class Tokenizer(abc.ABC):
     def pieces(self, ids: Sequence[int]) -> list[str]:
         """Each token as the vocabulary spells it."""
 
-    def encode_prompts(self, texts: Sequence[str]) -> list[list[int]]:
+    def encode_prompts(self, texts: Sequence[str], *, target: bool = False) -> list[list[int]]:
         """As `encode`, but markers such as T5's `<extra_id_0>` become their special tokens."""
-        return self.encode(texts)
+        encoded = self.encode(texts, target=target)
+        for index, text in enumerate(texts):
+            if len(parts := self._markers.split(text)) > 1:
+                between = self.encode([part.strip() for part in parts[::2]], target=target)
+                marks = [[self._marker_ids[name]] for name in parts[1::2]]
+                encoded[index] = [*itertools.chain(*map(operator.add, between, [*marks, []]))]
+        return encoded
+
+    def decode_special(self, ids: Sequence[int]) -> str:
+        """As `decode`, but special tokens are spelled out, with a space on each side."""
+        runs = itertools.groupby(ids, self.special.__contains__)
+        parts = (
+            " ".join(self.pieces([*run])) if mark else self.decode([*run]) for mark, run in runs
+        )
+        return " ".join(filter(None, map(str.strip, parts)))
+
+    def spelled_markers(self, texts: Iterable[str]) -> list[str]:
+        """For each text that spells a special token, the first that it spells."""
+        return [found[0] for found in map(self._markers.search, texts) if found]
+
+    @functools.cached_property
+    def _marker_ids(self) -> dict[str, int]:
+        return dict(zip(self.pieces(sorted(self.special)), sorted(self.special), strict=True))
+
+    @functools.cached_property
+    def _markers(self) -> re.Pattern[str]:
+        names = sorted(self._marker_ids, key=len, reverse=True)
+        return re.compile(f"({'|'.join(map(re.escape, names))})")
 
     def _encode_masked(self, text: str) -> list[int] | None:
         """None unless the text has one `[MASK]` or `<mask>`, which stands for the space before it too."""

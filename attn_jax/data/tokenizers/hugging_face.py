@@ -54,7 +54,7 @@ class JsonTokenizer(Tokenizer):
         markers = self.special - {self.roles.get("unk")}
         return [ids if markers.isdisjoint(ids) else self._spelled(ids, markers) for ids in encoded]
 
-    def encode_prompts(self, texts: Sequence[str]) -> list[list[int]]:
+    def encode_prompts(self, texts: Sequence[str], *, target: bool = False) -> list[list[int]]:
         return self._encode(texts, special=True)
 
     def decode(self, ids: Sequence[int]) -> str:
