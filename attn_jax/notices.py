@@ -1,11 +1,14 @@
 """Messages for the person who waits. They go to standard error, and results do not."""
 
+import contextlib
+import errno
+import os
 import sys
 from typing import Any
 
 from tqdm import tqdm
 
-_silent = False
+_silent = _pipe_closed = False
 
 
 def silence() -> None:
@@ -16,7 +19,23 @@ def silence() -> None:
 
 def say(message: str) -> None:
     if not _silent:
+        write(message)
+
+
+def write(message: str) -> None:
+    """On every host. A log that cannot be written must never cost a run."""
+    global _pipe_closed
+    try:
         tqdm.write(message, file=sys.stderr)
+    except OSError as error:
+        _pipe_closed |= error.errno == errno.EPIPE
+        if error.errno in (errno.EPIPE, errno.EIO):  # for good: the flush at exit would fail too
+            with contextlib.suppress(OSError), open(os.devnull, "w") as nowhere:
+                os.dup2(nowhere.fileno(), sys.stderr.fileno())
+
+
+def reader_has_gone() -> bool:
+    return _pipe_closed
 
 
 def progress_bar(description: str, **options: Any) -> tqdm:

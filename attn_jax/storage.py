@@ -4,7 +4,10 @@ import contextlib
 import errno
 import os
 import shutil
+import signal
+import sys
 import tempfile
+import threading
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -83,26 +86,78 @@ def replacing(path: Path, *, shared: bool = False) -> Iterator[Path]:
     A `shared` folder may be made by another process meanwhile, with the same content.
     """
     draft = path.with_name(f".{path.name[:100]}.{uuid.uuid4().hex[:8]}.partial")
-    try:
-        yield draft
+    with unwinding_on_signals():
         try:
-            draft.replace(path)
+            yield draft
+            try:
+                draft.replace(path)
+            except OSError as error:
+                if not (shared and error.errno in (errno.ENOTEMPTY, errno.EEXIST)):
+                    raise
         except OSError as error:
-            if not (shared and error.errno in (errno.ENOTEMPTY, errno.EEXIST)):
-                raise
+            if error.errno and (error.filename is None or str(draft) in str(error.filename)):
+                error.filename, error.filename2 = str(path), None  # nobody knows the draft's name
+            raise
+        finally:
+            with contextlib.suppress(OSError):
+                shutil.rmtree(draft) if draft.is_dir() else draft.unlink()
+
+
+@contextlib.contextmanager
+def unwinding_on_signals() -> Iterator[None]:
+    """SIGTERM and a hang-up, which would end the process at once, let it clean up first."""
+    numbers = [number for number in ending_signals() if signal.getsignal(number) == signal.SIG_DFL]
+    for number in numbers:
+        signal.signal(number, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
     finally:
-        if draft.is_dir():
-            shutil.rmtree(draft, ignore_errors=True)
-        else:
-            draft.unlink(missing_ok=True)
+        for number in numbers:
+            signal.signal(number, signal.SIG_DFL)
+
+
+def ending_signals() -> list[int]:
+    """Those that this thread can handle. Under `nohup`, a hang-up stays ignored."""
+    if threading.current_thread() is not threading.main_thread():
+        return []
+    hang_up = getattr(signal, "SIGHUP", None)
+    return [
+        signal.SIGTERM,
+        *[hang_up] * bool(hang_up and signal.getsignal(hang_up) != signal.SIG_IGN),
+    ]  # type: ignore[list-item]
+
+
+def move_folder(source: epath.Path, target: epath.Path) -> None:
+    """In a bucket, which cannot rename, file by file."""
+    if not is_remote(source):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        source.rename(target)
+        return
+    for path in children(source):
+        (move_folder if path.is_dir() else copy_file)(path, target / path.name)
+    if source.exists():
+        source.rmtree()
 
 
 def cache_folder(name: str) -> Path:
     """A folder for what can be made again: in `$ATTN_JAX_CACHE`, or the user's cache."""
     root = os.environ.get("ATTN_JAX_CACHE") or platformdirs.user_cache_dir("attn-jax")
     folder = Path(root).expanduser().absolute() / name
-    folder.mkdir(parents=True, exist_ok=True)
+    if not os.path.isdir(folder):
+        check_cache_is_writable(folder)
     return folder
+
+
+def check_cache_is_writable(folder: PathLike) -> None:
+    """Before the work of filling it. One that is filled already may well be read-only."""
+    try:
+        os.makedirs(folder, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise UserError(
+            f"The cache {folder} cannot be written ({error.strerror}). Set ATTN_JAX_CACHE to a "
+            "folder that can."
+        ) from None
 
 
 def check_is_new_or_ours(folder: epath.Path, marker: str, what: str) -> None:

@@ -1,6 +1,7 @@
 """The `attn-jax` command. JAX is imported only once the arguments are parsed."""
 
 import contextlib
+import errno
 import gc
 import os
 import sys
@@ -18,7 +19,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parse(sys.argv[1:] if argv is None else argv)
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: _complain("warning", message)
+            warnings.showwarning = _show_warning
             with _without_collecting():
                 from attn_jax.cli import commands, process
 
@@ -34,6 +35,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
         if is_out_of_memory(error):
             _complain("error", OUT_OF_MEMORY)
+        elif isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            place = error.filename or "the output"
+            _complain("error", f"No room is left for {place}. Make some, and run this again.")
         elif isinstance(error, UserError) or is_storage_failure(error):
             _complain("error", error)
         else:
@@ -56,5 +60,14 @@ def _without_collecting() -> Iterator[None]:
             gc.enable()
 
 
+def _show_warning(message: object, *place: object, **more: object) -> None:
+    from attn_jax.cli import compilation_cache
+
+    if not compilation_cache.heal(str(message)):
+        _complain("warning", message)
+
+
 def _complain(kind: str, message: object) -> None:
-    print(f"attn-jax: {kind}: {message}", file=sys.stderr)
+    from attn_jax import notices
+
+    notices.write(f"attn-jax: {kind}: {message}")

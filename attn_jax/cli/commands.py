@@ -11,11 +11,12 @@ from attn_jax import notices
 from attn_jax.cli import printing, process, streams
 from attn_jax.config import MeshConfig
 from attn_jax.config.study import load_study
-from attn_jax.data import read_lines
 from attn_jax.data.pairs import file_pairs
+from attn_jax.data.text import read_texts
 from attn_jax.errors import UserError
 from attn_jax.parallel import hosts
 from attn_jax.pipelines.pipeline import Options, Pipeline
+from attn_jax.pretrained.folder import check_is_no_model_file
 from attn_jax.storage import as_path
 
 
@@ -77,6 +78,8 @@ def report(arguments: Namespace) -> None:
     from attn_jax.viz.report import format_of
 
     format = arguments.format or (format_of(arguments.out) if arguments.out else "text")
+    if arguments.out:
+        check_is_no_model_file(arguments.out)
     options = {name: getattr(arguments, name) for name in ("baseline", "split", "tokenize")}
     process.give_each_core_a_device()
     result = aj.runner.report(*arguments.folders, **options)
@@ -183,7 +186,7 @@ def _load(arguments: Namespace) -> Pipeline:
     )
     if shortlist := getattr(arguments, "shortlist", None):
         return model.with_shortlist(
-            read_lines(shortlist, encoding=getattr(arguments, "encoding", None))
+            read_texts(shortlist, encoding=getattr(arguments, "encoding", None))
         )
     return model
 

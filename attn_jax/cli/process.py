@@ -8,13 +8,14 @@ import logging
 import os
 import platform
 import sys
+from typing import Any
 
 import jax
 
+from attn_jax.cli import compilation_cache
 from attn_jax.config import Config, MeshConfig
 from attn_jax.parallel import connect, launchers, machine
 from attn_jax.parallel.chips import memory_bytes
-from attn_jax.storage import cache_folder
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 _MOST_DEVICES = 16
@@ -26,7 +27,8 @@ def set_up(arguments: argparse.Namespace) -> None:
         keep_freed_memory()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # whatever the locale, as for output files
-    logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax's notes on its own workings
+    logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax logs each error that it raises
+    sys.excepthook = _without_late_writes
     if getattr(arguments, "tpu", None):
         jax.config.update("jax_platforms", "cpu")  # or JAX would look for the TPU
     elif hasattr(arguments, "coordinator"):
@@ -38,7 +40,13 @@ def set_up(arguments: argparse.Namespace) -> None:
     # Only the first host writes to the cache. Were it alone to find a program there, the others
     # would wait for ever for its share of the GPU autotuning.
     if not jax.distributed.is_initialized():
-        cache_compilations()
+        compilation_cache.switch_on()
+
+
+def _without_late_writes(kind: type[BaseException], error: BaseException, trace: Any) -> None:
+    """After one write of a checkpoint has failed, TensorStore prints this for each of the others."""
+    if str(error) != "Event loop is closed":
+        sys.__excepthook__(kind, error, trace)
 
 
 def _is_a_job_of_its_own(arguments: argparse.Namespace) -> bool:
@@ -50,13 +58,6 @@ def _is_a_job_of_its_own(arguments: argparse.Namespace) -> bool:
         and getattr(arguments, "shard", (0, 1))[1] == 1
     )
     return not (launch is None or launch.always_together or given or whole)
-
-
-def cache_compilations() -> None:
-    if jax.config.values["jax_compilation_cache_dir"] is None:
-        with contextlib.suppress(OSError):  # a read-only home costs time, and no more
-            jax.config.update("jax_compilation_cache_dir", str(cache_folder("compiled")))
-            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
 
 
 def devices_for_training(config: Config) -> int:

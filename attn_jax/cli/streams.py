@@ -4,10 +4,8 @@ import argparse
 import contextlib
 import io
 import os
-import signal
 import stat
 import sys
-import threading
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -18,6 +16,7 @@ from attn_jax.data.sequences import in_chunks
 from attn_jax.data.text import PACKERS, line_groups, open_bytes, read_texts
 from attn_jax.errors import UserError
 from attn_jax.parallel import hosts
+from attn_jax.pretrained.folder import check_is_no_model_file
 from attn_jax.storage import as_path, is_remote, replacing
 
 _GROUP = 4096  # lines: enough to sort into even batches, and few enough to bound the memory
@@ -32,16 +31,23 @@ def check_files(arguments: argparse.Namespace) -> None:
             open_bytes(source)
     elif jax.process_count() > 1 and not getattr(arguments, "texts", None):
         raise UserError("With several hosts, give each the same file as --input.")
-    if not (target and is_remote(target)):
-        with contextlib.suppress(OSError, io.UnsupportedOperation):
-            read = os.stat(as_path(source)) if source else os.fstat(sys.stdin.fileno())
-            written = os.stat(as_path(target)) if target else os.fstat(sys.stdout.fileno())
-            if stat.S_ISREG(read.st_mode) and os.path.samestat(read, written):
-                raise UserError(
-                    f"{target or 'The output'} is the input too. Write to another file."
-                )
+    _check_is_not_read(target, source, "the input")
+    if shortlist := getattr(arguments, "shortlist", None):
+        _check_is_not_read(target, shortlist, "the shortlist")
+    if target:
+        check_is_no_model_file(target)
     if target and as_path(target).is_dir():
         raise UserError(f"{target} is a folder. Name a file for --output.")
+
+
+def _check_is_not_read(target: str | None, source: str | None, what: str) -> None:
+    same = bool(source and target and is_remote(target) and as_path(source) == as_path(target))
+    with contextlib.suppress(OSError, io.UnsupportedOperation):
+        read = os.stat(as_path(source)) if source else os.fstat(sys.stdin.fileno())
+        written = os.stat(as_path(target)) if target else os.fstat(sys.stdout.fileno())
+        same = stat.S_ISREG(read.st_mode) and os.path.samestat(read, written)
+    if same:
+        raise UserError(f"{target or 'The output'} is {what} too. Write to another file.")
 
 
 def is_bulk(name: str | None) -> bool:
@@ -89,24 +95,10 @@ def _open_output(name: str | None, stack: contextlib.ExitStack) -> Any:
         path = Path(as_path(name))
         if not path.exists() or path.is_file():  # and not a device or a named pipe
             path.resolve().parent.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(_unwinding_on_sigterm())
             path = stack.enter_context(replacing(path.resolve()))
         file = stack.enter_context(path.open("wb"))
     pack = PACKERS.get(os.path.splitext(name)[1])
     return stack.enter_context(pack(file, "wb")) if pack else file
-
-
-@contextlib.contextmanager
-def _unwinding_on_sigterm() -> Iterator[None]:
-    """So that `timeout` and schedulers leave no draft behind."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, before)
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ from etils import epath
 
 from attn_jax import notices
 from attn_jax.errors import UserError
-from attn_jax.storage import as_path, cache_folder, write_whole
+from attn_jax.storage import as_path, cache_folder, check_cache_is_writable, write_whole
 
 URL = (
     "https://raw.githubusercontent.com/multi30k/dataset/"
@@ -36,6 +36,8 @@ def fetch(url: str = URL, sums: Mapping[str, str] = SHA256) -> epath.Path:
         return (folder / name).exists() and is_right(name, (folder / name).read_bytes())
 
     needed = [name for name in sums if not is_there(name)]
+    if needed:
+        check_cache_is_writable(folder)
     for done, name in enumerate(needed):
         notices.say(f"Downloading {url}/{name}")
         try:

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import hashlib
 import itertools
+import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
@@ -14,7 +15,7 @@ from jaxtyping import Int
 from attn_jax import notices
 from attn_jax.data.splits import Split
 from attn_jax.errors import UserError
-from attn_jax.storage import cache_folder, replacing
+from attn_jax.storage import cache_folder, check_cache_is_writable, replacing
 
 _CHUNK = 20_000
 _LAYOUT = 3  # part of every cache key: raise it when what is cached changes
@@ -59,15 +60,16 @@ def tokenised(split: Split, encode: Encode, settings: object) -> tuple[list[Sequ
     """
     key = hashlib.sha256(repr((_LAYOUT, split.digest, settings)).encode()).hexdigest()
     folder = cache_folder("tokens") / key[:32]
-    if not folder.exists():
-        with replacing(folder, shared=True) as draft:
-            draft.mkdir()
-            _write(split, encode, draft)
-    try:
-        count, fingerprint = (folder / "summary").read_text().split()
-        return [_read(folder, field) for field in range(int(count))], fingerprint
-    except (OSError, ValueError) as error:
-        raise UserError(f"The cache {folder} is damaged ({error}). Delete it.") from None
+    if folder.exists():
+        with contextlib.suppress(OSError, ValueError):
+            return _read_fields(folder)
+        notices.say(f"The cache {folder} is damaged, and is made again.")
+        shutil.rmtree(folder, ignore_errors=True)
+    check_cache_is_writable(folder.parent)
+    with replacing(folder, shared=True) as draft:
+        draft.mkdir()
+        _write(split, encode, draft)
+    return _read_fields(folder)
 
 
 def in_chunks(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
@@ -92,9 +94,16 @@ def _write(split: Split, encode: Encode, folder: Path) -> None:
     (folder / "summary").write_text(f"{fields} {fingerprint.hexdigest()}")
 
 
+def _read_fields(folder: Path) -> tuple[list[Sequences], str]:
+    count, fingerprint = (folder / "summary").read_text().split()
+    return [_read(folder, field) for field in range(int(count))], fingerprint
+
+
 def _read(folder: Path, field: int) -> Sequences:
     lengths = np.fromfile(folder / f"{field}.lengths", "<i4")
     offsets = np.concatenate([[0], lengths.cumsum(dtype=np.int64)])
+    if 4 * offsets[-1] != (folder / f"{field}.ids").stat().st_size:
+        raise ValueError("one of its files is cut short")
     if not offsets[-1]:
         return Sequences(np.zeros(0, "<i4"), offsets)
     ids = np.memmap(folder / f"{field}.ids", "<i4", "r", shape=int(offsets[-1]))

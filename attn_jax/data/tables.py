@@ -76,7 +76,7 @@ class Table:
         ]
         if len(matches) > 1:
             raise UserError(f"{self.path} has {len(matches)} columns named {name}. Rename one.")
-        if not matches and name.isdecimal() and 1 <= int(name) <= self.width:
+        if not matches and name.isdecimal() and len(name) < 10 and 1 <= int(name) <= self.width:
             return int(name) - 1
         return matches[0] if matches else None
 

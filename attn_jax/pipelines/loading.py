@@ -78,9 +78,11 @@ def load(
             "--dtype or dtype= chooses: bfloat16 is faster, and float32 gives a CPU's results."
         )
     if weights is None:
-        weights = checkpoint_weights(
-            folder, mixture, devices, checkpoint=checkpoint, average=average
-        )
+        from attn_jax.training import recovery  # Orbax is slow to import, and most loads skip it
+
+        shapes = named_weights(mixture.skeleton)
+        shapes = described(shapes, weight_shardings(shapes, devices))
+        weights = recovery.chosen_weights(folder, shapes, checkpoint, average)
     else:
         try:
             with_weights(mixture.skeleton, weights)
@@ -94,44 +96,6 @@ def load(
 def precision_on(mesh: Mesh, model: ModelConfig) -> str:
     with jax.set_mesh(mesh):
         return str(activation_dtype(model))
-
-
-def checkpoint_weights(
-    folder: epath.Path,
-    mixture: Mixture,
-    mesh: Mesh,
-    *,
-    checkpoint: Choice | None = None,
-    average: int | None = None,
-) -> Weights:
-    from attn_jax.training import checkpoints  # Orbax is slow to import, and most loads skip it
-
-    saved = checkpoints.saved_steps(folder / "checkpoints")
-    if not saved:
-        raise UserError(f"{folder} has no checkpoint yet. Let the run go on, or start it again.")
-    if checkpoint is not None and average is not None:
-        raise UserError("Choose one checkpoint or an average, not both.")
-    ledger = checkpoints.read_ledger(folder / "checkpoints", saved[-1])
-    steps: Sequence[object]
-    if average is not None:
-        steps = ledger.regular_steps[-average:]
-        if not 1 <= average <= len(ledger.regular_steps):
-            raise UserError(
-                f"Cannot average {average} checkpoints: {folder} keeps {len(ledger.regular_steps)}. "
-                "train.average sets how many a run keeps."
-            )
-    else:
-        best = ledger.best_step if ledger.best_step in saved else saved[-1]
-        steps = [{None: best, "best": best, "last": saved[-1]}.get(checkpoint, checkpoint)]  # type: ignore[arg-type]
-    if lost := [step for step in steps if step not in saved]:
-        raise UserError(
-            f"{folder} has no checkpoint {lost[0]}. Choose best, last, or one of {saved}."
-        )
-    shapes = named_weights(mixture.skeleton)
-    shapes = described(shapes, weight_shardings(shapes, mesh))
-    return checkpoints.read_mean_weights(
-        folder / "checkpoints", [s for s in saved if s in steps], shapes
-    )
 
 
 def _ensemble(members: Sequence[tuple[PathLike, Pipeline]]) -> Pipeline:

@@ -1,5 +1,7 @@
 """Our model folder: `config.toml`, `tokenizer/` and `model.safetensors`. A finished run is one too."""
 
+import os
+import re
 from typing import NamedTuple
 
 import numpy as np
@@ -11,9 +13,16 @@ from attn_jax.config import Config
 from attn_jax.config.loading import dumps, loads
 from attn_jax.data import Tokenizer, load_tokenizer
 from attn_jax.errors import UserError
-from attn_jax.storage import local_copy, write_whole
+from attn_jax.storage import PathLike, as_path, is_remote, local_copy, write_whole
 
 CONFIG, WEIGHTS, RECORD = "config.toml", "model.safetensors", "run.json"
+_MARKERS = (CONFIG, "config.json", "study.json")
+# Ours, and Hugging Face's.
+_MODEL_FILES = re.compile(
+    r"(tokenizer|checkpoints|scores|tensorboard)/.*|config\.toml|metrics\.jsonl|(vocab|merges)\.txt"
+    r"|(run|study|test|vocab|tokenizer|added_tokens|special_tokens_map|\w*config|[^/]*\.index)\.json"
+    r"|[^/]*\.(safetensors|msgpack|model|spm|bin)"
+)
 Tensors = dict[str, np.ndarray]
 
 
@@ -25,6 +34,16 @@ class StoredModel(NamedTuple):
 
 def is_run(folder: epath.Path) -> bool:
     return (folder / RECORD).exists()
+
+
+def check_is_no_model_file(name: PathLike) -> None:
+    """Before a file is written. Other files may well be kept in a model's folder."""
+    given = as_path(name)
+    for path in {given, given if is_remote(given) else as_path(os.path.realpath(given))}:
+        for folder in path.parents if path.exists() else ():
+            inside = "/".join(path.parts[len(folder.parts) :])
+            if _MODEL_FILES.fullmatch(inside) and any((folder / m).exists() for m in _MARKERS):
+                raise UserError(f"{name} is a file of {folder}. Write to another file.")
 
 
 def read_config(folder: epath.Path) -> Config:

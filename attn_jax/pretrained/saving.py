@@ -6,7 +6,7 @@ from pathlib import Path
 from attn_jax.config import Config, DataConfig, TaskConfig
 from attn_jax.errors import UserError, suggestion
 from attn_jax.pretrained.folder import StoredModel, write_model
-from attn_jax.storage import PathLike, as_path, children, is_remote, replacing
+from attn_jax.storage import PathLike, as_path, children, is_remote, replacing, unwinding_on_signals
 
 FORMATS = ("attn-jax", "huggingface")
 
@@ -20,12 +20,19 @@ def save_model(model: StoredModel, name: PathLike, format: str) -> None:
     if format == "huggingface":
         from attn_jax.pretrained.exporting import write_folder as write  # type: ignore[assignment]
     model = model._replace(config=_shareable(model.config))
-    if is_remote(folder) or folder.exists():  # an empty folder may be a mount point, or a link
-        write(folder, model)
+    if not (is_remote(folder) or folder.exists()):
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(Path(folder)) as draft:
+            write(as_path(draft), model)
         return
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(Path(folder)) as draft:
-        write(as_path(draft), model)
+    # An empty folder may be a mount point or a link, so it is filled where it is.
+    with unwinding_on_signals():
+        try:
+            write(folder, model)
+        except BaseException:
+            for path in children(folder):
+                path.rmtree() if path.is_dir() else path.unlink()
+            raise
 
 
 def _shareable(config: Config) -> Config:

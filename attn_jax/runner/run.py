@@ -18,7 +18,7 @@ from attn_jax.parallel import connect, hosts, launchers, machine, make_mesh
 from attn_jax.parallel.chips import CHIPS
 from attn_jax.parallel.mesh import device_of
 from attn_jax.pipelines import Pipeline, load
-from attn_jax.pipelines.loading import checkpoint_weights, precision_on
+from attn_jax.pipelines.loading import precision_on
 from attn_jax.pretrained import folder as model_folder
 from attn_jax.runner import record, warm_start
 from attn_jax.runner.flops import model_flops
@@ -26,7 +26,7 @@ from attn_jax.runner.lock import check_is_shared, locked
 from attn_jax.storage import PathLike, as_path, check_is_new_or_ours, write_whole
 from attn_jax.tasks.base import Metrics
 from attn_jax.tasks.mixture import Mixture
-from attn_jax.training import checkpoints
+from attn_jax.training import checkpoints, recovery
 from attn_jax.training.ledger import Ledger
 from attn_jax.training.loop import Loop
 from attn_jax.training.program import Program
@@ -59,7 +59,7 @@ class Run:
 def train(config: Config, out: PathLike) -> Run:
     """Trains in the folder `out`, or goes on with the run that is there.
 
-    On SIGTERM or Ctrl-C it saves and returns.
+    On SIGTERM, Ctrl-C, a hang-up or a closed pipe on its log, it saves and returns.
     """
     check_has_length(config)
     connect()
@@ -98,13 +98,16 @@ def _train(config: Config, folder: epath.Path) -> Run:
     parent = load(config.init) if config.init and not saved else None
     mixture, tokenizer, mesh = _resume(config, folder) if saved else _begin(config, folder, parent)
     program, train = make_program(mixture, mesh), mixture.config.train
-    ledger = checkpoints.read_ledger(folder / "checkpoints", saved[-1]) if saved else Ledger()
+    program.check_fits()
+    state, ledger = (
+        recovery.latest_state(folder, program.state_shapes) if saved else (None, Ledger())
+    )
     if ledger.share_done(train) >= 1:
         limit = "train.patience" if ledger.out_of_patience(train) else "its length"
         notices.say(f"This run finished at step {ledger.step}. To go on, raise {limit}.")
-        return _finish(mixture, tokenizer, mesh, folder, ledger)
+        del state
+        return _finish(mixture, tokenizer, program, folder, ledger)
 
-    program.check_fits()
     shape = " × ".join(f"{size} {axis}" for axis, size in mesh.shape.items())
     notices.say(
         f"{count_parameters(mixture.skeleton):,} parameters on {machine.describe_devices()} "
@@ -112,11 +115,9 @@ def _train(config: Config, folder: epath.Path) -> Run:
     )
     if unused := machine.unused_devices(launchers.processes_here()):
         notices.say(unused)
-    if saved:
+    _keep_best_only_if_comparable(ledger, mixture)
+    if state is not None:
         notices.say(f"Resuming from step {ledger.step}.")
-        if not mixture.validated:  # or an old best would outrank all that is still to come
-            ledger.best_step, ledger.best_score, ledger.stale = None, None, 0
-        state = checkpoints.read_state(folder / "checkpoints", ledger.step, program.state_shapes)
         hosts.on_first_host(lambda: (folder / model_folder.WEIGHTS).unlink(missing_ok=True))
         hosts.on_first_host(lambda: (folder / _TEST).unlink(missing_ok=True))
     else:
@@ -136,7 +137,19 @@ def _train(config: Config, folder: epath.Path) -> Run:
             f"Stopped and saved at step {ledger.step}. The same command goes on from there."
         )
         return Run(folder=folder, step=ledger.step, stopped_by=loop.stopped_by)
-    return _finish(mixture, tokenizer, mesh, folder, ledger)
+    return _finish(mixture, tokenizer, program, folder, ledger)
+
+
+def _keep_best_only_if_comparable(ledger: Ledger, mixture: Mixture) -> None:
+    """Or an old best might outrank all that is still to come."""
+    now = hosts.from_every_host(mixture.validation_digest())[0]
+    if ledger.best_step and not (mixture.validated and ledger.validated_on in (None, now)):
+        notices.say(
+            f"The validation data, or how it is scored, has changed since step {ledger.best_step} "
+            "was the best. The best starts afresh."
+        )
+        ledger.forget_best()
+    ledger.validated_on = now
 
 
 def _begin(
@@ -177,21 +190,17 @@ def _resume(config: Config, folder: epath.Path) -> tuple[Mixture, Tokenizer, Mes
 
 
 def _finish(
-    mixture: Mixture, tokenizer: Tokenizer, mesh: Mesh, folder: epath.Path, ledger: Ledger
+    mixture: Mixture, tokenizer: Tokenizer, program: Program, folder: epath.Path, ledger: Ledger
 ) -> Run:
     """Writes the final model, and scores it on `data.test`."""
-    count = min(mixture.config.train.average, len(ledger.regular_steps))
-    weights = checkpoint_weights(folder, mixture, mesh, average=count if count > 1 else None)
+    shapes, average = program.state_shapes.weights, mixture.config.train.average
+    weights, steps = recovery.final_weights(folder, shapes, average)
     tensors = hosts.to_host(weights)
     hosts.on_first_host(lambda: model_folder.write_tensors(folder / model_folder.WEIGHTS, tensors))
-    origin = (
-        f"the mean of {count} checkpoints"
-        if count > 1
-        else f"step {ledger.best_step or ledger.step}"
-    )
+    origin = f"the mean of {len(steps)} checkpoints" if steps[1:] else f"step {steps[0]}"
     notices.say(f"The model in {folder} is that of {origin}.")
 
-    predictor, test, examples = mixture.predictor(weights, tokenizer, mesh), Metrics(), []
+    predictor, test, examples = mixture.predictor(weights, tokenizer, program.mesh), Metrics(), []
     for task in mixture.tasks.values():
         if task.data.test is not None:
             scores = task.evaluate(predictor, task.data.test)

@@ -15,7 +15,7 @@ from attn_jax.parallel import hosts
 from attn_jax.pipelines import load
 from attn_jax.pretrained import folder as model_folder
 from attn_jax.storage import write_whole
-from attn_jax.tasks.base import Metrics
+from attn_jax.tasks.base import Metrics, prepare_for_evaluating
 from attn_jax.tasks.mixture import Mixture
 from attn_jax.tasks.translation import Translation
 
@@ -63,6 +63,7 @@ def score(run: epath.Path, split: str | None = None) -> Scores:
     mixture = model._mixture
     for task in mixture.tasks.values():
         name = split or task.data.validation
+        prepare_for_evaluating(task, model.tokenizer)
         if isinstance(task, Translation) and not mixture.config.tasks:
             found = Scores(*task.evaluate_with_texts(model._predictor, name))
         else:

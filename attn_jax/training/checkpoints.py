@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import shutil
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -13,9 +14,24 @@ from etils import epath
 
 from attn_jax.errors import UserError, first_line, is_out_of_memory
 from attn_jax.models.weights import Weights, named_weights, with_weights
-from attn_jax.storage import is_storage_failure
+from attn_jax.storage import is_remote, is_storage_failure
 from attn_jax.training.ledger import Ledger
 from attn_jax.training.step import State
+
+# TensorStore's words for a fault of the connection or of the account, and not of the files.
+_UNREACHABLE = (
+    "UNAVAILABLE",
+    "DEADLINE_EXCEEDED",
+    "PERMISSION_DENIED",
+    "UNAUTHENTICATED",
+    "ABORTED",
+)
+
+
+class Damaged(UserError):
+    def __init__(self, folder: epath.Path, step: int, why: str) -> None:
+        self.step, self.problem = step, f"The checkpoint {folder / str(step)} is damaged ({why})."
+        super().__init__(f"{self.problem} Restore it from a copy.")
 
 
 class _KeepListed(ocp.checkpoint_managers.PreservationPolicy):
@@ -56,9 +72,12 @@ class CheckpointWriter:
         try:
             yield
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError
+            if jax.process_count() == 1 and not is_remote(self._folder):
+                for draft in self._folder.glob("*.orbax-checkpoint-tmp*"):
+                    shutil.rmtree(draft, ignore_errors=True)
             raise UserError(
-                f"Could not write a checkpoint in {self._folder}: {first_line(error)}\nThe one "
-                "before it is unharmed. Make room, and run the same command again."
+                f"Could not write a checkpoint in {self._folder}: {first_line(error)}\nAny "
+                "earlier one is unharmed. Make room, and run the same command again."
             ) from error
 
 
@@ -121,7 +140,8 @@ def _explaining_damage(folder: epath.Path, step: int) -> Iterator[None]:
             is_storage_failure(error) and not isinstance(error, FileNotFoundError)
         ):
             raise
-        raise UserError(
-            f"The checkpoint {folder / str(step)} is damaged, or cannot be reached "
-            f"({first_line(error)}). Try again, or restore it from a copy."
-        ) from error
+        if any(word in str(error) for word in _UNREACHABLE):
+            raise UserError(
+                f"The checkpoint {folder / str(step)} cannot be reached ({first_line(error)}). Try again."
+            ) from error
+        raise Damaged(folder, step, first_line(error)) from error

@@ -20,6 +20,8 @@ class Ledger:
     """Validations since the best."""
     regular_steps: list[int] = dataclasses.field(default_factory=list)
     """The checkpoints that are kept for averaging."""
+    validated_on: str | None = None
+    """A digest of what the scores are of, where that is known."""
 
     def add(self, report: Report) -> None:
         self.step += 1
@@ -40,6 +42,9 @@ class Ledger:
             self.best_step, self.best_score, self.stale = self.step, score, 0
         else:
             self.stale += 1
+
+    def forget_best(self) -> None:
+        self.best_step, self.best_score, self.stale = None, None, 0
 
     def share_done(self, train: TrainConfig) -> float:
         """1 or more once the run is over."""

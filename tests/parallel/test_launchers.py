@@ -171,11 +171,11 @@ def test_unused_accelerators_are_named(computer, monkeypatch):
 def test_the_allocator_is_for_cpus_and_the_cache_for_one_host(computer, monkeypatch, gpu, several):
     done = set()
     computer({"dev/nvidia0": ""} if gpu else {}, ["jax_plugins"])
-    for name in ("keep_freed_memory", "cache_compilations"):
-        monkeypatch.setattr(process, name, lambda name=name: done.add(name))
+    monkeypatch.setattr(process, "keep_freed_memory", lambda: done.add("allocator"))
+    monkeypatch.setattr(process.compilation_cache, "switch_on", lambda: done.add("cache"))
     monkeypatch.setattr(jax.distributed, "is_initialized", lambda: several)
     process.set_up(types.SimpleNamespace())
-    assert ("keep_freed_memory" in done, "cache_compilations" in done) == (not gpu, not several)
+    assert ("allocator" in done, "cache" in done) == (not gpu, not several)
 
 
 def test_the_tpus_figures_agree_with_those_in_jax():
