@@ -8,7 +8,6 @@ import logging
 import os
 import platform
 import sys
-from typing import Any
 
 import jax
 
@@ -27,8 +26,8 @@ def set_up(arguments: argparse.Namespace) -> None:
         keep_freed_memory()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # whatever the locale, as for output files
-    logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax logs each error that it raises
-    sys.excepthook = _without_late_writes
+    for name in ("absl", "asyncio"):  # Orbax logs each error that it raises, once for each array
+        logging.getLogger(name).setLevel(logging.CRITICAL)
     if getattr(arguments, "tpu", None):
         jax.config.update("jax_platforms", "cpu")  # or JAX would look for the TPU
     elif hasattr(arguments, "coordinator"):
@@ -41,12 +40,6 @@ def set_up(arguments: argparse.Namespace) -> None:
     # would wait for ever for its share of the GPU autotuning.
     if not jax.distributed.is_initialized():
         compilation_cache.switch_on()
-
-
-def _without_late_writes(kind: type[BaseException], error: BaseException, trace: Any) -> None:
-    """After one write of a checkpoint has failed, TensorStore prints this for each of the others."""
-    if str(error) != "Event loop is closed":
-        sys.__excepthook__(kind, error, trace)
 
 
 def _is_a_job_of_its_own(arguments: argparse.Namespace) -> bool:

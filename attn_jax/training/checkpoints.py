@@ -55,6 +55,7 @@ class CheckpointWriter:
         """Returns once the arrays are copied. Old checkpoints go only after this one is whole."""
         with self._explaining_failure():
             self._manager.wait_until_finished()
+            self._check_room(state)
             self._policy.steps = frozenset(ledger.kept_steps())
             items = ocp.args.Composite(
                 weights=ocp.args.StandardSave(state.weights),
@@ -62,6 +63,15 @@ class CheckpointWriter:
                 ledger=ocp.args.JsonSave(dataclasses.asdict(ledger)),
             )
             self._manager.save(ledger.step, args=items, force=True)
+
+    def _check_room(self, state: State) -> None:
+        """Beforehand, since TensorStore prints a traceback for each array that it cannot write."""
+        if jax.process_count() == 1 and not is_remote(self._folder):
+            needed = sum(array.nbytes for array in jax.tree.leaves(state))
+            if (free := shutil.disk_usage(self._folder).free) < needed:
+                raise OSError(
+                    f"it needs {needed / 1e6:,.1f} MB, and the disk has {free / 1e6:,.1f}."
+                )
 
     def close(self) -> None:
         with self._explaining_failure():

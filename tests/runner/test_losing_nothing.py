@@ -119,6 +119,14 @@ def test_a_report_does_not_overwrite_the_log_and_outputs_may_lie_in_a_run(comman
     assert (run / "val.txt").read_text() == "\n"
 
 
+def test_a_disk_too_full_for_a_checkpoint_gives_one_message(command, run, monkeypatch):
+    usage = shutil.disk_usage(run)._replace(free=1000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda folder: usage)
+    errors = command("train", "demo", *TINY, "train.steps=14", "--out", run, status=2)[1]
+    assert errors.count("attn-jax: error: Could not write a checkpoint") == 1
+    assert [path.name for path in (run / "checkpoints").iterdir()] == ["12"]
+
+
 @pytest.mark.parametrize("exists", [False, True])
 def test_a_full_disk_leaves_no_half_of_an_export(command, run, tmp_path, monkeypatch, exists):
     def full(*arguments):
