@@ -8,7 +8,13 @@ from attn_jax.models.heads import ClassificationHead, MaskedLMHead
 from attn_jax.models.layers import AddAndNorm, FeedForward, Linear, Norm
 from attn_jax.models.stack import Stack
 from attn_jax.models.transformer import Encoder, Transformer
-from attn_jax.models.weights import count_parameters, named_weights, with_weights
+from attn_jax.models.weights import (
+    count_parameters,
+    named_weights,
+    weight,
+    weight_axes,
+    with_weights,
+)
 
 __all__ = [
     "AddAndNorm",
@@ -31,5 +37,7 @@ __all__ = [
     "count_parameters",
     "named_weights",
     "register_attention",
+    "weight",
+    "weight_axes",
     "with_weights",
 ]

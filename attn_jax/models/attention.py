@@ -60,14 +60,14 @@ class MultiHeadAttention(nnx.Module):
                 f"Unknown model.attention {config.attention!r}. {suggestion(config.attention, known)} "
                 "A function of your own must be registered first, with attn_jax.models.register_attention."
             )
-        linear = functools.partial(Linear, bias=config.bias, rngs=rngs)
+        linear = functools.partial(Linear, bias=config.bias, axes=("embed", "heads"), rngs=rngs)
         keys, values = config.heads * config.key_width, config.heads * config.value_width
         self.config = config
         query_gain = 1.0 if config.scale_attention else config.key_width**-0.5
         self.query = linear(config.d_model, keys, gain=query_gain)
         self.key = linear(config.d_model, keys)
         self.value = linear(config.d_model, values)
-        self.output = linear(values, config.d_model, gain=OUTPUT_GAIN)
+        self.output = linear(values, config.d_model, gain=OUTPUT_GAIN, axes=("heads", "embed"))
 
     def project(
         self,

@@ -34,10 +34,6 @@ class Cache(NamedTuple):
         """The number of steps that there is room for."""
         return self.history.shape[2] // self.beams
 
-    @property
-    def _slot_positions(self) -> Int[Array, " slots"]:
-        return jnp.arange(self.history.shape[2]) // self.beams
-
     def reorder(self, parents: Int[Array, "batch beams"]) -> "Cache":
         """The cache in which beam b goes on from what was beam `parents[:, b]`."""
         return self._replace(history=jnp.take_along_axis(self.history, parents[..., None], axis=1))
@@ -51,9 +47,14 @@ class Cache(NamedTuple):
 
         return self._replace(past=jax.tree.map(padded, self.past), history=padded(self.history))
 
-    def _claim_slots(self) -> "Cache":
-        """Adds the slot of the current step to each beam's history."""
-        if not isinstance(self.steps, jax.core.Tracer) and self.steps >= self.length:
-            raise IndexError(f"The cache is full after {self.length} steps. Start a longer one.")
-        own = self.steps * self.beams + jnp.arange(self.beams)[:, None]
-        return self._replace(history=self.history | (jnp.arange(self.history.shape[2]) == own))
+
+def slot_positions(cache: Cache) -> Int[Array, " slots"]:
+    return jnp.arange(cache.history.shape[2]) // cache.beams
+
+
+def claim_slots(cache: Cache) -> Cache:
+    """Adds the slot of the current step to each beam's history."""
+    if not isinstance(cache.steps, jax.core.Tracer) and cache.steps >= cache.length:
+        raise IndexError(f"The cache is full after {cache.length} steps. Start a longer one.")
+    own = cache.steps * cache.beams + jnp.arange(cache.beams)[:, None]
+    return cache._replace(history=cache.history | (jnp.arange(cache.history.shape[2]) == own))

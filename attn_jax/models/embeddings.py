@@ -1,6 +1,5 @@
 """From token ids to the vectors that a stack takes (sections 3.4 and 3.5), and back to logits."""
 
-import math
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
@@ -12,12 +11,8 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from attn_jax import ops
 from attn_jax.config import ModelConfig
 from attn_jax.models.layers import Norm, random_weights
-from attn_jax.ops import layout
-from attn_jax.ops.chunked_loss import projected_cross_entropy
-from attn_jax.ops.precision import precision
-
-# Up to this many rows a device, repacking the table costs more than transposing the logits.
-_FEW_ROWS = 32
+from attn_jax.ops import layout, products
+from attn_jax.ops.device import current_device
 
 if TYPE_CHECKING:  # a batch holds NumPy arrays on the host, and JAX arrays on the device
     AnyArray = Any
@@ -63,29 +58,23 @@ class Embedding(nnx.Module):
         if config.vocab_size is None:
             raise ValueError("A model needs its vocabulary's size: set model.vocab_size.")
         self.config = config
-        self.table = random_weights((config.vocab_size, config.d_model), _deviation(config), rngs)
+        self.table = random_weights(
+            (config.vocab_size, config.d_model), _deviation(config), ("vocab", "embed"), rngs
+        )
 
+    @jax.named_scope("embedding")
     def __call__(self, ids: Int[Array, "*batch"]) -> Float[Array, "*batch d_model"]:
         vectors = jnp.take(self.table[...], ids, axis=0)
         return vectors * self.config.d_model**0.5 if self.config.scale_embeddings else vectors
 
+    @jax.named_scope("vocabulary")
     def logits(
         self, x: Float[Array, "*batch d_model"], *, bias: Float[Array, " vocab"] | None = None
     ) -> Float[Array, "*batch vocab"]:
-        table = self.table[...].astype(x.dtype)
-        devices = max(1, jax.sharding.get_abstract_mesh().size)
-        if layout.platform() == "cpu" and math.prod(x.shape[:-1]) <= _FEW_ROWS * devices:
-            logits = layout.left_product(table, x)
-        else:
-            logits = jnp.einsum(
-                "...d,vd->...v",
-                x,
-                table,
-                precision=precision(x),
-                preferred_element_type=jnp.float32,
-            )
-        return layout.constrain(logits if bias is None else logits + bias, tensor_axis=-1)
+        """Each token's score for each vector of `x`, in float32."""
+        return products.logits(x, self.table[...], bias)
 
+    @jax.named_scope("vocabulary")
     def loss(
         self,
         x: Float[Array, "*batch d_model"],
@@ -96,14 +85,7 @@ class Embedding(nnx.Module):
         smoothing: float = 0.0,
     ) -> Float[Array, ""]:
         """The cross-entropy of `logits(x)`, summed over the positions that are `counted`."""
-        # A CPU is faster on chunks that stay in its cache; an accelerator, on one big product.
-        one_cpu = layout.platform() == "cpu" and layout.activation_spec(x.shape) is None
-        if one_cpu and x.dtype == jnp.float32:
-            weights = counted.astype(x.dtype)
-            table = self.table[...]
-            return projected_cross_entropy(x, table, bias, labels, weights, smoothing=smoothing)
-        losses = ops.cross_entropy(self.logits(x, bias=bias), labels, smoothing=smoothing)
-        return jnp.where(counted, losses, 0).sum()
+        return products.summed_loss(x, self.table[...], bias, labels, counted, smoothing)
 
 
 class InputLayer(nnx.Module):
@@ -111,13 +93,14 @@ class InputLayer(nnx.Module):
 
     def __init__(self, config: ModelConfig, *, token_types: int = 0, rngs: nnx.Rngs) -> None:
         def table(rows: int) -> nnx.Param:
-            return random_weights((rows, config.d_model), _deviation(config), rngs)
+            return random_weights((rows, config.d_model), _deviation(config), (None, "embed"), rngs)
 
         self.config = config
         self.position_table = table(config.max_length) if config.positions == "learned" else None
         self.type_table = table(token_types) if token_types else None
         self.norm = Norm(config) if config.embedding_norm else None
 
+    @jax.named_scope("input")
     def __call__(
         self, x: Float[Array, "*batch d_model"], tokens: Tokens, *, key: PRNGKeyArray | None = None
     ) -> Float[Array, "*batch d_model"]:
@@ -157,9 +140,7 @@ def with_finite_padding(
 
 
 def activation_dtype(config: ModelConfig) -> DTypeLike:
-    if config.dtype != "auto":
-        return jnp.dtype(config.dtype)
-    return jnp.dtype(jnp.float32 if layout.platform() == "cpu" else jnp.bfloat16)
+    return jnp.dtype(current_device().activations if config.dtype == "auto" else config.dtype)
 
 
 def _deviation(config: ModelConfig) -> float:

@@ -31,7 +31,7 @@ class Ensemble(nnx.Module):
         """The members' vectors, side by side."""
         return jnp.concatenate([member.encode(source) for member in self.members], axis=-1)
 
-    def _start_from(
+    def start_from(
         self,
         memory: Float[Array, "batch source widths"],
         valid: Bool[Array, "batch source"],
@@ -44,7 +44,7 @@ class Ensemble(nnx.Module):
         for member in self.members:
             own, memory = jnp.split(memory, [member.config.d_model], axis=-1)
             own = own.astype(activation_dtype(member.config))
-            caches.append(member._start_from(own, valid, length, beams=beams))
+            caches.append(member.start_from(own, valid, length, beams=beams))
         return caches[0]._replace(
             memory=tuple(layer for cache in caches for layer in cache.memory),
             past=tuple(layer for cache in caches for layer in cache.past),
@@ -61,9 +61,6 @@ class Ensemble(nnx.Module):
             logits.append(found)
             past += part.past
         return _log_mean(logits), part._replace(memory=cache.memory, past=tuple(past))
-
-    def _with_shortlist(self, tokens: Int[Array, " shortlist"]) -> "Ensemble":
-        return Ensemble([member._with_shortlist(tokens) for member in self.members])
 
 
 def _log_mean(logits: Sequence[Float[Array, "... vocab"]]) -> Float[Array, "... vocab"]:

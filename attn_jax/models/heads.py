@@ -1,5 +1,6 @@
 """What tasks put on top of the encoder."""
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int, PRNGKeyArray
@@ -8,6 +9,7 @@ from attn_jax import ops
 from attn_jax.config import ModelConfig, TaskConfig
 from attn_jax.models.embeddings import Tokens
 from attn_jax.models.layers import ACTIVATIONS, Linear, Norm
+from attn_jax.models.weights import weight
 
 
 def pool(
@@ -45,10 +47,13 @@ class ClassificationHead(nnx.Module):
             task.pooling,
             task.pooler_activation,
         )
-        self.query = nnx.Param(jnp.zeros(config.d_model)) if task.pooling == "attention" else None
+        self.query = (
+            weight(jnp.zeros(config.d_model), "embed") if task.pooling == "attention" else None
+        )
         self.pooler = Linear(config.d_model, config.d_model, gain=0.5, rngs=rngs)
         self.classifier = Linear(config.d_model, classes, gain=0.25, rngs=rngs)
 
+    @jax.named_scope("classification_head")
     def __call__(
         self,
         x: Float[Array, "batch length d_model"],
@@ -71,11 +76,12 @@ class MaskedLMHead(nnx.Module):
         self.activation = config.activation
         self.transform = Linear(config.d_model, config.d_model, rngs=rngs)
         self.norm = Norm(config)
-        self.bias = nnx.Param(jnp.zeros(config.vocab_size))
+        self.bias = weight(jnp.zeros(config.vocab_size), None)
         self.next_sentence = (
             ClassificationHead(config, TaskConfig(), 2, rngs=rngs) if task.next_sentence else None
         )
 
+    @jax.named_scope("masked_lm_head")
     def __call__(
         self, x: Float[Array, "batch length d_model"], places: Int[Array, "batch chosen"]
     ) -> Float[Array, "batch chosen d_model"]:

@@ -10,8 +10,9 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from attn_jax import ops
 from attn_jax.config import ModelConfig
-from attn_jax.ops.layout import constrain, per_token, platform
-from attn_jax.ops.precision import matmul
+from attn_jax.models.weights import Axes, weight
+from attn_jax.ops.layout import constrain
+from attn_jax.ops.products import affine, per_token
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "relu": jax.nn.relu,
@@ -23,22 +24,29 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 
 
 class Linear(nnx.Module):
-    """x W + b, with Glorot's initialisation times `gain`."""
+    """x W + b, with Glorot's initialisation times `gain`.
+
+    `axes` names what the inputs and the outputs are, which decides how the weights are split over a
+    mesh: "embed", "heads", "mlp", "vocab" or None.
+    """
 
     def __init__(
-        self, inputs: int, outputs: int, *, bias: bool = True, gain: float = 1.0, rngs: nnx.Rngs
+        self,
+        inputs: int,
+        outputs: int,
+        *,
+        bias: bool = True,
+        gain: float = 1.0,
+        axes: Axes = ("embed", None),
+        rngs: nnx.Rngs,
     ) -> None:
         deviation = gain * (2 / (inputs + outputs)) ** 0.5
-        self.kernel = random_weights((inputs, outputs), deviation, rngs)
-        self.bias = nnx.Param(jnp.zeros(outputs)) if bias else None
+        self.kernel = random_weights((inputs, outputs), deviation, axes, rngs)
+        self.bias = weight(jnp.zeros(outputs), axes[1]) if bias else None
 
+    @jax.named_scope("linear")
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
-        # On a CPU, XLA copies a batch with several axes before it takes the kernel's gradient.
-        rows = x.reshape(-1, x.shape[-1]) if platform() == "cpu" else x
-        y = matmul(rows, self.kernel[...].astype(x.dtype)).reshape(
-            *x.shape[:-1], self.kernel.shape[1]
-        )
-        return y if self.bias is None else y + per_token(self.bias[...].astype(x.dtype), y)
+        return affine(x, self.kernel[...], None if self.bias is None else self.bias[...])
 
 
 class Norm(nnx.Module):
@@ -46,9 +54,10 @@ class Norm(nnx.Module):
 
     def __init__(self, config: ModelConfig) -> None:
         self.epsilon = config.norm_epsilon
-        self.scale = nnx.Param(jnp.ones(config.d_model))
-        self.bias = nnx.Param(jnp.zeros(config.d_model)) if config.norm == "layer" else None
+        self.scale = weight(jnp.ones(config.d_model), "embed")
+        self.bias = weight(jnp.zeros(config.d_model), "embed") if config.norm == "layer" else None
 
+    @jax.named_scope("norm")
     def __call__(self, x: Float[Array, "*batch d_model"]) -> Float[Array, "*batch d_model"]:
         scale = per_token(self.scale[...], x)
         if self.bias is None:
@@ -70,6 +79,7 @@ class AddAndNorm(nnx.Module):
     def prepare(self, x: Float[Array, "*batch d_model"]) -> Float[Array, "*batch d_model"]:
         return self.norm(x) if self.config.pre_norm else x
 
+    @jax.named_scope("residual")
     def add(
         self,
         x: Float[Array, "*batch d_model"],
@@ -87,10 +97,13 @@ class FeedForward(nnx.Module):
     def __init__(self, config: ModelConfig, *, rngs: nnx.Rngs) -> None:
         linear = functools.partial(Linear, bias=config.bias, rngs=rngs)
         self.config = config
-        self.expand = linear(config.d_model, config.d_ff)
-        self.gate = linear(config.d_model, config.d_ff) if config.gated else None
-        self.contract = linear(config.d_ff, config.d_model, gain=OUTPUT_GAIN)
+        self.expand = linear(config.d_model, config.d_ff, axes=("embed", "mlp"))
+        self.gate = (
+            linear(config.d_model, config.d_ff, axes=("embed", "mlp")) if config.gated else None
+        )
+        self.contract = linear(config.d_ff, config.d_model, gain=OUTPUT_GAIN, axes=("mlp", "embed"))
 
+    @jax.named_scope("feed_forward")
     def __call__(
         self, x: Float[Array, "*batch d_model"], *, key: PRNGKeyArray | None = None
     ) -> Float[Array, "*batch d_model"]:
@@ -104,9 +117,11 @@ OUTPUT_GAIN = 0.5
 """Sub-layers start with small outputs, so that a token's own embedding survives a deep stack."""
 
 
-def random_weights(shape: tuple[int, int], deviation: float, rngs: nnx.Rngs) -> nnx.Param:
+def random_weights(
+    shape: tuple[int, int], deviation: float, axes: Axes, rngs: nnx.Rngs
+) -> nnx.Param:
     """Uniform weights with mean 0 and this standard deviation."""
-    return nnx.Param(_uniform(rngs.params(), shape, deviation * 3**0.5))
+    return weight(_uniform(rngs.params(), shape, deviation * 3**0.5), *axes)
 
 
 # Jitted, so that a shape is traced once, however many layers have it.

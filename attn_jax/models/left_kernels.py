@@ -13,7 +13,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from attn_jax.models.layers import Linear
-from attn_jax.ops.layout import left_product
+from attn_jax.ops.products import left_product
 
 _ONCE_A_SOURCE = ("cross_attention.key", "cross_attention.value")
 

@@ -9,13 +9,14 @@ from attn_jax import ops
 from attn_jax.config import ModelConfig
 from attn_jax.models.attention import KeysAndValues
 from attn_jax.models.block import Block, BlockOutput, Context
-from attn_jax.models.cache import Cache
+from attn_jax.models.cache import Cache, claim_slots, slot_positions
 from attn_jax.models.embeddings import InputLayer, Tokens, with_finite_padding
 from attn_jax.models.layers import Norm, random_weights
 from attn_jax.ops.dropout import split_key
-from attn_jax.ops.masks import over_finite
 
 AttentionWeights = dict[str, Float[Array, "layer *batch head query key"]]
+# A stack keeps its own padding finite. Clearing its cache would cost a copy a step.
+_FINITE = ops.Mask(finite=True)
 
 
 class Stack(nnx.Module):
@@ -28,7 +29,9 @@ class Stack(nnx.Module):
         self.layers = nnx.List([Block(config, decoder=decoder, rngs=rngs) for _ in range(depth)])
         self.final_norm = Norm(config) if config.pre_norm else None
         if config.positions == "relative":
-            self.relative_table = random_weights((config.relative_buckets, config.heads), 1.0, rngs)
+            self.relative_table = random_weights(
+                (config.relative_buckets, config.heads), 1.0, (None, None), rngs
+            )
 
     def __call__(
         self,
@@ -49,8 +52,8 @@ class Stack(nnx.Module):
         # A sequence lies in one piece, so distances in the row are distances in the sequence.
         places = jnp.arange(x.shape[-2])
         context = Context(
-            mask=over_finite(mask),
-            memory_mask=over_finite(ops.segment_mask(tokens.segments, memory_segments)),
+            mask=_FINITE & mask,
+            memory_mask=_FINITE & ops.segment_mask(tokens.segments, memory_segments),
             bias=self._bias(places, places),
             rotary_positions=self._rotary(tokens),
         )
@@ -76,14 +79,14 @@ class Stack(nnx.Module):
         self, x: Float[Array, "batch beams d_model"], tokens: Tokens, cache: Cache
     ) -> tuple[Float[Array, "batch beams d_model"], Cache]:
         """One more token for each beam. The beams take the place of the length axis."""
-        cache = cache._claim_slots()
+        cache = claim_slots(cache)
         mask = cache.history
         if self.config.window is not None:
-            mask &= cache.steps - cache._slot_positions <= self.config.window
+            mask &= cache.steps - slot_positions(cache) <= self.config.window
         context = Context(
-            mask=over_finite(ops.Mask() & mask[:, None]),
-            memory_mask=over_finite(ops.padding_mask(cache.memory_valid)),
-            bias=self._bias(cache.steps[None], cache._slot_positions),
+            mask=_FINITE & mask[:, None],
+            memory_mask=_FINITE & ops.padding_mask(cache.memory_valid),
+            bias=self._bias(cache.steps[None], slot_positions(cache)),
             rotary_positions=self._rotary(tokens),
             cache_slot=cache.steps * cache.beams,
         )

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
@@ -12,7 +11,7 @@ from attn_jax.models.attention import KeysAndValues
 from attn_jax.models.cache import Cache
 from attn_jax.models.embeddings import Embedding, Tokens
 from attn_jax.models.stack import AttentionWeights, Stack
-from attn_jax.models.weights import summary
+from attn_jax.models.weights import summary, weight
 from attn_jax.ops.dropout import split_key
 
 
@@ -63,7 +62,9 @@ class Transformer(Encoder):
         own_target, own_output = config.tie in ("output", "none"), config.tie in ("input", "none")
         self.target_embedding = Embedding(config, rngs=rngs) if own_target else None
         self.output_embedding = Embedding(config, rngs=rngs) if own_output else None
-        self.output_bias = nnx.Param(jnp.zeros(config.vocab_size)) if config.output_bias else None
+        self.output_bias = (
+            weight(jnp.zeros(config.vocab_size), None) if config.output_bias else None
+        )
 
     def __call__(
         self, source: Tokens, target: Tokens, *, key: PRNGKeyArray | None = None
@@ -113,9 +114,9 @@ class Transformer(Encoder):
 
     def start(self, source: Tokens, length: int, *, beams: int = 1) -> Cache:
         """Encodes one sentence a row, and makes room for `length` calls of `step`."""
-        return self._start_from(self.encode(source), source.segments != 0, length, beams=beams)
+        return self.start_from(self.encode(source), source.segments != 0, length, beams=beams)
 
-    def _start_from(
+    def start_from(
         self,
         memory: Float[Array, "batch source d_model"],
         valid: Bool[Array, "batch source"],
@@ -123,7 +124,7 @@ class Transformer(Encoder):
         *,
         beams: int = 1,
     ) -> Cache:
-        """As `start`, from the encoder's output."""
+        """As `start`, from the encoder's output `memory`, which is `valid` at real tokens."""
         config = self.config
         if config.positions == "learned" and length > config.max_length:
             raise ValueError(f"Learned positions have a limit of {config.max_length}: {length}.")
@@ -151,18 +152,6 @@ class Transformer(Encoder):
         x = (self.target_embedding or self.embedding)(ids)
         x, cache = self.decoder.step(x, tokens, cache)
         return self.logits(jnp.where(cache.steps <= cache.length, x, jnp.nan)), cache
-
-    def _with_shortlist(self, tokens: Int[Array, " shortlist"]) -> "Transformer":
-        """A copy whose decoder knows only these tokens, each by its place in `tokens`."""
-
-        def rows(layer: Any) -> Any:
-            return jax.tree.map(lambda array: array[tokens], layer)
-
-        short = jax.tree.map(lambda array: array, self)
-        short.target_embedding = nnx.data(rows(self.target_embedding or self.embedding))
-        short.output_embedding = nnx.data(rows(self.output_embedding))
-        short.output_bias = nnx.data(rows(self.output_bias))
-        return short
 
     def _output(self) -> tuple[Embedding, float, Array | None]:
         return (

@@ -6,11 +6,41 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import jax
+from flax import nnx
 
 from attn_jax.errors import UserError
 
 Weights = dict[str, Any]
 Model = TypeVar("Model")
+Axes = tuple[str | None, ...]
+_AXES = ("embed", "heads", "mlp", "vocab")
+
+
+def weight(array: Any, *axes: str | None) -> nnx.Param:
+    """A parameter that says what each of its axes is, which decides how it is split over a mesh.
+
+    Args:
+        axes: One for each axis of the array: "embed" (d_model), "heads", "mlp" (d_ff), "vocab", or
+            None for one that stays whole.
+
+    >>> weight(jnp.ones((8, 2)), "embed", None).shape
+    (8, 2)
+    """
+    if len(axes) != array.ndim or not set(axes) <= {*_AXES, None}:
+        raise ValueError(
+            f"An array of shape {array.shape} needs one of {_AXES} or None an axis: {axes}."
+        )
+    return nnx.Param(array, logical_axes=axes)
+
+
+def weight_axes(model: Any) -> dict[str, Axes]:
+    """The logical axes of the weights that have them, under the names of `named_weights`."""
+    found = jax.tree.leaves_with_path(model, is_leaf=lambda part: isinstance(part, nnx.Variable))
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="."): axes
+        for path, leaf in found
+        if (axes := getattr(leaf, "logical_axes", None)) is not None
+    }
 
 
 def named_weights(model: Any) -> Weights:

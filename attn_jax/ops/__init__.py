@@ -3,7 +3,15 @@
 from attn_jax.ops.attention import attention, attention_weights
 from attn_jax.ops.dropout import dropout
 from attn_jax.ops.losses import cross_entropy
-from attn_jax.ops.masks import Mask, causal_mask, padding_mask, segment_mask, window_mask
+from attn_jax.ops.masks import (
+    At,
+    Mask,
+    causal_mask,
+    mask_from,
+    padding_mask,
+    segment_mask,
+    window_mask,
+)
 from attn_jax.ops.multi_head import attention_pool, join_heads, multi_head_attention, split_heads
 from attn_jax.ops.norms import layer_norm, rms_norm
 from attn_jax.ops.positions import (
@@ -15,6 +23,7 @@ from attn_jax.ops.positions import (
 from attn_jax.ops.schedules import paper_schedule
 
 __all__ = [
+    "At",
     "Mask",
     "attention",
     "attention_pool",
@@ -25,6 +34,7 @@ __all__ = [
     "join_heads",
     "layer_norm",
     "learned_positions",
+    "mask_from",
     "multi_head_attention",
     "padding_mask",
     "paper_schedule",

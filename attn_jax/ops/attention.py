@@ -1,29 +1,38 @@
 """Scaled dot-product attention (section 3.2.1 of the paper)."""
 
+from typing import Any
+
 import jax.numpy as jnp
 from jax.typing import ArrayLike
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from attn_jax.ops import backends
 from attn_jax.ops.backends import reference
-from attn_jax.ops.backends.problem import Problem
-from attn_jax.ops.masks import Mask, broadcasts_to, fit_mask, without_padding
+from attn_jax.ops.backends.problem import Problem, Score
+from attn_jax.ops.fitting import broadcasts_to, fit_mask, with_positions, without_padding
+from attn_jax.ops.masks import Mask, as_mask
+
+Positions = tuple[Int[ArrayLike, "*batch query"], Int[ArrayLike, "*batch key"]]
 
 
 def attention(
     q: Float[Array, "*batch query heads d_k"],
-    k: Float[Array, "*batch key heads d_k"],
-    v: Float[Array, "*batch key heads d_v"],
+    k: Float[Array, "*batch key key_heads d_k"],
+    v: Float[Array, "*batch key key_heads d_v"],
     mask: Mask | ArrayLike | None = None,
     *,
     bias: Float[Array, "... query key"] | None = None,
     scale: float | None = None,
+    score: Score | None = None,
+    positions: Positions | None = None,
     backend: str = "auto",
     dropout_rate: float = 0.0,
     key: PRNGKeyArray | None = None,
-) -> Float[Array, "*batch query heads d_v"]:
+    return_lse: bool = False,
+) -> Any:
     """Attention(Q, K, V) = softmax(Q Kᵀ / √d_k) V. A query with no key to see gets zeros.
 
+    K and V may have fewer heads than Q: query head h then uses key head `h // (heads / key_heads)`.
     Padding has no effect on the output or its gradients, even if it holds NaN.
 
     Args:
@@ -31,33 +40,50 @@ def attention(
             True means attend.
         bias: Added to the scaled scores; broadcasts against `[..., heads, query, key]`.
         scale: Replaces 1 / √d_k.
+        score: `score(scores, at)` changes the scaled and biased scores, in float32, element by
+            element. `at` is an `At`. Gradients reach the arrays that it closes over.
+        positions: Of the queries and of the keys, for the score function and the mask. Without
+            them a position is the index, plus the mask's offset for a query.
         backend: "auto", "reference", "blockwise", "splash" (TPU) or "cudnn" (GPU).
         dropout_rate: Dropout on the weights, applied when a random `key` is given.
+        return_lse: Also return the log of each softmax's sum, which is -inf without any key.
 
-    >>> q, k, v = jnp.ones((5, 8, 64)), jnp.ones((9, 8, 64)), jnp.ones((9, 8, 32))
-    >>> attention(q, k, v).shape
+    Returns:
+        The output `[..., query, heads, d_v]`; with `return_lse`, that and `[..., heads, query]`.
+
+    >>> q, k, v = jnp.ones((5, 8, 64)), jnp.ones((9, 2, 64)), jnp.ones((9, 2, 32))
+    >>> attention(q, k, v, score=lambda s, at: s - abs(at.query - at.key)).shape
     (5, 8, 32)
     """
-    return backends.attend(_problem(q, k, v, mask, bias, scale, dropout_rate, key), backend)
+    problem = _problem(q, k, v, mask, bias, scale, score, positions)
+    dropping = (
+        {} if key is None or dropout_rate == 0 else {"dropout_rate": dropout_rate, "key": key}
+    )
+    out, lse = backends.attend(problem.replace(wants_lse=return_lse, **dropping), backend)
+    return (out, lse) if return_lse else out
 
 
 def attention_weights(
     q: Float[Array, "*batch query heads d_k"],
-    k: Float[Array, "*batch key heads d_k"],
+    k: Float[Array, "*batch key key_heads d_k"],
     mask: Mask | ArrayLike | None = None,
     *,
     bias: Float[Array, "... query key"] | None = None,
     scale: float | None = None,
+    score: Score | None = None,
+    positions: Positions | None = None,
 ) -> Float[Array, "*batch heads query key"]:
     """softmax(Q Kᵀ / √d_k), in float32. A masked key has weight exactly 0.
+
+    The arguments are those of `attention`. Returns the weights `[..., heads, query, key]`.
 
     >>> x = jnp.ones((2, 1, 4))
     >>> attention_weights(x, x, jnp.array([[True, False], [True, True]])).tolist()
     [[[1.0, 0.0], [0.5, 0.5]]]
     """
-    problem = _problem(q, k, k, mask, bias, scale, 0.0, None)
-    allowed = problem.mask.dense(problem.queries, problem.keys)
-    return reference.weights(problem.q, problem.k, allowed, problem.bias, problem.scale)
+    return reference.softmax(
+        reference.scores(_problem(q, k, k, mask, bias, scale, score, positions))
+    )
 
 
 def _problem(
@@ -67,16 +93,17 @@ def _problem(
     mask: Mask | ArrayLike | None,
     bias: Array | None,
     scale: float | None,
-    dropout_rate: float,
-    key: PRNGKeyArray | None,
+    score: Score | None,
+    positions: Positions | None,
 ) -> Problem:
     q, k, v = jnp.asarray(q), jnp.asarray(k), jnp.asarray(v)
     ranked = min(q.ndim, k.ndim, v.ndim) >= 3
-    if not ranked or q.shape[-2:] != k.shape[-2:] or k.shape[-3:-1] != v.shape[-3:-1]:
+    fits = ranked and q.shape[-1] == k.shape[-1] and k.shape[-3:-1] == v.shape[-3:-1]
+    if not fits or q.shape[-2] % k.shape[-2]:
         raise ValueError(
-            "Attention takes q [..., query, heads, d_k], k [..., key, heads, d_k] and "
-            f"v [..., key, heads, d_v], not {q.shape}, {k.shape} and {v.shape}. For a single head, "
-            "add its axis with x[..., None, :]."
+            "Attention takes q [..., query, heads, d_k], k [..., key, key_heads, d_k] and "
+            f"v [..., key, key_heads, d_v], where key_heads divides heads, not {q.shape}, {k.shape} "
+            f"and {v.shape}. For a single head, add its axis with x[..., None, :]."
         )
     batch = jnp.broadcast_shapes(q.shape[:-3], k.shape[:-3], v.shape[:-3])
     dtype = jnp.result_type(q, k, v, float)
@@ -89,7 +116,6 @@ def _problem(
         if not broadcasts_to(bias.shape, weights_shape):
             raise ValueError(f"A bias of shape {bias.shape} does not fit weights {weights_shape}.")
     scale = q.shape[-1] ** -0.5 if scale is None else scale
-    if key is None or dropout_rate == 0:
-        dropout_rate, key = 0.0, None
+    mask = as_mask(mask) if positions is None else with_positions(as_mask(mask), positions)
     mask = fit_mask(mask, weights_shape)
-    return Problem(*without_padding(mask, q, k, v), mask, bias, scale, dropout_rate, key)
+    return Problem(*without_padding(mask, q, k, v), mask, bias, scale, score)

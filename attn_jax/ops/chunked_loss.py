@@ -10,8 +10,6 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-_CHUNK = 256  # tokens at most
-
 Gradients = tuple[Array, Array, Array | None]
 
 
@@ -23,8 +21,9 @@ def projected_cross_entropy(
     weights: Float[Array, "*batch"],
     *,
     smoothing: float = 0.0,
+    chunk: int = 256,
 ) -> Float[Array, ""]:
-    """Σ weights · cross-entropy. The weights are constants: no gradient flows to them."""
+    """Σ weights · cross-entropy, `chunk` tokens at a time. No gradient flows to the weights."""
     x, labels, weights = x.reshape(-1, x.shape[-1]), labels.ravel(), weights.ravel()
     weights = jax.lax.stop_gradient(jnp.where(labels < 0, 0, weights))
     x = jnp.where(weights[:, None] != 0, x, 0)
@@ -34,11 +33,11 @@ def projected_cross_entropy(
     if bias is not None:
         expected += (1 - smoothing) * bias[labels] + smoothing * bias.mean()
     expected += jnp.where((labels >= len(table)) & (weights != 0), jnp.nan, 0)
-    return _log_sums(x, table, bias, weights) - (weights * expected).sum()
+    return _log_sums(x, table, bias, weights, chunk) - (weights * expected).sum()
 
 
 def _log_sums_and_gradients(
-    x: Array, table: Array, bias: Array | None, weights: Array
+    x: Array, table: Array, bias: Array | None, weights: Array, most: int
 ) -> tuple[Array, Gradients]:
     def one_chunk(sums: Gradients, chunk: tuple[Array, Array]) -> tuple[Gradients, Array]:
         (result, d_columns, d_bias), (x, weights) = sums, chunk
@@ -54,7 +53,7 @@ def _log_sums_and_gradients(
         return (result, d_columns, d_bias), (exponentials @ table) * share
 
     def chunks(rows: Array) -> Array:
-        count = -(-len(rows) // _CHUNK)
+        count = -(-len(rows) // most)
         return jnp.pad(rows, [(0, -len(rows) % count), (0, 0)]).reshape(count, -1, rows.shape[1])
 
     columns = table.T
@@ -63,13 +62,13 @@ def _log_sums_and_gradients(
     return sums[0], (d_x.reshape(-1, x.shape[1])[: len(x)], sums[1].T, sums[2])
 
 
-@jax.custom_vjp
-def _log_sums(x: Array, table: Array, bias: Array | None, weights: Array) -> Array:
+@functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
+def _log_sums(x: Array, table: Array, bias: Array | None, weights: Array, most: int) -> Array:
     """Σ weights · logsumexp(x @ table.T + bias)."""
-    return _log_sums_and_gradients(x, table, bias, weights)[0]
+    return _log_sums_and_gradients(x, table, bias, weights, most)[0]
 
 
-def _backward(gradients: Gradients, cotangent: Array) -> tuple[Array | None, ...]:
+def _backward(most: int, gradients: Gradients, cotangent: Array) -> tuple[Array | None, ...]:
     return *jax.tree.map(functools.partial(jnp.multiply, cotangent), gradients), None
 
 

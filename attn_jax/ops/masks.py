@@ -4,33 +4,60 @@ import dataclasses
 import functools
 import operator
 import warnings
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Int
 
+_STATIC = {"static": True}
+
+
+class At(NamedTuple):
+    """Where a score is: integer arrays that broadcast against the scores."""
+
+    batch: Int[Array, "..."]
+    """The example's number, counted through all batch axes."""
+    head: Int[Array, "..."]
+    """The query's head."""
+    query: Int[Array, "..."]
+    """The query's position in its own sequence."""
+    key: Int[Array, "..."]
+
+
+Predicate = Callable[[At], Bool[Array, "..."]]
+Positions = tuple[Int[Array, "*batch query"], Int[Array, "*batch key"]]
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Mask:
-    """Conditions that a query and a key must all meet. Build one with the `*_mask` functions.
+    """Conditions that a query and a key must all meet.
+
+    Build one with the `*_mask` functions or `mask_from`, and combine them with `&`, `|` and `~`.
 
     >>> (causal_mask() & window_mask(1)).dense(3, 3).astype(int).tolist()
     [[1, 0, 0], [1, 1, 0], [0, 1, 1]]
     """
 
-    causal: bool = dataclasses.field(default=False, metadata={"static": True})
-    window: int | None = dataclasses.field(default=None, metadata={"static": True})
+    causal: bool = dataclasses.field(default=False, metadata=_STATIC)
+    window: int | None = dataclasses.field(default=None, metadata=_STATIC)
     offset: int | Int[Array, ""] | None = None
     """The position of the first query among the keys. None means 0."""
     valid: Bool[Array, "*batch key"] | None = None
     segments: tuple[tuple[Int[Array, "*batch query"], Int[Array, "*batch key"]], ...] = ()
     arrays: tuple[Bool[Array, "... query key"], ...] = ()
-
-    _finite: bool = dataclasses.field(default=False, metadata={"static": True})
-    """Whether what it hides is known to hold no NaN, so that nothing need be cleared."""
+    predicates: tuple[Predicate, ...] = dataclasses.field(default=(), metadata=_STATIC)
+    either: tuple[tuple["Mask", ...], ...] = ()
+    """Groups of masks, of each of which one must allow the pair. They share this mask's offset."""
+    excluded: tuple["Mask", ...] = ()
+    """Masks that must not allow the pair."""
+    positions: Positions | None = None
+    """What predicates and score functions are told of queries and keys, in place of their indices."""
+    finite: bool = dataclasses.field(default=False, metadata=_STATIC)
+    """What it hides is known to hold no NaN, so that nothing need be cleared. No condition."""
 
     __array_ufunc__ = None  # makes `numpy_array & mask` come to __rand__
 
@@ -41,102 +68,191 @@ class Mask:
         return Mask(
             causal=self.causal or other.causal,
             window=min(windows, default=None),
-            offset=_common_offset(self.offset, other.offset),
             valid=functools.reduce(operator.and_, valids) if valids else None,
             segments=self.segments + other.segments,
             arrays=self.arrays + other.arrays,
-            _finite=self._finite or other._finite,
+            predicates=self.predicates + other.predicates,
+            either=self.either + other.either,
+            excluded=self.excluded + other.excluded,
+            **_shared(self, other),
         )
 
+    def __or__(self, other: "Mask | ArrayLike") -> "Mask":
+        other = as_mask(other)
+        return Mask(either=((_bare(self), _bare(other)),), **_shared(self, other))
+
+    def __invert__(self) -> "Mask":
+        return Mask(excluded=(_bare(self),), **_shared(self, self))
+
     __rand__ = __and__
+    __ror__ = __or__
 
     def __bool__(self) -> bool:
         warnings.warn(
-            "`and` and `or` keep only one of two masks: combine them with `&`. To ask whether there "
+            "`and`, `or` and `not` do not combine masks: use `&`, `|` and `~`. To ask whether there "
             "is a mask, write `mask is not None`.",
             stacklevel=2,
         )
         return True
 
     def __repr__(self) -> str:
-        parts = ["causal"] * self.causal + [f"window {self.window}"] * (self.window is not None)
-        parts += [f"offset {self.offset}"] * (self.offset is not None)
-        arrays = [("padding", self.valid)] if self.valid is not None else []
-        arrays += [("segments", ids) for _, ids in self.segments] + [
-            ("array", a) for a in self.arrays
-        ]
-        parts += [f"{name}{list(getattr(array, 'shape', ()))}" for name, array in arrays]
-        return f"Mask({' & '.join(parts)})"
+        return f"Mask({_spelled(self)})"
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         """In a notebook, with a picture of its first example's corner."""
-        queries, keys = (max(lengths, default=None) for lengths in self._lengths())
+        queries, keys = (max(lengths, default=None) for lengths in fixed_lengths(self))
         rows, columns = (jnp.arange(min(n or keys or 8, 32)) for n in (queries, keys))
-        corner = self._at(rows[:, None], columns[None]).reshape(-1, len(rows), len(columns))[0]
-        picture = (" ".join("■" if allowed else "·" for allowed in row) for row in corner.tolist())
+        corner = allowed_at(self, rows[:, None], columns[None]).reshape(-1, len(rows), len(columns))
+        picture = (" ".join("■" if seen else "·" for seen in row) for row in corner[0].tolist())
         printer.text("\n".join([repr(self), *picture]))
 
     def dense(
-        self, queries: int | None = None, keys: int | None = None
+        self, queries: int | None = None, keys: int | None = None, *, leading: tuple[int, ...] = ()
     ) -> Bool[Array, "... query key"]:
         """The mask as an array: `[query, key]`, or `[*batch, 1, query, key]` with a batch.
 
         A length that is left out is read from the mask's arrays, or else equals the other one.
+
+        Args:
+            leading: The sizes `(*batch, heads)`, for predicates that read `at.batch` or `at.head`.
+                Without them, those are 0.
         """
-        query_lengths, key_lengths = self._lengths()
+        query_lengths, key_lengths = fixed_lengths(self)
         queries = max(query_lengths, default=None) if queries is None else queries
         keys = max(key_lengths, default=queries) if keys is None else keys
         if keys is None:
             raise ValueError("This mask fits any length, so name one: mask.dense(queries, keys).")
         queries = keys if queries is None else queries
-        allowed = self._render(
-            jnp.arange(queries)[:, None],
-            jnp.arange(keys)[None, :],
-            at_queries=lambda ids: ids[..., :, None],
-            at_keys=lambda ids: ids[..., None, :],
-            at_pairs=lambda array: array,
-        )
+        allowed = render(self, whole_view(self, queries, keys, leading))
         return jnp.broadcast_to(allowed, (*allowed.shape[:-2], queries, keys))
 
-    def _at(
-        self, queries: Int[Array, "#rows #columns"], keys: Int[Array, "#rows #columns"]
-    ) -> Bool[Array, "... rows columns"]:
-        """Some entries of `dense()`, without rendering the others."""
-        return self._render(
-            queries,
-            keys,
-            at_queries=lambda ids: ids[..., queries],
-            at_keys=lambda ids: ids[..., keys],
-            at_pairs=lambda array: array[..., queries, keys],
+
+class View(NamedTuple):
+    """Some pairs of queries and keys: all of them, or a back end's block."""
+
+    distance: Int[Array, "rows columns"]
+    """From the key's index to the query's, plus the offset."""
+    at: At
+    at_queries: Callable[[Array], Array]
+    """From `[*batch, query]` to what broadcasts against these pairs, in all heads."""
+    at_keys: Callable[[Array], Array]
+    at_pairs: Callable[[Array], Array]
+    """From `[..., query, key]`."""
+
+
+def render(mask: Mask, view: View) -> Bool[Array, "... rows columns"]:
+    """What every field of a mask means."""
+    allowed = jnp.ones(view.distance.shape, bool)
+    if mask.causal:
+        allowed &= view.distance >= 0
+    if mask.window is not None:
+        allowed &= abs(view.distance) <= mask.window
+    if mask.valid is not None:
+        allowed &= view.at_keys(mask.valid)
+    for query_ids, key_ids in mask.segments:
+        allowed &= (view.at_queries(query_ids) == view.at_keys(key_ids)) & (
+            view.at_keys(key_ids) != 0
         )
+    for array in mask.arrays:
+        allowed &= view.at_pairs(array)
+    for predicate in mask.predicates:
+        if jnp.result_type(found := predicate(view.at)) != jnp.bool_:
+            raise TypeError(
+                f"The predicate {_name(predicate)} gives {jnp.result_type(found)}, not booleans. "
+                "Terms to add to the scores go in `score`."
+            )
+        allowed &= found
+    for group in mask.either:
+        allowed &= functools.reduce(operator.or_, (render(part, view) for part in group))
+    for part in mask.excluded:
+        allowed &= ~render(part, view)
+    return allowed
 
-    def _render(
-        self, queries: Array, keys: Array, *, at_queries: Any, at_keys: Any, at_pairs: Any
-    ) -> Array:
-        distance = queries + (0 if self.offset is None else self.offset) - keys
-        allowed = jnp.ones(distance.shape, bool)
-        if self.causal:
-            allowed &= distance >= 0
-        if self.window is not None:
-            allowed &= abs(distance) <= self.window
-        if self.valid is not None:
-            allowed &= at_keys(self.valid)
-        for query_ids, key_ids in self.segments:
-            allowed &= (at_queries(query_ids) == at_keys(key_ids)) & (at_keys(key_ids) != 0)
-        if allowed.ndim > 2:
-            allowed = allowed[..., None, :, :]  # every head gets the same mask
-        for array in self.arrays:
-            allowed &= at_pairs(array)
-        return allowed
 
-    def _lengths(self) -> tuple[list[int], list[int]]:
-        """The query and key lengths that the mask's arrays fix."""
-        queries = [ids.shape[-1] for ids, _ in self.segments]
-        keys = [ids.shape[-1] for _, ids in self.segments]
-        keys += [] if self.valid is None else [self.valid.shape[-1]]
-        queries += [array.shape[-2] for array in self.arrays if array.shape[-2] != 1]
-        keys += [array.shape[-1] for array in self.arrays if array.shape[-1] != 1]
-        return queries, keys
+def whole_view(mask: Mask, queries: int, keys: int, leading: tuple[int, ...]) -> View:
+    return _view(
+        mask,
+        jnp.arange(queries)[:, None],
+        jnp.arange(keys)[None, :],
+        leading,
+        lambda ids: ids[..., :, None],
+        lambda ids: ids[..., None, :],
+        lambda array: array,
+    )
+
+
+def view_at(
+    mask: Mask,
+    queries: Int[Array, "#rows #columns"],
+    keys: Int[Array, "#rows #columns"],
+    leading: tuple[int, ...] = (),
+) -> View:
+    """Of the pairs with these indices, without making the others."""
+    return _view(
+        mask,
+        queries,
+        keys,
+        leading,
+        lambda ids: ids[..., queries],
+        lambda ids: ids[..., keys],
+        lambda array: array[..., queries, keys],
+    )
+
+
+def allowed_at(
+    mask: Mask, queries: Array, keys: Array, leading: tuple[int, ...] = ()
+) -> Bool[Array, "... rows columns"]:
+    """Some entries of `mask.dense()`."""
+    return render(mask, view_at(mask, queries, keys, leading))
+
+
+def _view(
+    mask: Mask, queries: Array, keys: Array, leading: tuple[int, ...], *pick: Callable[..., Array]
+) -> View:
+    def for_all_heads(side: Callable[[Array], Array]) -> Callable[[Array], Array]:
+        return lambda ids: side(ids)[..., None, :, :] if ids.ndim > 1 else side(ids)
+
+    at_queries, at_keys = map(for_all_heads, pick[:2])
+    places = queries + (0 if mask.offset is None else mask.offset), keys
+    distance = places[0] - keys
+    if mask.positions is not None:
+        places = at_queries(mask.positions[0]), at_keys(mask.positions[1])
+    batch = head = jnp.zeros((1, 1), jnp.int32)
+    if leading:
+        batch = jnp.arange(functools.reduce(operator.mul, leading[:-1], 1))
+        batch, head = batch.reshape(*leading[:-1], 1, 1, 1), jnp.arange(leading[-1])[:, None, None]
+    return View(distance, At(batch, head, *places), at_queries, at_keys, pick[2])
+
+
+def parts(mask: Mask) -> Iterator[Mask]:
+    """The mask, and all those inside it."""
+    yield mask
+    for part in (*(part for group in mask.either for part in group), *mask.excluded):
+        yield from parts(part)
+
+
+def map_parts(function: Callable[[Mask], Mask], mask: Mask) -> Mask:
+    return dataclasses.replace(
+        function(mask),
+        either=tuple(tuple(map_parts(function, part) for part in group) for group in mask.either),
+        excluded=tuple(map_parts(function, part) for part in mask.excluded),
+    )
+
+
+def mask_from(predicate: Predicate) -> Mask:
+    """A mask from a function of `at.batch`, `at.head`, `at.query` and `at.key`.
+
+    Args:
+        predicate: Elementwise, and True where the query may see the key. It may index arrays that it
+            closes over.
+
+    >>> sinks = mask_from(lambda at: at.key < 1)
+    >>> (window_mask(0) | sinks).dense(3).astype(int).tolist()
+    [[1, 0, 0], [1, 1, 0], [1, 0, 1]]
+    """
+    if not callable(predicate):
+        raise TypeError("mask_from takes a function, such as `lambda at: at.key < 4`.")
+    return Mask(predicates=(predicate,))
 
 
 def causal_mask(*, offset: int | Int[Array, ""] | None = None) -> Mask:
@@ -190,31 +306,6 @@ def segment_mask(
     return Mask(segments=(pair,))
 
 
-def over_finite(mask: Mask) -> Mask:
-    """For a model, which keeps its own padding finite. Clearing its cache would cost a copy a step."""
-    return dataclasses.replace(mask, _finite=True)
-
-
-def without_padding(mask: Mask, q: Array, k: Array, v: Array) -> tuple[Array, Array, Array]:
-    """With zeros for keys that no query sees, and for padded queries: weight 0 times NaN is NaN."""
-    if mask._finite:
-        return q, k, v
-    queries, places = q.shape[-3], jnp.arange(k.shape[-3])
-    seen = [] if mask.valid is None else [mask.valid[..., None]]
-    seen += [key_ids[..., None] != 0 for _, key_ids in mask.segments]
-    seen += [jnp.atleast_2d(array.any(axis=-2)).swapaxes(-1, -2) for array in mask.arrays]
-    if mask.offset is not None or queries < len(places):
-        first, reach = 0 if mask.offset is None else mask.offset, 0 if mask.causal else mask.window
-        seen += [] if reach is None else [places[:, None] < first + queries + reach]
-        seen += [] if mask.window is None else [places[:, None] >= first - mask.window]
-    for query_ids, _ in mask.segments:
-        q = jnp.where(query_ids[..., None, None] != 0, q, 0)
-    if seen:
-        kept = functools.reduce(operator.and_, seen)[..., None]
-        k, v = jnp.where(kept, k, 0), jnp.where(kept, v, 0)
-    return q, k, v
-
-
 def as_mask(mask: Mask | ArrayLike | None) -> Mask:
     """Any of the accepted spellings of a mask, as a `Mask`."""
     if mask is None:
@@ -235,40 +326,50 @@ def as_mask(mask: Mask | ArrayLike | None) -> Mask:
     return Mask(arrays=(array,))
 
 
-def fit_mask(mask: Mask | ArrayLike | None, weights_shape: tuple[int, ...]) -> Mask:
-    """`mask` as a `Mask`, once it is known to fit weights of shape `[..., heads, query, key]`."""
-    mask = as_mask(mask)
-    *batch, _, queries, keys = weights_shape
-    for array in mask.arrays:
-        if array.ndim not in (2, len(weights_shape)):
-            raise ValueError(
-                f"A mask of shape {array.shape} is ambiguous for weights of shape {weights_shape}: "
-                "give it the axes [query, key], or all of [..., heads, query, key]. For one mask "
-                "per example, pass mask[..., None, :, :]."
-            )
-    wanted = [(array, weights_shape) for array in mask.arrays]
-    wanted += [] if mask.valid is None else [(mask.valid, (*batch, keys))]
-    for query_ids, key_ids in mask.segments:
-        wanted += [(query_ids, (*batch, queries)), (key_ids, (*batch, keys))]
-    query_lengths, key_lengths = mask._lengths()
-    lengths_agree = set(query_lengths) <= {queries} and set(key_lengths) <= {keys}
-    if not (lengths_agree and all(broadcasts_to(array.shape, shape) for array, shape in wanted)):
-        raise ValueError(
-            f"A mask made of arrays of shapes {[array.shape for array, _ in wanted]} does not fit "
-            f"weights [..., heads, query, key] of shape {weights_shape}."
-        )
-    arrays = [jnp.broadcast_to(array, (*array.shape[:-2], queries, keys)) for array in mask.arrays]
-    return dataclasses.replace(mask, arrays=tuple(arrays))
+def fixed_lengths(mask: Mask) -> tuple[list[int], list[int]]:
+    """The query and key lengths that the mask's arrays fix."""
+    queries, keys = list[int](), list[int]()
+    for part in parts(mask):
+        sides = [*part.segments, *[part.positions] * (part.positions is not None)]
+        queries += [side[0].shape[-1] for side in sides if side]
+        keys += [side[1].shape[-1] for side in sides if side]
+        keys += [] if part.valid is None else [part.valid.shape[-1]]
+        queries += [array.shape[-2] for array in part.arrays if array.shape[-2] != 1]
+        keys += [array.shape[-1] for array in part.arrays if array.shape[-1] != 1]
+    return queries, keys
 
 
-def broadcasts_to(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
-    pairs = zip(reversed(shape), reversed(target), strict=False)
-    return len(shape) <= len(target) and all(size in (1, wanted) for size, wanted in pairs)
+def _shared(first: Mask, second: Mask) -> dict[str, Any]:
+    """What says where the queries and keys are, and so holds for a whole combination."""
+    shared = {"finite": first.finite or second.finite}
+    for name in ("offset", "positions"):
+        one, other = getattr(first, name), getattr(second, name)
+        if one is not None and other is not None and one is not other:
+            traced = any(isinstance(value, jax.core.Tracer) for value in (one, other))
+            if name == "positions" or traced or one != other:
+                raise ValueError(f"The queries have one {name}: give it to only one of the masks.")
+        shared[name] = other if one is None else one
+    return shared
 
 
-def _common_offset(first: Any, second: Any) -> Any:
-    if first is None or second is None or first is second:
-        return second if first is None else first
-    if any(isinstance(offset, jax.core.Tracer) for offset in (first, second)) or first != second:
-        raise ValueError("The queries have one offset: give it to only one of the masks.")
-    return first
+def _bare(mask: Mask) -> Mask:
+    return dataclasses.replace(mask, offset=None, positions=None, finite=False)
+
+
+def _spelled(mask: Mask) -> str:
+    def operand(part: Mask) -> str:
+        text = _spelled(part) or "all"
+        return f"({text})" if " & " in text else text
+
+    words = ["causal"] * mask.causal + [f"window {mask.window}"] * (mask.window is not None)
+    words += [f"offset {mask.offset}"] * (mask.offset is not None)
+    arrays = [("padding", mask.valid)] if mask.valid is not None else []
+    arrays += [("segments", ids) for _, ids in mask.segments] + [("array", a) for a in mask.arrays]
+    words += [f"{name}{list(getattr(array, 'shape', ()))}" for name, array in arrays]
+    words += map(_name, mask.predicates)
+    words += [f"({' | '.join(map(operand, group))})" for group in mask.either]
+    return " & ".join([*words, *(f"~{operand(part)}" for part in mask.excluded)])
+
+
+def _name(function: Callable[..., Any]) -> str:
+    return getattr(function, "__name__", "<lambda>").replace("<lambda>", "predicate")

@@ -5,7 +5,7 @@ from jaxtyping import Array, Float
 
 from attn_jax.ops.attention import attention
 from attn_jax.ops.masks import Mask
-from attn_jax.ops.precision import matmul
+from attn_jax.ops.products import matmul
 
 
 def split_heads(x: Float[Array, "*batch width"], heads: int) -> Float[Array, "*batch heads dim"]:

@@ -14,7 +14,7 @@ from attn_jax.config import Config
 from attn_jax.data import Packing, Rows, Sequences, Tokenizer
 from attn_jax.models import count_parameters
 from attn_jax.models.left_kernels import with_left_kernels
-from attn_jax.ops.precision import true_float32
+from attn_jax.ops.products import true_float32
 from attn_jax.parallel.compiling import compiler_options
 from attn_jax.parallel.mesh import is_cpu, whole_rows
 from attn_jax.parallel.rules import batch_sharding, place, replicated

@@ -6,9 +6,11 @@ from typing import Any
 
 import jax
 import numpy as np
+from flax import nnx
 from jaxtyping import Int
 
 from attn_jax.decoding import Rules
+from attn_jax.models.ensemble import Ensemble
 from attn_jax.tasks.inference import Predictor
 
 
@@ -33,5 +35,22 @@ def shortlisted(
     vocabulary = np.array(tokens, np.int32)
     # Not compiled as a whole, which would copy all other weights.
     with jax.set_mesh(predictor.mesh):
-        model = predictor.model._with_shortlist(vocabulary)
+        model = with_shortlist(predictor.model, vocabulary)
     return dataclasses.replace(predictor, model=model), rules, vocabulary
+
+
+def with_shortlist(model: Any, tokens: Int[np.ndarray, " shortlist"]) -> Any:
+    """A copy whose decoder knows only these tokens, each by its place in `tokens`."""
+    if isinstance(model, Ensemble):
+        return Ensemble([with_shortlist(member, tokens) for member in model.members])
+
+    def rows(layer: Any) -> Any:
+        return nnx.data(jax.tree.map(lambda array: array[tokens], layer))
+
+    short = jax.tree.map(lambda array: array, model)
+    short.target_embedding = rows(model.target_embedding or model.embedding)
+    short.output_embedding, short.output_bias = (
+        rows(model.output_embedding),
+        rows(model.output_bias),
+    )
+    return short

@@ -104,7 +104,7 @@ def _check_fits(predictor: Predictor, rows: int, beams: int, length: int) -> Non
 def _begin(
     model: Transformer, job: Job, *, length: int, longest: int, strategy: Strategy, rules: Rules
 ) -> State:
-    cache = model._start_from(job.memory, job.valid, length, beams=strategy.width)
+    cache = model.start_from(job.memory, job.valid, length, beams=strategy.width)
     progress = begin(
         job.limits,
         job.keys,

@@ -14,15 +14,17 @@ from jax.sharding import PartitionSpec
 from jaxtyping import PRNGKeyArray
 
 from attn_jax.models.weights import Weights
-from attn_jax.ops import layout
-from attn_jax.ops.dropout import part_of_batch
+from attn_jax.ops.device import current_device
+from attn_jax.ops.dropout import for_part_of_batch
 from attn_jax.training.gradients import Losses, Objective, accumulate
 
 
 def applies(objective: Objective) -> bool:
     mesh = jax.sharding.get_abstract_mesh()
     return (
-        layout.platform() == "cpu" and objective.separable and mesh.size == mesh.shape.get("data")
+        bool(current_device().cache_tokens)
+        and objective.separable
+        and mesh.size == mesh.shape.get("data")
     )
 
 
@@ -37,7 +39,7 @@ def batch_gradient(
 ) -> tuple[Losses, Weights]:
     devices = jax.sharding.get_abstract_mesh().size
     # Fewer tokens than this, and reading the weights and adding up gradients would take over.
-    tokens = max(256, width) * (2 if devices == 1 else 1)
+    tokens = max(current_device().cache_tokens or 0, width) * (2 if devices == 1 else 1)
 
     def on_one_device(trainable: Weights, frozen: Weights, batch: Any, key: PRNGKeyArray) -> Any:
         shapes = [array.shape for array in jax.tree.leaves(batch)]
@@ -51,8 +53,7 @@ def batch_gradient(
 
         def losses_of(trainable: Weights, part: Any) -> Losses:
             rows, key, number = part
-            with part_of_batch(number):
-                return objective.losses(frozen | trainable, rows, key)
+            return objective.losses(frozen | trainable, rows, for_part_of_batch(key, number))
 
         total = functools.partial(jax.lax.psum, axis_name="data")
         return accumulate(

@@ -14,7 +14,7 @@ from attn_jax.config import Config
 from attn_jax.errors import MEMORY_ADVICE, UserError
 from attn_jax.models.weights import Weights
 from attn_jax.ops import backends
-from attn_jax.ops.precision import true_float32
+from attn_jax.ops.products import true_float32
 from attn_jax.parallel.chips import GIB, memory_bytes
 from attn_jax.parallel.compiling import compiler_options
 from attn_jax.parallel.mesh import AnyMesh, device_of, is_cpu
@@ -73,11 +73,12 @@ class Program:
         with (
             (jax.sharding.use_abstract_mesh if abstract else jax.set_mesh)(self.mesh),
             true_float32(self.config.model.dtype == "float32"),
-            backends.recording() as names,
         ):
             traced = step.trace(self.state_shapes, batch, Signals(*signals))
             platforms = (device_of(self.mesh).platform,) if abstract else None
-            return traced.lower(lowering_platforms=platforms), sorted(names)
+            return traced.lower(lowering_platforms=platforms), sorted(
+                backends.used_in(traced.jaxpr)
+            )
 
     def compile(self, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
         """Compiled ahead of time, a step can never compile again unnoticed."""

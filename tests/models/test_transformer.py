@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose
 import attn_jax as aj
 from attn_jax.models import Tokens, Transformer, count_parameters
 from attn_jax.models.left_kernels import with_left_kernels
+from attn_jax.tasks.shortlist import with_shortlist
 from tests.helpers import small_model
 
 VARIANTS = {
@@ -132,5 +133,5 @@ def test_left_kernels_and_a_shortlist_give_the_plain_logits(tie):
     )[None, :, 0]
     fast = with_left_kernels(model, jax.device_put)
     assert_allclose(logits(fast, np.array([[5, 800]])), plain, atol=1e-5)
-    short = logits(fast._with_shortlist(tokens), np.array([[1, 3]]))
+    short = logits(with_shortlist(fast, tokens), np.array([[1, 3]]))
     assert_allclose(short, plain[..., tokens], atol=1e-5)

@@ -1,4 +1,4 @@
-import types
+import functools
 
 import jax
 import numpy as np
@@ -6,7 +6,6 @@ import pytest
 from numpy.testing import assert_allclose
 
 import attn_jax as aj
-from attn_jax.ops import backends
 from attn_jax.ops.backends import cudnn
 
 LENGTH = 256
@@ -23,9 +22,8 @@ MASKS = {
 @pytest.fixture
 def cudnn_call_on_xla(monkeypatch):
     """All of our cuDNN back end but the kernel, which needs a GPU."""
-    stand_in = types.SimpleNamespace(attend=lambda problem: cudnn.attend(problem, "xla"))
-    monkeypatch.setitem(backends._BACKENDS, "cudnn", stand_in)
-    monkeypatch.delitem(backends._KERNEL_OBSTACLES, "cudnn")
+    monkeypatch.setattr(cudnn, "attend", functools.partial(cudnn.attend, implementation="xla"))
+    monkeypatch.setattr(cudnn, "obstacle", lambda problem: None)
 
 
 def value_and_gradients(backend, mask, length=LENGTH, bias=None):

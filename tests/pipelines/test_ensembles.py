@@ -20,7 +20,7 @@ def test_the_search_finds_what_is_likeliest_under_the_mean_of_unlike_models():
 
     @jax.jit
     def best(ensemble):
-        cache = ensemble._start_from(ensemble.encode(source), source.segments != 0, 3, beams=27)
+        cache = ensemble.start_from(ensemble.encode(source), source.segments != 0, 3, beams=27)
         return search(
             ensemble.step, cache, Beam(27, alpha=0), Rules(start=0, end=3, min_length=3), length=3
         )

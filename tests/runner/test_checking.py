@@ -62,7 +62,11 @@ def test_float32_that_is_rounded_fails(broken):
 
 def test_a_back_end_with_right_values_and_a_wrong_gradient_fails(broken):
     right = blockwise.attend
-    broken(blockwise, "attend", lambda p: 1.01 * right(p) - 0.01 * jax.lax.stop_gradient(right(p)))
+    broken(
+        blockwise,
+        "attend",
+        lambda p: (1.01 * right(p)[0] - 0.01 * jax.lax.stop_gradient(right(p)[0]), None),
+    )
     with pytest.raises(Failure, match="dq, causal, float32"):
         kernels.backend("blockwise")
 

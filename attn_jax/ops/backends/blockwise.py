@@ -8,12 +8,14 @@ import itertools
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from attn_jax.ops.backends import reference
-from attn_jax.ops.backends.problem import Problem
-from attn_jax.ops.dropout import dropout
+from attn_jax.ops.backends.problem import Problem, Result
+from attn_jax.ops.dropout import dropout_at
+from attn_jax.ops.masks import view_at
 
+UNDERSTANDS = reference.UNDERSTANDS
 BLOCK = 128
 _CAUSAL_STAGES = 4
 
@@ -26,7 +28,11 @@ def band_width(problem: Problem) -> int:
     return min(problem.keys, BLOCK + mask.window * (1 if mask.causal else 2))
 
 
-def attend(problem: Problem) -> Float[Array, "*batch query heads d_v"]:
+def obstacle(problem: Problem) -> str | None:
+    return None
+
+
+def attend(problem: Problem) -> Result:
     blocks, mask = -(-problem.queries // BLOCK), problem.mask
     if not mask.causal or mask.offset is not None or band_width(problem) < problem.keys:
         return _attend_blocks(problem, 0, blocks, problem.keys)
@@ -36,10 +42,11 @@ def attend(problem: Problem) -> Float[Array, "*batch query heads d_v"]:
         _attend_blocks(problem, start, end, min(end * BLOCK, problem.keys))
         for start, end in itertools.pairwise(ends)
     ]
-    return jnp.concatenate(stages, axis=-3)
+    outs, lses = zip(*stages, strict=True)
+    return jnp.concatenate(outs, axis=-3), jnp.concatenate(lses, -1) if problem.wants_lse else None
 
 
-def _attend_blocks(problem: Problem, start: int, end: int, reach: int) -> Array:
+def _attend_blocks(problem: Problem, start: int, end: int, reach: int) -> Result:
     """The output for the blocks from `start` to `end`, which see no key from `reach` on."""
     mask, bias = problem.mask, problem.bias
     width, seen = band_width(problem), (problem.k[..., :reach, :, :], problem.v[..., :reach, :, :])
@@ -61,17 +68,23 @@ def _attend_blocks(problem: Problem, start: int, end: int, reach: int) -> Array:
         bands = keys, cut(problem.k, keys), cut(problem.v, keys)
 
     @jax.checkpoint
-    def attend_block(block: tuple) -> Array:
+    def attend_block(block: tuple) -> Result:
         queries, q, band = block
         keys, k, v = (jnp.arange(reach), *seen) if band is None else band
         pairs = queries[:, None], keys[None, :]
         block_bias = None if bias is None else bias[..., pairs[0], pairs[1]]
-        weights = reference.weights(q, k, mask._at(*pairs), block_bias, problem.scale)
+        view = view_at(mask, *pairs, problem.leading)
+        scores = reference.scores_in(view, problem, q, k, block_bias)
+        weights = reference.softmax(scores)
         if problem.key is not None:
-            key = jax.random.fold_in(problem.key, queries[0])
-            weights = dropout(weights, problem.dropout_rate, key)
-        return reference.weighted_sum(weights, v)
+            shape = (*problem.leading, problem.queries, problem.keys)
+            weights = dropout_at(weights, problem.dropout_rate, problem.key, shape, pairs)
+        lse = reference.log_sum_exp(scores) if problem.wants_lse else None
+        return reference.weighted_sum(weights, v), lse
 
-    out = jnp.moveaxis(jax.lax.map(attend_block, (queries, cut(problem.q, queries), bands)), 0, -4)
-    out = out.reshape(*out.shape[:-4], queries.size, *out.shape[-2:])
-    return out[..., : problem.queries - start * BLOCK, :, :]
+    out, lse = jax.lax.map(attend_block, (queries, cut(problem.q, queries), bands))
+    out, count = jnp.moveaxis(out, 0, -4), problem.queries - start * BLOCK
+    out = out.reshape(*out.shape[:-4], queries.size, *out.shape[-2:])[..., :count, :, :]
+    if lse is not None:
+        lse = jnp.moveaxis(lse, 0, -2).reshape(*problem.leading, queries.size)[..., :count]
+    return out, lse

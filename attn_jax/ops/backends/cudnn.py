@@ -4,15 +4,16 @@ from typing import Literal
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
 
-from attn_jax.ops import layout
-from attn_jax.ops.backends.problem import Problem
+from attn_jax.ops.backends.problem import Problem, Result
+from attn_jax.ops.device import current_device
+
+UNDERSTANDS = {"causal", "window", "offset", "valid", "segments", "arrays"}
 
 
 def obstacle(problem: Problem) -> str | None:
     """Why cuDNN cannot do this job, if it cannot."""
-    if layout.platform() != "gpu":
+    if current_device().platform != "gpu":
         return "it needs an NVIDIA GPU"
     capability = str(getattr(jax.local_devices()[0], "compute_capability", ""))
     major = int(capability.partition(".")[0]) if capability[:1].isdigit() else 0
@@ -21,8 +22,6 @@ def obstacle(problem: Problem) -> str | None:
         return "it needs an NVIDIA GPU of compute capability 8.0 or later"
     if problem.q.dtype not in (jnp.bfloat16, jnp.float16):
         return f"it takes bfloat16 or float16, not {problem.q.dtype}"
-    if problem.bias is not None or problem.dropout_rate:
-        return "it takes no bias and no dropout"
     if d_k != problem.v.shape[-1] or d_k % 8 or d_k > widest:
         return f"d_k and d_v must be equal, a multiple of 8, and at most {widest}"
     if problem.queries % 2 or problem.keys % 2:
@@ -37,9 +36,7 @@ def needs_dense_mask(problem: Problem) -> bool:
     return not structured or bool(mask.segments or mask.arrays)
 
 
-def attend(
-    problem: Problem, implementation: Literal["cudnn", "xla"] = "cudnn"
-) -> Float[Array, "*batch query heads d_v"]:
+def attend(problem: Problem, implementation: Literal["cudnn", "xla"] = "cudnn") -> Result:
     """With `implementation="xla"`, the same call runs on a machine without a GPU."""
     q, k, v = (problem.flatten(x, 3) for x in (problem.q, problem.k, problem.v))
     allowed = None
@@ -55,4 +52,4 @@ def attend(
         scale=problem.scale,
         implementation=implementation,
     ).reshape(problem.q.shape)
-    return out if allowed is None else jnp.where(problem.attends(), out, 0)
+    return out if allowed is None else jnp.where(problem.attends(), out, 0), None

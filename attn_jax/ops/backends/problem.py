@@ -1,26 +1,71 @@
 """What every back end is given."""
 
 import dataclasses
+from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from attn_jax.ops.masks import Mask
+from attn_jax.ops.masks import At, Mask, allowed_at, parts
+
+Score = Callable[[Float[Array, "..."], At], Float[Array, "..."]]
+Result = tuple[Float[Array, "*batch query heads d_v"], Float[Array, "*batch heads query"] | None]
+"""The output, and if it is wanted, the log of each softmax's sum."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
-    """The checked arguments of one call of `attention`. Q, K and V have the same batch axes."""
+    """The checked arguments of one call of `attention`. Q, K and V have the same batch axes.
+
+    The mask's `causal` and `window` go by indices and its offset. Its `positions`, if it has any, are
+    only for predicates and the score function.
+    """
 
     q: Float[Array, "*batch query heads d_k"]
-    k: Float[Array, "*batch key heads d_k"]
-    v: Float[Array, "*batch key heads d_v"]
+    k: Float[Array, "*batch key key_heads d_k"]
+    v: Float[Array, "*batch key key_heads d_v"]
     mask: Mask
-    bias: Float[Array, "... query key"] | None
-    scale: float
-    dropout_rate: float
+    bias: Float[Array, "... query key"] | None = None
+    scale: float = 1.0
+    score: Score | None = None
+    dropout_rate: float = 0.0
     """0 when there is no key."""
-    key: PRNGKeyArray | None
+    key: PRNGKeyArray | None = None
+    wants_lse: bool = False
+
+    def replace(self, **changes: Any) -> "Problem":
+        return dataclasses.replace(self, **changes)
+
+    @property
+    def features(self) -> set[str]:
+        """All that it asks of a back end. A new field of `Mask` is one without a word here."""
+        used = {
+            field.name
+            for part in parts(self.mask)
+            for field in dataclasses.fields(part)
+            if (value := getattr(part, field.name)) is not field.default
+            and not (isinstance(value, tuple) and not value)
+        }
+        asked = {
+            "bias": self.bias is not None,
+            "score": self.score is not None,
+            "dropout": self.key is not None,
+            "lse": self.wants_lse,
+            "grouped heads": self.group > 1,
+        }
+        # Positions matter only to the score function and predicates, which are features themselves.
+        return used - {"finite", "positions"} | {name for name in asked if asked[name]}
+
+    @property
+    def leading(self) -> tuple[int, ...]:
+        """The sizes (*batch, heads) of the scores."""
+        return (*self.q.shape[:-3], self.q.shape[-2])
+
+    @property
+    def group(self) -> int:
+        """Query heads to a key head."""
+        return self.q.shape[-2] // self.k.shape[-2]
 
     @property
     def queries(self) -> int:
@@ -40,11 +85,11 @@ class Problem:
         """Which queries have any key at all. Kernels leave the others' output undefined."""
         radius = self.mask.window
         if radius is None:
-            allowed = self.mask.dense(self.queries, self.keys)  # XLA fuses it into the reduction
+            allowed = self.mask.dense(self.queries, self.keys, leading=self.leading)  # XLA fuses it
         else:
             queries = jnp.arange(self.queries)[:, None]
             offset = 0 if self.mask.offset is None else self.mask.offset
             reach = min(radius, self.queries + self.keys)
             keys = jnp.clip(queries + offset + jnp.arange(-reach, reach + 1), 0, self.keys - 1)
-            allowed = self.mask._at(queries, keys)
+            allowed = allowed_at(self.mask, queries, keys, self.leading)
         return jnp.atleast_2d(allowed.any(axis=-1)).swapaxes(-1, -2)[..., None]

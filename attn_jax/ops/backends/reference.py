@@ -1,44 +1,75 @@
 """Equation 1 of the paper, written out. It does everything, and the others are tested against it."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
-from attn_jax.ops.backends.problem import Problem
+from attn_jax.ops.backends.problem import Problem, Result
 from attn_jax.ops.dropout import dropout
-from attn_jax.ops.precision import precision
+from attn_jax.ops.masks import View, render, whole_view
+from attn_jax.ops.products import einsum
+
+MASK_FIELDS = {"causal", "window", "offset", "valid", "segments", "arrays"}
+MASK_FIELDS |= {"predicates", "either", "excluded"}
+UNDERSTANDS = MASK_FIELDS | {"bias", "score", "dropout", "lse", "grouped heads"}
 
 
-def attend(problem: Problem) -> Float[Array, "*batch query heads d_v"]:
+def obstacle(problem: Problem) -> str | None:
+    return None
+
+
+def attend(problem: Problem) -> Result:
     """softmax(Q Kᵀ / √d_k) V."""
-    allowed = problem.mask.dense(problem.queries, problem.keys)
-    probabilities = weights(problem.q, problem.k, allowed, problem.bias, problem.scale)
-    probabilities = dropout(probabilities, problem.dropout_rate, problem.key)
-    return weighted_sum(probabilities, problem.v)
+    masked = scores(problem)
+    weights = dropout(softmax(masked), problem.dropout_rate, problem.key)
+    return weighted_sum(weights, problem.v), log_sum_exp(masked) if problem.wants_lse else None
+
+
+def scores(problem: Problem) -> Float[Array, "*batch heads query key"]:
+    view = whole_view(problem.mask, problem.queries, problem.keys, problem.leading)
+    return scores_in(view, problem, problem.q, problem.k, problem.bias)
+
+
+def scores_in(
+    view: View, problem: Problem, q: Array, k: Array, bias: Array | None
+) -> Float[Array, "*batch heads rows columns"]:
+    """score(Q Kᵀ · scale + bias) of the pairs in view, in float32 or better; -inf where masked."""
+    precise, allowed = jnp.promote_types(q.dtype, jnp.float32), render(problem.mask, view)
+    found = _products(q, k, precise) * problem.scale
+    if problem.score is None:
+        return found + jnp.where(allowed, precise.type(0) if bias is None else bias, -jnp.inf)
+    if bias is not None:
+        found += jnp.where(allowed, bias, 0)
+    changed = jnp.asarray(problem.score(found, view.at), precise)
+    if jnp.broadcast_shapes(changed.shape, found.shape) != found.shape:
+        raise ValueError(f"A score function turned scores {found.shape} into {changed.shape}.")
+    return jnp.where(allowed, jnp.broadcast_to(changed, found.shape), -jnp.inf)
+
+
+def _products(q: Array, k: Array, dtype: Any) -> Float[Array, "*batch heads query key"]:
+    if q.shape[-2] == k.shape[-2]:
+        return einsum("...qhd,...khd->...hqk", q, k, dtype)
+    grouped = q.reshape(*q.shape[:-2], k.shape[-2], -1, q.shape[-1])
+    found = einsum("...qhgd,...khd->...hgqk", grouped, k, dtype)
+    return found.reshape(*found.shape[:-4], q.shape[-2], *found.shape[-2:])
 
 
 def weighted_sum(
-    weights: Float[Array, "*batch heads query key"], v: Float[Array, "*batch key heads d_v"]
+    weights: Float[Array, "*batch heads query key"], v: Float[Array, "*batch key key_heads d_v"]
 ) -> Float[Array, "*batch query heads d_v"]:
-    return jnp.einsum("...hqk,...khd->...qhd", weights.astype(v.dtype), v, precision=precision(v))
+    *batch, heads, queries, keys = weights.shape
+    if heads == v.shape[-2]:
+        return einsum("...hqk,...khd->...qhd", weights.astype(v.dtype), v)
+    grouped = weights.reshape(*batch, v.shape[-2], -1, queries, keys).astype(v.dtype)
+    return einsum("...hgqk,...khd->...qhgd", grouped, v).reshape(*batch, queries, heads, -1)
 
 
-def weights(
-    q: Float[Array, "*batch query heads d_k"],
-    k: Float[Array, "*batch key heads d_k"],
-    allowed: Bool[Array, "... query key"],
-    bias: Float[Array, "... query key"] | None,
-    scale: float,
-) -> Float[Array, "*batch heads query key"]:
-    """softmax(Q Kᵀ · scale + bias) over the allowed keys, in float32 or better."""
-    precise = jnp.promote_types(q.dtype, jnp.float32)
-    scores = (
-        jnp.einsum(
-            "...qhd,...khd->...hqk", q, k, precision=precision(q), preferred_element_type=precise
-        )
-        * scale
-    )
-    return softmax(scores + jnp.where(allowed, precise.type(0) if bias is None else bias, -jnp.inf))
+def log_sum_exp(scores: Float[Array, "... key"]) -> Float[Array, "..."]:
+    """-inf for a row that is all -inf, with a gradient of 0."""
+    empty = jnp.all(scores == -jnp.inf, axis=-1)
+    return jnp.where(empty, -jnp.inf, jax.nn.logsumexp(jnp.where(empty[..., None], 0, scores), -1))
 
 
 @jax.custom_jvp

@@ -3,24 +3,24 @@
 import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from attn_jax.ops import layout
-from attn_jax.ops.backends.problem import Problem
-from attn_jax.ops.precision import in_true_float32, precision
+from attn_jax.ops.backends.problem import Problem, Result
+from attn_jax.ops.device import current_device
+from attn_jax.ops.products import in_true_float32, precision
 
+UNDERSTANDS = {"causal", "window", "offset", "valid", "segments"}
 LANES = 128
 
 
 def obstacle(problem: Problem) -> str | None:
     """Why the kernel cannot do this job, if it cannot."""
     mask = problem.mask
-    if layout.platform() == "gpu":
+    if current_device().platform == "gpu":
         return "it runs on a TPU (or, slowly, in an interpreter on the CPU)"
-    if problem.bias is not None or problem.dropout_rate:
-        return "it takes no bias and no dropout"
-    if mask.arrays or len(mask.segments) > 1:
-        return "it takes no mask arrays, and one segment mask at most"
+    if len(mask.segments) > 1:
+        return "it takes one segment mask at most"
     if not isinstance(mask.offset, int | None):
         return "the mask's offset must be a Python integer"
     if problem.queries % LANES or problem.keys % LANES:
@@ -28,7 +28,7 @@ def obstacle(problem: Problem) -> str | None:
     return None
 
 
-def attend(problem: Problem) -> Float[Array, "*batch query heads d_v"]:
+def attend(problem: Problem) -> Result:
     from jax.experimental.pallas.ops.tpu import splash_attention as splash  # slow to import
 
     mask, shape = problem.mask, (problem.queries, problem.keys)
@@ -52,7 +52,7 @@ def attend(problem: Problem) -> Float[Array, "*batch query heads d_v"]:
         block_q_dq=block_q,
         block_kv_dq=block_k,
     )
-    interpret = layout.platform() != "tpu"
+    interpret = current_device().platform != "tpu"
 
     def on_one_device(q: Array, k: Array, v: Array, query_ids: Array, key_ids: Array) -> Array:
         kernel = splash.make_splash_mha_single_device(
@@ -73,4 +73,4 @@ def attend(problem: Problem) -> Float[Array, "*batch query heads d_v"]:
     if precision(q):
         run = in_true_float32(run)
     out = run(q, k, v, *ids).swapaxes(1, 2).reshape(*problem.q.shape[:-1], -1)
-    return jnp.where(problem.attends(), out, 0)
+    return jnp.where(problem.attends(), out, 0), None

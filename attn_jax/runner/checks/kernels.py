@@ -10,6 +10,7 @@ import numpy as np
 
 from attn_jax import ops
 from attn_jax.ops import backends
+from attn_jax.ops.backends.problem import Problem
 from attn_jax.parallel.chips import CHIPS
 from attn_jax.runner.checks import Failure, compare
 
@@ -42,7 +43,7 @@ def backend(name: str) -> str:
     found = []
     for dtype, tolerance in _TOLERANCES.items():
         inputs, errors = _inputs(dtype), []
-        if why := backends.obstacle(name, *inputs[:3]):
+        if why := backends.obstacle(name, Problem(inputs[0], inputs[1], inputs[2], ops.Mask())):
             found.append(f"not for {dtype}: {why}")
             continue
         exact = [x.astype(np.float32) for x in inputs]

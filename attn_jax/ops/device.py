@@ -1,0 +1,76 @@
+"""The one description of the device that is compiled for. Whatever suits one kind of device is here.
+
+The CPU's figures are measured. An accelerator's are reasoned, and have not been.
+"""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Device:
+    """The defaults are those of an accelerator."""
+
+    platform: str
+    kind: str = ""
+    """As JAX names it, such as "TPU v5 lite"."""
+    activations: str = "bfloat16"
+    """What `model.dtype=auto` means."""
+    rounds_float32: bool = True
+    """Whether a product rounds its factors, unless it is told not to."""
+    attention_kernel: str | None = None
+    """The fused back end that `auto` may pick."""
+    shares_host_memory: bool = False
+    """All local devices have one memory, and the kernel kills a process that takes too much of it."""
+
+    cache_tokens: int | None = None
+    """If set, gradients and logits are faster so many tokens at a time, which stay in the cache."""
+    flat_products: bool = False
+    """XLA copies a batch with several axes for a kernel's gradient, and is slow to sum over them."""
+    left_product_rows: int = 0
+    """Up to this many rows, repacking the weights for a product costs more than the product."""
+
+    inference_tokens: int = 16384
+    """In a batch that is encoded or scored."""
+    search_rows: int = 512
+    """Sentences in a search, at most."""
+    search_slots: int = 65536
+    """And sentences × beams × source length."""
+    staged_from: float = math.inf
+    """Sentences × parameters × √beams from which dropping finished rows repays its compilations."""
+
+
+_PLATFORMS = {
+    "tpu": Device(platform="tpu", attention_kernel="splash"),
+    "gpu": Device(platform="gpu", attention_kernel="cudnn"),
+    "cpu": Device(
+        platform="cpu",
+        activations="float32",
+        rounds_float32=False,
+        shares_host_memory=True,
+        cache_tokens=256,
+        flat_products=True,
+        left_product_rows=32,
+        inference_tokens=2048,
+        search_rows=128,
+        search_slots=4096,
+        staged_from=4e9,
+    ),
+}
+
+
+def device_of(mesh: Any) -> Device:
+    """Of a mesh, which need not be attached. One that names no device stands for JAX's default."""
+    found = mesh.abstract_mesh.abstract_device or jax.local_devices()[0]
+    # JAX also calls a GPU's platform "cuda" or "rocm".
+    return dataclasses.replace(
+        _PLATFORMS.get(found.platform, _PLATFORMS["gpu"]), kind=found.device_kind
+    )
+
+
+def current_device() -> Device:
+    """That of the computation that is being traced."""
+    return device_of(jax.sharding.get_abstract_mesh())

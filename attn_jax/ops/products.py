@@ -1,0 +1,121 @@
+"""Matrix products as the device is best at them. In float32 they are float32, on every device."""
+
+import contextlib
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from attn_jax.ops import layout
+from attn_jax.ops.chunked_loss import projected_cross_entropy
+from attn_jax.ops.device import current_device
+from attn_jax.ops.losses import cross_entropy
+
+
+def affine(
+    x: Float[Array, "*batch inputs"], kernel: Float[Array, "inputs outputs"], bias: Array | None
+) -> Float[Array, "*batch outputs"]:
+    """x W + b, in the precision of x."""
+    rows = x.reshape(-1, x.shape[-1]) if current_device().flat_products else x
+    y = matmul(rows, kernel.astype(x.dtype)).reshape(*x.shape[:-1], kernel.shape[1])
+    return y if bias is None else y + per_token(bias.astype(x.dtype), y)
+
+
+def per_token(vector: Array, x: Array) -> Array:
+    """`vector`, for broadcasting against `x`.
+
+    For flat products it is spread out by an outer product. XLA makes a plain broadcast of that, but
+    keeps its gradient a product, which is eight times as fast as its sum over several axes.
+    """
+    if not current_device().flat_products:
+        return vector
+    ones = jnp.ones((math.prod(x.shape[:-1]), 1), vector.dtype)
+    return (ones @ vector[None]).reshape(x.shape)
+
+
+def left_product(rows: Array, x: Array) -> Array:
+    """`x @ rows.T` in float32, with `rows` as the left factor, which need not be repacked."""
+    flat = x.reshape(-1, x.shape[-1])
+    product = jax.lax.dot_general(
+        rows, flat, (((1,), (1,)), ((), ())), preferred_element_type=jnp.float32
+    )
+    # Without the barrier, XLA would swap the factors back to spare the transpose.
+    return jax.lax.optimization_barrier(product).T.reshape(*x.shape[:-1], len(rows))
+
+
+def logits(
+    x: Float[Array, "*batch width"], table: Float[Array, "vocab width"], bias: Array | None
+) -> Float[Array, "*batch vocab"]:
+    """`x @ table.T + bias`, in float32."""
+    devices = max(1, jax.sharding.get_abstract_mesh().size)
+    if math.prod(x.shape[:-1]) <= current_device().left_product_rows * devices:
+        found = left_product(table.astype(x.dtype), x)
+    else:
+        found = einsum("...d,vd->...v", x, table.astype(x.dtype), jnp.float32)
+    return layout.constrain(found if bias is None else found + bias, tensor_axis=-1)
+
+
+def summed_loss(
+    x: Float[Array, "*batch width"],
+    table: Float[Array, "vocab width"],
+    bias: Array | None,
+    labels: Int[Array, "*batch"],
+    counted: Bool[Array, "*batch"],
+    smoothing: float,
+) -> Float[Array, ""]:
+    """The cross-entropy of `logits`, summed over the positions that are `counted`."""
+    chunk = current_device().cache_tokens
+    if chunk and layout.activation_spec(x.shape) is None and x.dtype == jnp.float32:
+        weights = counted.astype(x.dtype)
+        return projected_cross_entropy(
+            x, table, bias, labels, weights, smoothing=smoothing, chunk=chunk
+        )
+    return jnp.where(
+        counted, cross_entropy(logits(x, table, bias), labels, smoothing=smoothing), 0
+    ).sum()
+
+
+def einsum(subscripts: str, x: Array, y: Array, dtype: Any = None) -> Array:
+    return jnp.einsum(subscripts, x, y, precision=precision(x, y), preferred_element_type=dtype)
+
+
+def precision(*factors: Array) -> str | None:
+    """The `precision` for a product of these."""
+    return "highest" if jnp.result_type(*factors) == jnp.float32 and _would_round() else None
+
+
+def matmul(x: Array, y: Array) -> Array:
+    return jnp.matmul(x, y, precision=precision(x, y))
+
+
+def true_float32(wanted: bool) -> contextlib.AbstractContextManager:
+    """For tracing a whole program, with its optimizer and any layers of the user's own."""
+    if wanted and _would_round():
+        return jax.default_matmul_precision("highest")
+    return contextlib.nullcontext()
+
+
+def in_true_float32(kernel: Callable[..., Array]) -> Callable[..., Array]:
+    """For a kernel that takes no `precision`, and whose gradient is traced after it has returned."""
+
+    def precisely(function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*arguments: Any) -> Any:
+            with jax.default_matmul_precision("highest"):
+                return function(*arguments)
+
+        return call
+
+    wrapped = jax.custom_vjp(precisely(kernel))
+    wrapped.defvjp(
+        precisely(lambda *arguments: jax.vjp(kernel, *arguments)),
+        precisely(lambda backward, cotangent: backward(cotangent)),
+    )
+    return wrapped
+
+
+def _would_round() -> bool:
+    """A precision that the user has set for JAX as a whole stands."""
+    return current_device().rounds_float32 and jax.config.jax_default_matmul_precision is None  # type: ignore[attr-defined]
