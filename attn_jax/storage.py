@@ -120,11 +120,8 @@ def ending_signals() -> list[int]:
     """Those that this thread can handle. Under `nohup`, a hang-up stays ignored."""
     if threading.current_thread() is not threading.main_thread():
         return []
-    hang_up = getattr(signal, "SIGHUP", None)
-    return [
-        signal.SIGTERM,
-        *[hang_up] * bool(hang_up and signal.getsignal(hang_up) != signal.SIG_IGN),
-    ]  # type: ignore[list-item]
+    hangs_up = hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
+    return [signal.SIGTERM, signal.SIGHUP] if hangs_up else [signal.SIGTERM]
 
 
 def move_folder(source: epath.Path, target: epath.Path) -> None:

@@ -33,7 +33,16 @@ def make_parser() -> Parser:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, summary: str) -> Parser:
-        return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        made = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        made.add_argument(
+            "--import",
+            action="append",
+            default=[],
+            dest="imports",
+            metavar="FILE_OR_MODULE",
+            help="first run your own code, which registers attention or tasks; may be repeated",
+        )
+        return made
 
     train = command("train", "Train a model. Run it again to resume.")
     _config(train)
@@ -128,6 +137,11 @@ def make_parser() -> Parser:
         help="the table's texts, by name or number",
     )
     evaluate.add_argument("--label", metavar="COLUMN", help="the table's labels")
+    evaluate.add_argument(
+        "--split",
+        metavar="NAME",
+        help="instead: of the model's own data (default: data.validation)",
+    )
     _tokenize(evaluate)
     _encoding(evaluate)
     _json(evaluate)
@@ -138,6 +152,14 @@ def make_parser() -> Parser:
     classify.add_argument("texts", nargs="*", metavar="TEXT", help="in place of --input")
     _lines(classify)
     _json(classify)
+
+    predict = command(
+        "predict", "Answer each line as the model's task does, a task of your own too."
+    )
+    _model(predict)
+    predict.add_argument("texts", nargs="*", metavar="TEXT", help="in place of --input")
+    _lines(predict)
+    _json(predict)
 
     fill = command("fill-mask", "Guess the [MASK] in each line.")
     _model(fill)

@@ -110,20 +110,29 @@ def translate(arguments: Namespace) -> None:
 def evaluate(arguments: Namespace) -> None:
     files = [name is not None for name in (arguments.source, arguments.reference, arguments.data)]
     options = _options(arguments) | {"tokenize": arguments.tokenize}
+    if arguments.split and any(files):
+        raise UserError("--split names a part of the model's own data. Give it, or files.")
     if files == [True, True, False] and (arguments.columns or arguments.label):
         raise UserError("--columns and --label are for a table, which --data names.")
     if files == [True, True, False]:
         pairs = list(file_pairs(arguments.source, arguments.reference, encoding=arguments.encoding))
         scores = _load(arguments).evaluate([p[0] for p in pairs], [p[1] for p in pairs], **options)
     elif files in ([False, False, True], [True, False, False]):
+        options["split_sentences"] = options["split_sentences"] or None
         table = {name: getattr(arguments, name) for name in ("columns", "label", "encoding")}
         scores = _load(arguments).evaluate_file(
             arguments.data or arguments.source, **table, **options
         )
-    else:
+    elif any(files):
         raise UserError("Give --source and --reference, or else --data.")
+    elif any(value not in (None, False) for name, value in options.items() if name != "task"):
+        raise UserError(
+            "A split is scored as the model's config says. For other settings, give files."
+        )
+    else:
+        scores = _load(arguments).evaluate_split(arguments.split, task=arguments.task)
     if hosts.is_first():
-        print(json.dumps(scores) if arguments.json else printing.scores(scores))
+        print(json.dumps(scores, default=float) if arguments.json else printing.scores(scores))
 
 
 def classify(arguments: Namespace) -> None:
@@ -132,12 +141,26 @@ def classify(arguments: Namespace) -> None:
     with streams.output_lines(arguments) as write:
         for lines in streams.input_groups(arguments):
             texts: list[Any] = [text.split("\t", 1) for text in lines]
-            predictions = model._classify(texts, arguments.task, line)
+            predictions = model.classify(texts, task=arguments.task, first_line=line)
             write(
                 printing.prediction(prediction if text.strip() else None, arguments.json)
                 for text, prediction in zip(lines, predictions, strict=True)
             )
             line += len(lines)
+
+
+def predict(arguments: Namespace) -> None:
+    streams.check_files(arguments)
+    model = _load(arguments)
+    with streams.output_lines(arguments) as write:
+        for lines in streams.input_groups(arguments):
+            found = iter(
+                model.predict([line for line in lines if line.strip()], task=arguments.task)
+            )
+            write(
+                printing.result(next(found) if line.strip() else None, arguments.json)
+                for line in lines
+            )
 
 
 def fill_mask(arguments: Namespace) -> None:

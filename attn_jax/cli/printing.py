@@ -1,5 +1,6 @@
 """Results as text."""
 
+import dataclasses
 import json
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -22,6 +23,20 @@ def prediction(result: Prediction | None, as_json: bool) -> str:
     if as_json:
         return json.dumps(result and result._asdict(), ensure_ascii=False)
     return f"{result.label}\t{result.probability:.4f}" if result else ""
+
+
+def result(value: Any, as_json: bool) -> str:
+    """Whatever a task predicts, on one line."""
+    if not as_json and (value is None or (isinstance(value, str) and len(value.splitlines()) <= 1)):
+        return (value or "").rstrip("\r\n")
+    fields = value._asdict() if hasattr(value, "_asdict") else value
+    return json.dumps(fields, ensure_ascii=False, default=_plain)
+
+
+def _plain(value: Any) -> Any:
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return dataclasses.asdict(value)
+    return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 def guesses(results: Sequence[Guess], as_json: bool) -> str:

@@ -12,6 +12,7 @@ import sys
 import jax
 
 from attn_jax.cli import compilation_cache
+from attn_jax.cli.importing import import_code
 from attn_jax.config import Config, MeshConfig
 from attn_jax.parallel import connect, launchers, machine
 from attn_jax.parallel.chips import memory_bytes
@@ -40,6 +41,8 @@ def set_up(arguments: argparse.Namespace) -> None:
     # would wait for ever for its share of the GPU autotuning.
     if not jax.distributed.is_initialized():
         compilation_cache.switch_on()
+    for name in getattr(arguments, "imports", ()):
+        import_code(name)
 
 
 def _is_a_job_of_its_own(arguments: argparse.Namespace) -> bool:

@@ -1,6 +1,7 @@
 """Checks a config's values against its annotations, however the config was made."""
 
 import dataclasses
+import enum
 import math
 import numbers
 import os
@@ -28,6 +29,25 @@ class Range:
     def __str__(self) -> str:
         upper = "" if self.below == math.inf else f" and below {self.below}"
         return f"{'above' if self.open else 'at least'} {self.low}{upper}"
+
+
+class Trait(enum.Enum):
+    """What a key says of itself, beside its type."""
+
+    MAY_CHANGE = "A run may be resumed with another value."
+    FILLED_IN = "A run fills it in from its data."
+    OWN = "It says how a model is trained, not what it is, so `init` does not hand it on."
+    OWN_IF_SET = "It has no weights, so a run with `init` may bring its own."
+
+
+def setting(default: Any, *traits: Trait) -> Any:
+    return dataclasses.field(default=default, metadata={"traits": traits})
+
+
+def keys_with(trait: Trait, cls: Any) -> list[str]:
+    return [
+        each.name for each in dataclasses.fields(cls) if trait in each.metadata.get("traits", ())
+    ]
 
 
 class Checked:

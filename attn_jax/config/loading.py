@@ -27,7 +27,7 @@ _ENDLESS = re.compile(
     r"""(?:\.[ \t]*(?:[\w-]+|"[^"\n.]*"|'[^'\n.]*')[ \t]*){100}|[=,[]\s*[+-]?\d[\da-fA-Fxo_]{100}"""
 )
 # A layer that sets one key of a group replaces whichever the layers below it set.
-_ALTERNATIVES = {"train": ("steps", "minutes"), "data": DATA_SOURCES}
+_ALTERNATIVES = {"train": ("steps", "minutes", "epochs"), "data": DATA_SOURCES}
 
 
 def presets() -> list[str]:
@@ -53,7 +53,7 @@ def build(base: Table, *changes: Table) -> Config:
     """Each of `changes` over what comes before it."""
     asked = frozenset(key for table in changes for key, _ in flatten(table))
     config = from_table(functools.reduce(_layer, changes, base))
-    return dataclasses.replace(config, _overridden=asked)
+    return dataclasses.replace(config, overridden=asked)
 
 
 def dumps(config: Config) -> str:

@@ -4,10 +4,11 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from attn_jax.config.checks import Checked, Range
+from attn_jax.config.checks import Checked, Range, Trait, setting
 from attn_jax.errors import UserError
 
 MAX_BEAM = 1024
+MAY_CHANGE, FILLED_IN, OWN, OWN_IF_SET = Trait
 
 Count = Annotated[int, Range(1, below=2**31)]
 Natural = Annotated[int, Range(0, below=2**31)]
@@ -23,7 +24,7 @@ Fraction = Annotated[float, Range(0, below=1)]
 class ModelConfig(Checked, section="model"):
     """The network."""
 
-    vocab_size: Count | None = None
+    vocab_size: Count | None = setting(None, FILLED_IN)
     """Rows of the embedding table. A run fills it in from its tokenizer."""
     encoder_layers: Depth = 6
     """N for the encoder."""
@@ -39,11 +40,11 @@ class ModelConfig(Checked, section="model"):
     """Width of a head's queries and keys; d_model / heads if unset."""
     d_v: Size | None = None
     """Width of a head's values; d_model / heads if unset."""
-    dropout: Fraction = 0.1
+    dropout: Fraction = setting(0.1, OWN)
     """On the embeddings and on each sub-layer's output, as in the paper."""
-    attention_dropout: Fraction = 0.0
+    attention_dropout: Fraction = setting(0.0, OWN)
     """On the attention weights. Fused kernels cannot apply it."""
-    activation_dropout: Fraction = 0.0
+    activation_dropout: Fraction = setting(0.0, OWN)
     """Inside the feed-forward layers."""
     activation: Literal["relu", "gelu", "gelu_tanh", "silu"] = "relu"
     """The feed-forward layers' non-linearity."""
@@ -67,7 +68,7 @@ class ModelConfig(Checked, section="model"):
     """Size of the relative bias table."""
     relative_distance: Size = 128
     """Distances from this one on share one relative bias."""
-    window: Natural | None = None
+    window: Natural | None = setting(None, OWN_IF_SET)
     """Restrict self-attention to this radius."""
     tie: Literal["all", "input", "output", "none"] = "all"
     """Which of the source, target and output matrices are one: all, the first or last two, none."""
@@ -83,13 +84,15 @@ class ModelConfig(Checked, section="model"):
     """Normalise the sum of embeddings and positions, as BERT and BART do."""
     token_types: Natural = 0
     """Number of BERT's segment embeddings."""
-    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    dtype: Literal["auto", "float32", "bfloat16"] = setting("auto", OWN, MAY_CHANGE)
     """Of activations; `auto` is bfloat16 on accelerators, and float32 on a CPU. Weights are float32."""
-    attention: str = "softmax"
+    attention: str = setting("softmax", OWN_IF_SET)
     """The paper's attention, or a function given to `register_attention` under this name."""
-    backend: Literal["auto", "reference", "blockwise", "splash", "cudnn"] = "auto"
+    backend: Literal["auto", "reference", "blockwise", "splash", "cudnn"] = setting(
+        "auto", OWN, MAY_CHANGE
+    )
     """The attention implementation for training. Inference always chooses its own."""
-    remat: bool = False
+    remat: bool = setting(False, OWN, MAY_CHANGE)
     """Recompute each layer for the gradient: less memory for about a third more arithmetic."""
 
     def _check(self) -> None:
@@ -116,34 +119,36 @@ class ModelConfig(Checked, section="model"):
 class DataConfig(Checked, section="data"):
     """Where the text comes from: `path` if set, else `tfds`, else `corpus`."""
 
-    path: str | None = None
+    path: str | None = setting(None, MAY_CHANGE)
     """A folder of text files, plain or compressed; for masked LM and classification, or a file."""
-    tfds: str | None = None
+    tfds: str | None = setting(None, MAY_CHANGE)
     """A TensorFlow Datasets name, such as `wmt14_translate/de-en`, or a prepared folder."""
-    corpus: Literal["multi30k", "generated"] | None = None
+    corpus: Literal["multi30k", "generated"] | None = setting(None, MAY_CHANGE)
     """A built-in corpus: Multi30k, which is downloaded, or pairs generated from our grammar."""
     source: str = "en"
     """The source language: a file suffix, or a TFDS feature."""
     target: str = "de"
     """The target language, likewise."""
-    train: str = "train"
+    train: str = setting("train", MAY_CHANGE)
     """The training split: a file stem, a file name with `{lang}` in it, or a TFDS split."""
-    validation: str = "val"
+    validation: str = setting("val", MAY_CHANGE)
     """The validation split, likewise. `val`, `valid`, `validation` and `dev` find each other."""
-    test: str | None = None
+    test: str | None = setting(None, MAY_CHANGE)
     """A split to score once, when the run ends."""
-    columns: tuple[str, ...] = ()
+    columns: tuple[str, ...] = setting((), MAY_CHANGE)
     """The one or two text columns of a table or of TFDS; found by name if unset."""
-    label: str | None = None
+    label: str | None = setting(None, MAY_CHANGE)
     """The label column; found by name if unset."""
-    encoding: str | None = None
+    encoding: str | None = setting(None, MAY_CHANGE)
     """Of the text files. Unset, it is UTF-8 or what a byte-order mark says."""
     prefix: str = ""
     """Put before every source sentence, in training and in `translate`, as T5 expects."""
     special_tokens: bool = False
     """Read `<extra_id_0>` and the like in pairs as special tokens, and keep them in outputs."""
     row_length: Annotated[int, Range(8, below=2**15)] = 256
-    """Tokens in a packed row. Longer examples are left out of training, and counted."""
+    """Tokens in a packed row."""
+    too_long: Literal["skip", "cut"] | None = None
+    """What training does with longer examples, which it counts. Unset: skip pairs, cut labelled texts."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -154,9 +159,9 @@ class TokenizerConfig(Checked, section="tokenizer"):
     """The SentencePiece model to train."""
     size: Annotated[int, Range(262, below=2**24)] = 37000
     """Pieces at most, counting 256 bytes and 5 special tokens."""
-    path: str | None = None
+    path: str | None = setting(None, MAY_CHANGE)
     """Use this SentencePiece model or `tokenizer.json` rather than training one."""
-    vectors: str | None = None
+    vectors: str | None = setting(None, MAY_CHANGE)
     """Start the embeddings from this word2vec or GloVe text file."""
 
 
@@ -178,7 +183,7 @@ class TaskConfig(Checked, section="task"):
     """For classification: how a text becomes one vector."""
     pooler_activation: Literal["tanh", "relu"] = "tanh"
     """For classification: the non-linearity between that vector and the logits."""
-    labels: tuple[str, ...] = ()
+    labels: tuple[str, ...] = setting((), FILLED_IN)
     """For classification: the classes, in order. A run fills them in from its training data."""
     data: DataConfig | None = None
     """In a multi-task run: this task's data keys, laid over the top-level ones."""
@@ -192,9 +197,9 @@ class OptimizerConfig(Checked, section="optimizer"):
     """`muon` orthogonalises the updates of the layers' matrices, and leaves the rest to Adam."""
     schedule: Literal["paper", "linear", "cosine", "constant"] = "paper"
     """What follows the warm-up: decay by 1/√step, decay to 0 at the run's end, or none."""
-    learning_rate: Positive | None = None
+    learning_rate: Positive | None = setting(None, MAY_CHANGE)
     """The peak; the paper's (d_model · warmup_steps)^-0.5 if unset."""
-    warmup_steps: Count = 4000
+    warmup_steps: Count = setting(4000, MAY_CHANGE)
     """Except in the paper's schedule, the warm-up takes a quarter of the run at most."""
     beta1: Fraction = 0.9
     """Adam's β1."""
@@ -204,35 +209,37 @@ class OptimizerConfig(Checked, section="optimizer"):
     """Adam's ε."""
     weight_decay: NonNegative = 0.0
     """Decoupled, as in AdamW, on matrices only."""
-    clip_norm: Positive | None = None
+    clip_norm: Positive | None = setting(None, MAY_CHANGE)
     """Scale the gradient down to this global norm."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TrainConfig(Checked, section="train"):
-    """The run. Setting one of `steps` and `minutes` clears an inherited value of the other."""
+    """The run. Setting one of `steps`, `minutes` and `epochs` clears inherited values of the others."""
 
-    steps: Steps | None = None
+    steps: Steps | None = setting(None, MAY_CHANGE)
     """The run's length in optimizer steps."""
-    minutes: Positive | None = None
-    """The run's length in wall time, over all restarts. With both, the first to run out ends it."""
+    minutes: Positive | None = setting(None, MAY_CHANGE)
+    """The run's length in wall time, over all restarts. Of several lengths, the first to run out ends it."""
+    epochs: Positive | None = setting(None, MAY_CHANGE)
+    """The run's length in passes over the training data; with several tasks, over the largest."""
     batch_tokens: Count = 25600
     """Token slots a side in one step, over all devices and microbatches, for each task."""
-    microbatches: Annotated[int, Range(1, below=2**16)] = 1
+    microbatches: Annotated[int, Range(1, below=2**16)] = setting(1, MAY_CHANGE)
     """Accumulate each step's gradient over this many parts of the batch, to save memory."""
     seed: Annotated[int, Range(0, below=2**32)] = 0
     """Fixes the first weights, the order of the data and dropout."""
-    log_every: Steps = 100
+    log_every: Steps = setting(100, MAY_CHANGE)
     """Steps between lines of `metrics.jsonl`."""
-    validate_every: Annotated[int, Range(0)] = 1000
+    validate_every: Annotated[int, Range(0)] = setting(1000, MAY_CHANGE)
     """Steps between validations. The last step is validated too; 0 switches validation off."""
-    checkpoint_every: Steps = 1000
+    checkpoint_every: Steps = setting(1000, MAY_CHANGE)
     """Steps between checkpoints."""
-    average: Steps = 1
+    average: Steps = setting(1, MAY_CHANGE)
     """Keep this many checkpoints; above 1, a finished run's model is their mean."""
-    patience: Steps | None = None
+    patience: Steps | None = setting(None, MAY_CHANGE)
     """Stop after this many validations in a row without a new best."""
-    profile: Count | None = None
+    profile: Count | None = setting(None, MAY_CHANGE)
     """Trace five steps from this one on into the run's `tensorboard/`, for XProf or Perfetto."""
     freeze: tuple[str, ...] = ()
     """Weights that stay as they start, by name or pattern: `embedding`, `encoder.layers.[0-3]`."""
@@ -242,19 +249,19 @@ class TrainConfig(Checked, section="train"):
 class DecodeConfig(Checked, section="decode"):
     """How a model translates unless a call says otherwise. Validation is always greedy."""
 
-    beam: Annotated[int, Range(1, below=MAX_BEAM + 1)] = 4
+    beam: Annotated[int, Range(1, below=MAX_BEAM + 1)] = setting(4, MAY_CHANGE)
     """Beam width; 1 is greedy."""
-    length_penalty: float = 0.6
+    length_penalty: float = setting(0.6, MAY_CHANGE)
     """α: scores are divided by ((offset + length) / (offset + 1))^α."""
-    length_offset: NonNegative = 5.0
+    length_offset: NonNegative = setting(5.0, MAY_CHANGE)
     """That offset: 5 in the paper, 0 in Transformers."""
-    extra_length: Natural = 50
+    extra_length: Natural = setting(50, MAY_CHANGE)
     """The output has at most this many tokens more than the input."""
-    max_length: Count | None = None
+    max_length: Count | None = setting(None, MAY_CHANGE)
     """A fixed limit on the output's tokens, in place of `extra_length`."""
-    min_length: Natural = 0
+    min_length: Natural = setting(0, MAY_CHANGE)
     """Tokens to write before the end token is allowed."""
-    no_repeat_ngram: Natural = 0
+    no_repeat_ngram: Natural = setting(0, MAY_CHANGE)
     """No n-gram of this size occurs twice in an output."""
     start_token: Natural | None = None
     """The decoder's first input; the tokenizer's start token if unset."""
@@ -270,11 +277,11 @@ class DecodeConfig(Checked, section="decode"):
 class MeshConfig(Checked, section="mesh"):
     """How the devices are arranged. The three sizes multiply to the number of devices."""
 
-    data: Count | None = None
+    data: Count | None = setting(None, MAY_CHANGE)
     """Copies of the model, each with a part of the batch; all remaining devices if unset."""
-    fsdp: Count = 1
+    fsdp: Count = setting(1, MAY_CHANGE)
     """Splits the batch too, and with it the weights and the optimizer's state."""
-    tensor: Count = 1
+    tensor: Count = setting(1, MAY_CHANGE)
     """Splits the heads, the feed-forward layers and the vocabulary."""
 
 
@@ -295,7 +302,7 @@ class Config(Checked, section=""):
     decode: DecodeConfig = dataclasses.field(default_factory=DecodeConfig)
     mesh: MeshConfig = dataclasses.field(default_factory=MeshConfig)
     # No key: which keys came as overrides, and so are surely what the user means.
-    _overridden: frozenset[str] = dataclasses.field(default=frozenset(), repr=False, compare=False)
+    overridden: frozenset[str] = dataclasses.field(default=frozenset(), repr=False, compare=False)
 
     def _check(self) -> None:
         if self.task.data is not None:
@@ -308,6 +315,13 @@ class Config(Checked, section=""):
 def named_tasks(config: Config) -> Mapping[str, TaskConfig]:
     """The tasks of a multi-task run, or else the one task under the name of its kind."""
     return config.tasks or {config.task.kind: config.task}
+
+
+def with_tasks(config: Config, tasks: Mapping[str, TaskConfig]) -> Config:
+    """The reverse of `named_tasks`."""
+    if config.tasks:
+        return dataclasses.replace(config, tasks=tasks)
+    return dataclasses.replace(config, task=next(iter(tasks.values())))
 
 
 def replace_keys(config: Config, section: str, **values: Any) -> Config:

@@ -5,7 +5,7 @@ import typing
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from attn_jax.config.checks import as_dictionary, conform, hints, without_none
+from attn_jax.config.checks import Trait, as_dictionary, conform, hints, keys_with, without_none
 from attn_jax.config.schema import Config
 from attn_jax.errors import UserError, suggestion
 
@@ -68,6 +68,12 @@ def hint_of(key: str) -> Any:
         else:
             raise UserError(f"Unknown config key {key}. {_key_suggestion(key)}")
     return hint
+
+
+def has_trait(key: str, trait: Trait) -> bool:
+    section, _, name = key.rpartition(".")
+    owner = without_none(hint_of(section)) if section else Config
+    return dataclasses.is_dataclass(owner) and name in keys_with(trait, owner)
 
 
 def _key_suggestion(key: str) -> str:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from attn_jax.decoding import beam, single_path
 from attn_jax.decoding.beam import Beam, take
 from attn_jax.decoding.progress import Hypotheses, Progress, begin
 from attn_jax.decoding.rules import Rules, restrict
@@ -86,7 +87,9 @@ def advance(
         # Normalised before the rules apply, so that a score is the model's own probability.
         log_sums = jax.nn.logsumexp(logits, axis=-1)
         allowed = restrict(logits, progress, rules)
-        progress, parents = strategy._extend(progress, allowed, log_sums, rules.end)
+        progress, parents = (beam.extend if isinstance(strategy, Beam) else single_path.extend)(
+            strategy, progress, allowed, log_sums, rules.end
+        )
         return state if parents is None else (reorder or _reorder)(state, parents), progress
 
     return jax.lax.while_loop(goes_on, one_token, (state, progress))

@@ -1,6 +1,7 @@
 """Searches that follow one output a sentence: the likeliest token, or a random one."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,31 +22,6 @@ class Greedy:
     width = 1
     outputs = 1
 
-    def _pick(
-        self, logits: Float[Array, "batch vocab"], progress: Progress
-    ) -> Int[Array, " batch"]:
-        return top_k(logits, 1)[1][:, 0]
-
-    def _extend(
-        self,
-        progress: Progress,
-        logits: Float[Array, "batch 1 vocab"],
-        log_sums: Float[Array, "batch 1"],
-        end: int,
-    ) -> tuple[Progress, None]:
-        tokens, step = self._pick(logits[:, 0], progress), progress.step + 1
-        log_prob = jnp.take_along_axis(logits[:, 0], tokens[:, None], axis=1) - log_sums
-        active = ~progress.done[:, None]
-        prefixes = progress.prefixes.at[:, :, step].set(jnp.where(active, tokens[:, None], end))
-        log_probs = progress.log_probs + jnp.where(active, log_prob, 0)
-        return progress._replace(
-            step=step,
-            prefixes=prefixes,
-            log_probs=log_probs,
-            found=Hypotheses(prefixes[..., 1:], progress.found.lengths + active, log_probs),
-            done=progress.done | (tokens == end) | (step >= progress.limits),
-        ), None
-
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Sampling(Greedy):
@@ -63,23 +39,45 @@ class Sampling(Greedy):
         if self.top_p is not None and not 0 < self.top_p <= 1:
             raise UserError(f"top_p must be above 0 and at most 1, not {self.top_p}.")
 
-    def _pick(
-        self, logits: Float[Array, "batch vocab"], progress: Progress
-    ) -> Int[Array, " batch"]:
-        if self.temperature < _COLDEST:
-            return super()._pick(logits, progress)
-        logits, tokens = logits / min(self.temperature, _HOTTEST), None
-        if self.top_k is not None or self.top_p is not None:
-            vocab = logits.shape[-1]
-            logits, tokens = top_k(logits, min(self.top_k or vocab, vocab))
-        if self.top_p is not None:
-            probabilities = jax.nn.softmax(logits)
-            mass_before = probabilities.cumsum(axis=-1) - probabilities
-            logits = jnp.where(mass_before < self.top_p, logits, -jnp.inf)
 
-        def draw(words: Array, logits: Array) -> Array:
-            key = jax.random.wrap_key_data(words, impl="threefry2x32")
-            return jax.random.categorical(jax.random.fold_in(key, progress.step), logits)
+def extend(
+    strategy: Any,
+    progress: Progress,
+    logits: Float[Array, "batch 1 vocab"],
+    log_sums: Float[Array, "batch 1"],
+    end: int,
+) -> tuple[Progress, None]:
+    tokens, step = _pick(strategy, logits[:, 0], progress), progress.step + 1
+    log_prob = jnp.take_along_axis(logits[:, 0], tokens[:, None], axis=1) - log_sums
+    active = ~progress.done[:, None]
+    prefixes = progress.prefixes.at[:, :, step].set(jnp.where(active, tokens[:, None], end))
+    log_probs = progress.log_probs + jnp.where(active, log_prob, 0)
+    return progress._replace(
+        step=step,
+        prefixes=prefixes,
+        log_probs=log_probs,
+        found=Hypotheses(prefixes[..., 1:], progress.found.lengths + active, log_probs),
+        done=progress.done | (tokens == end) | (step >= progress.limits),
+    ), None
 
-        drawn = jax.vmap(draw)(progress.keys, logits).astype(jnp.int32)
-        return drawn if tokens is None else tokens[jnp.arange(len(drawn)), drawn]
+
+def _pick(
+    strategy: Greedy, logits: Float[Array, "batch vocab"], progress: Progress
+) -> Int[Array, " batch"]:
+    if not isinstance(strategy, Sampling) or strategy.temperature < _COLDEST:
+        return top_k(logits, 1)[1][:, 0]
+    logits, tokens = logits / min(strategy.temperature, _HOTTEST), None
+    if strategy.top_k is not None or strategy.top_p is not None:
+        vocab = logits.shape[-1]
+        logits, tokens = top_k(logits, min(strategy.top_k or vocab, vocab))
+    if strategy.top_p is not None:
+        probabilities = jax.nn.softmax(logits)
+        mass_before = probabilities.cumsum(axis=-1) - probabilities
+        logits = jnp.where(mass_before < strategy.top_p, logits, -jnp.inf)
+
+    def draw(words: Array, logits: Array) -> Array:
+        key = jax.random.wrap_key_data(words, impl="threefry2x32")
+        return jax.random.categorical(jax.random.fold_in(key, progress.step), logits)
+
+    drawn = jax.vmap(draw)(progress.keys, logits).astype(jnp.int32)
+    return drawn if tokens is None else tokens[jnp.arange(len(drawn)), drawn]

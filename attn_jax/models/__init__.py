@@ -4,7 +4,7 @@ from attn_jax.models.attention import KeysAndValues, MultiHeadAttention, registe
 from attn_jax.models.block import Block, BlockOutput, Context
 from attn_jax.models.cache import Cache
 from attn_jax.models.embeddings import Embedding, Tokens
-from attn_jax.models.heads import ClassificationHead, MaskedLMHead
+from attn_jax.models.heads import ClassificationHead, MaskedLMHead, pool
 from attn_jax.models.layers import AddAndNorm, FeedForward, Linear, Norm
 from attn_jax.models.stack import Stack
 from attn_jax.models.transformer import Encoder, Transformer
@@ -36,6 +36,7 @@ __all__ = [
     "Transformer",
     "count_parameters",
     "named_weights",
+    "pool",
     "register_attention",
     "weight",
     "weight_axes",

@@ -58,7 +58,8 @@ class MultiHeadAttention(nnx.Module):
         if config.attention not in (known := ["softmax", *_FUNCTIONS]):
             raise UserError(
                 f"Unknown model.attention {config.attention!r}. {suggestion(config.attention, known)} "
-                "A function of your own must be registered first, with attn_jax.models.register_attention."
+                "If it is your own, first import the code that registers it: in a command, "
+                "with --import FILE."
             )
         linear = functools.partial(Linear, bias=config.bias, axes=("embed", "heads"), rngs=rngs)
         keys, values = config.heads * config.key_width, config.heads * config.value_width

@@ -48,7 +48,7 @@ def named_weights(model: Any) -> Weights:
     named = {}
     for path, leaf in jax.tree.leaves_with_path(model):
         name = jax.tree_util.keystr(path, simple=True, separator=".")
-        named[name.removesuffix(".value")] = leaf
+        named[f".{name}".removesuffix(".value")[1:]] = leaf
     return named
 
 

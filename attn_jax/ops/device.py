@@ -32,9 +32,13 @@ class Device:
     """XLA copies a batch with several axes for a kernel's gradient, and is slow to sum over them."""
     left_product_rows: int = 0
     """Up to this many rows, repacking the weights for a product costs more than the product."""
+    left_kernels_from: float = math.inf
+    """Parameters from which a decoder keeps a transposed copy of its kernels for that."""
 
     inference_tokens: int = 16384
     """In a batch that is encoded or scored."""
+    source_tokens: int = 16384
+    """In a batch of sources that are packed for a search."""
     search_rows: int = 512
     """Sentences in a search, at most."""
     search_slots: int = 65536
@@ -54,7 +58,9 @@ _PLATFORMS = {
         cache_tokens=256,
         flat_products=True,
         left_product_rows=32,
+        left_kernels_from=1e7,
         inference_tokens=2048,
+        source_tokens=384,
         search_rows=128,
         search_slots=4096,
         staged_from=4e9,

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
-from attn_jax.parallel.mesh import is_cpu
+from attn_jax.ops.device import device_of
 
 _CPU_OPTIONS: dict[str, Any] = {
     # YNNPACK has XLA's best matrix products, but its larger fusions write out every broadcast.
@@ -19,7 +19,7 @@ _CPU_OPTIONS: dict[str, Any] = {
 
 
 def compiler_options(mesh: Mesh) -> dict[str, Any]:
-    if not is_cpu(mesh):
+    if device_of(mesh).platform != "cpu":
         return {}
     # With a device for each core, threads within an operation would only get in each other's way.
     return _known_cpu_options() | {"xla_cpu_multi_thread_eigen": len(mesh.local_devices) == 1}

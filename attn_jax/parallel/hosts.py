@@ -3,7 +3,7 @@
 import json
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -13,6 +13,7 @@ from attn_jax import notices
 from attn_jax.errors import UserError, first_line
 from attn_jax.parallel import launchers
 
+Result = TypeVar("Result")
 _ALONE = "If each process is to work alone, pass --num-processes 1."
 _stays_alone = False
 
@@ -83,11 +84,11 @@ def is_first() -> bool:
     return jax.process_index() == 0
 
 
-def on_every_host(action: Callable[[], object]) -> None:
+def on_every_host(action: Callable[[], Result]) -> Result:
     """All hosts act, and wait for each other. If one fails they all do, rather than hang."""
     failed = True
     try:
-        action()
+        result = action()
         failed = False
     finally:
         failures = (
@@ -95,10 +96,11 @@ def on_every_host(action: Callable[[], object]) -> None:
         )
     if np.any(failures):
         raise UserError(f"Host {np.argmax(failures)} has stopped. Its message says why.")
+    return result
 
 
-def on_first_host(action: Callable[[], object]) -> None:
-    on_every_host(lambda: is_first() and action())
+def on_first_host(action: Callable[[], Result]) -> Result | None:
+    return on_every_host(lambda: action() if is_first() else None)
 
 
 def from_every_host(value: Any) -> list[Any]:

@@ -91,12 +91,3 @@ def _problem(shape: Shape, count: int, slices: int, model: ModelConfig) -> str |
         if getattr(model, key) % size:
             return f"mesh.{axis}={size} does not divide model.{key}={getattr(model, key)}"
     return None
-
-
-def device_of(mesh: AnyMesh) -> Any:
-    """Its `device_kind` and `platform`."""
-    return mesh.abstract_mesh.abstract_device
-
-
-def is_cpu(mesh: AnyMesh) -> bool:
-    return bool(device_of(mesh).platform == "cpu")

@@ -2,43 +2,79 @@
 
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
+from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from attn_jax.ops.device import device_of
 from attn_jax.ops.layout import BATCH_AXES
-from attn_jax.parallel.mesh import is_cpu
 
 # `fsdp` splits d_model. `tensor` splits the heads, the feed-forward width and the vocabulary, so
-# that each sub-layer needs one sum across it. The first rule to match the end of a name applies.
-RULES: dict[str, tuple[str | None, ...]] = {
-    r"\.(query|key|value|expand|gate)\.kernel": ("fsdp", "tensor"),
-    r"\.(query|key|value|expand|gate)\.bias": ("tensor",),
-    r"\.(output|contract)\.kernel": ("tensor", "fsdp"),
-    r"embedding\.table": ("tensor", "fsdp"),
-    r"(position|type)_table": (None, "fsdp"),
-    r"\.kernel": ("fsdp", None),
-}
+# that each sub-layer needs one sum across it.
+RULES = {"embed": "fsdp", "heads": "tensor", "mlp": "tensor", "vocab": "tensor"}
 _WORTH_SHARING = 2**18  # numbers
+# A dictionary of named weights has lost its axes. Where none are given, these stand in for them.
+_AXES_BY_NAME = {
+    r"\.(query|key|value|expand|gate)\.kernel$": ("embed", "mlp"),
+    r"\.(query|key|value|expand|gate)\.bias$": ("mlp",),
+    r"\.(output|contract)\.kernel$|embedding\.table$": ("mlp", "embed"),
+    r"(position|type)_table$": (None, "embed"),
+}
 
 
-def weight_shardings(weights: Any, mesh: Mesh) -> Any:
+def weight_shardings(
+    weights: Any, mesh: Mesh, *, axes: Mapping[str, tuple[str | None, ...]] | None = None
+) -> Any:
     """A sharding for each array of a model, of named weights, or of an optimizer's state.
 
-    What no rule covers, and an axis that does not divide, is copied to every device.
+    A weight's logical axes decide. A matrix without any is split over `fsdp` along its longest axis
+    that divides. An axis that does not divide is copied to every device.
+
+    Args:
+        axes: For named weights, and an optimizer's state for them: the model's `weight_axes`.
+
+    Returns:
+        A tree like `weights`, of `NamedSharding`s.
     """
 
-    def sharding(path: tuple, leaf: Any) -> NamedSharding:
-        name = jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value")
-        axes = next((axes for end, axes in RULES.items() if re.search(f"{end}$", name)), ())
-        pairs = zip(axes, leaf.shape, strict=True) if len(axes) == len(leaf.shape) else ()
-        spec = [axis if axis and size % mesh.shape[axis] == 0 else None for axis, size in pairs]
-        return NamedSharding(mesh, PartitionSpec(*spec))
+    def shardings(path: tuple, part: Any) -> Any:
+        logical, name = (
+            getattr(part, "logical_axes", None),
+            getattr(path[-1], "key", "") if path else "",
+        )
+        if logical is None and axes is not None:
+            logical = next(
+                filter(None, (axes.get(getattr(step, "key", "")) for step in path)), None
+            )
+        elif logical is None and isinstance(name, str):
+            logical = next(
+                (found for end, found in _AXES_BY_NAME.items() if re.search(end, name)), None
+            )
+        return jax.tree.map(
+            lambda leaf: NamedSharding(mesh, _spec(logical, leaf.shape, mesh)), part
+        )
 
-    return jax.tree.map_with_path(sharding, weights)
+    return jax.tree.map_with_path(shardings, weights, is_leaf=lambda p: isinstance(p, nnx.Variable))
+
+
+def _spec(
+    logical: tuple[str | None, ...] | None, shape: tuple[int, ...], mesh: Mesh
+) -> PartitionSpec:
+    if logical is None or len(logical) != len(shape):
+        dividing = [axis for axis, size in enumerate(shape) if size % mesh.shape["fsdp"] == 0]
+        longest = max(dividing, key=shape.__getitem__, default=None)
+        logical = tuple("embed" if axis == longest else None for axis in range(len(shape)))
+    spec: list[str | None] = []
+    for name, size in zip(logical, shape, strict=True):
+        axis = RULES.get(name or "")
+        # Gathering a vector would cost more than keeping it.
+        wanted = axis and axis not in spec and (len(shape) > 1 or axis != "fsdp")
+        spec.append(axis if wanted and size % mesh.shape[axis] == 0 else None)
+    return PartitionSpec(*spec)
 
 
 def shared_among_cores(state: Any, mesh: Mesh) -> Any:
@@ -65,7 +101,7 @@ def place(arrays: Any, shardings: Any) -> Any:
 
     def put(sharding: NamedSharding, array: Any) -> jax.Array:
         array = np.asarray(array)
-        if sharding.is_fully_replicated and is_cpu(sharding.mesh):
+        if sharding.is_fully_replicated and device_of(sharding.mesh).shares_host_memory:
             array = _aligned(array)
         return jax.make_array_from_callback(array.shape, sharding, lambda index: array[index])
 

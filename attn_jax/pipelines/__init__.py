@@ -1,9 +1,9 @@
 """Text in and text out, from a run, an exported folder or a Hugging Face model."""
 
+from attn_jax.inference.translating import Candidate
 from attn_jax.pipelines.loading import load
 from attn_jax.pipelines.pipeline import Options, Pipeline
 from attn_jax.tasks.classification import Prediction
 from attn_jax.tasks.masked_lm import Guess
-from attn_jax.tasks.translation import Candidate
 
 __all__ = ["Candidate", "Guess", "Options", "Pipeline", "Prediction", "load"]

@@ -8,14 +8,14 @@ import numpy as np
 
 from attn_jax.data.tokenizers.base import start_token
 from attn_jax.errors import UserError, suggestion
+from attn_jax.inference.batches import bucket, warn_of_cut
+from attn_jax.inference.encoding import encode_texts
+from attn_jax.inference.generation import Request, generate
+from attn_jax.inference.translating import encode_side
 from attn_jax.models import Encoder, Tokens, named_weights, with_weights
 from attn_jax.models.stack import AttentionWeights
 from attn_jax.storage import PathLike, as_path
 from attn_jax.tasks import Predictor
-from attn_jax.tasks.encoding import encode_texts
-from attn_jax.tasks.generation import Request, generate
-from attn_jax.tasks.inference import bucket, warn_of_cut
-from attn_jax.tasks.translation import encode_side
 from attn_jax.viz import Attention, AttentionMap
 
 _LAYERS = {
@@ -42,7 +42,7 @@ def encoder_attention(
 ) -> Attention:
     tokenizer, limit = predictor.tokenizer, predictor.config.model.max_length
     ((ids, second_start, length),) = encode_texts(tokenizer, [text], limit)
-    if isinstance(text, str) and (masked := tokenizer._encode_masked(text)):
+    if isinstance(text, str) and (masked := tokenizer.encode_masked(text)):
         ids = tokenizer.encoder_frame.around(masked)
         ids, second_start, length = ids[:limit], len(ids), len(ids)
     if length > limit:

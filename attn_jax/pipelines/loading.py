@@ -7,11 +7,10 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 import jax
-from etils import epath
 from jax.sharding import Mesh
 
 from attn_jax import notices
-from attn_jax.config import MeshConfig, ModelConfig
+from attn_jax.config import Config, MeshConfig, ModelConfig
 from attn_jax.config.schema import replace_keys
 from attn_jax.data import load_tokenizer
 from attn_jax.data.tokenizers.base import start_token
@@ -20,13 +19,15 @@ from attn_jax.models import named_weights, with_weights
 from attn_jax.models.embeddings import activation_dtype
 from attn_jax.models.ensemble import Ensemble
 from attn_jax.models.weights import Weights
+from attn_jax.ops.device import device_of
 from attn_jax.parallel import machine, make_mesh, weight_shardings
-from attn_jax.parallel.mesh import is_cpu
 from attn_jax.parallel.rules import described, place
 from attn_jax.pipelines.inspection import model_name
 from attn_jax.pipelines.pipeline import Pipeline
 from attn_jax.pretrained import folder as model_folder
+from attn_jax.pretrained import sources
 from attn_jax.storage import PathLike, as_path
+from attn_jax.tasks.base import KINDS
 from attn_jax.tasks.mixture import Mixture
 
 Choice = Literal["best", "last"] | int
@@ -61,34 +62,34 @@ def load(
         raise UserError(f"{name} is not a run folder, so it has no checkpoints to choose from.")
     weights: Weights | None = None
     if not ours:
-        config, tokenizer, weights = _foreign(name, folder)
+        config, tokenizer, weights = _foreign(name)
     elif (chosen or not (folder / model_folder.WEIGHTS).exists()) and model_folder.is_run(folder):
         config, tokenizer = model_folder.read_config(folder), load_tokenizer(folder)
     else:
         config, tokenizer, weights = model_folder.read_model(folder)
 
     model = dataclasses.replace(config.model, dtype=dtype or config.model.dtype)
-    if model.vocab_size is None or not tokenizer._fits(model.vocab_size):
+    if model.vocab_size is None or not tokenizer.fits(model.vocab_size):
         raise UserError(f"{name} is damaged: its tokenizer has more tokens than model.vocab_size.")
     mixture = Mixture(dataclasses.replace(config, model=model))
     devices = make_mesh(mesh or MeshConfig(), model)
-    if not is_cpu(devices):
+    if device_of(devices).rounds_float32:
         notices.say(
             f"{name} runs on {machine.describe_devices()} in {precision_on(devices, model)}. "
             "--dtype or dtype= chooses: bfloat16 is faster, and float32 gives a CPU's results."
         )
+    shapes = named_weights(mixture.skeleton)
+    shardings = named_weights(weight_shardings(mixture.skeleton, devices))
     if weights is None:
         from attn_jax.training import recovery  # Orbax is slow to import, and most loads skip it
 
-        shapes = named_weights(mixture.skeleton)
-        shapes = described(shapes, weight_shardings(shapes, devices))
-        weights = recovery.chosen_weights(folder, shapes, checkpoint, average)
+        weights = recovery.chosen_weights(folder, described(shapes, shardings), checkpoint, average)
     else:
         try:
             with_weights(mixture.skeleton, weights)
         except UserError as error:
             raise UserError(f"{name}: {error}") from None
-        weights = place(weights, weight_shardings(weights, devices))
+        weights = place(weights, shardings)
     predictor = mixture.predictor(weights, tokenizer, devices)
     return Pipeline(mixture, predictor, model_name(name, checkpoint, average))
 
@@ -126,18 +127,32 @@ def _ensemble(members: Sequence[tuple[PathLike, Pipeline]]) -> Pipeline:
         for key in ("max_length", "vocab_size")
     }
     predictor = dataclasses.replace(
-        first._predictor,
+        first.predictor,
         model=Ensemble([member.model for _, member in members]),
         config=replace_keys(first.config, "model", **shared),
     )
-    return Pipeline(first._mixture, predictor)
+    return Pipeline(Mixture(predictor.config), predictor)
 
 
-def _foreign(name: PathLike, folder: epath.Path) -> model_folder.StoredModel:
-    from attn_jax.pretrained import importing, sources
+def shape_of(name: PathLike) -> Config:
+    """The config of anything that `load` opens, without reading its weights."""
+    from attn_jax.pretrained import importing
 
+    if (as_path(name) / model_folder.CONFIG).exists():
+        return model_folder.read_config(as_path(name))
+    return importing.read_shape(_source(name))
+
+
+def _foreign(name: PathLike) -> model_folder.StoredModel:
+    from attn_jax.pretrained import importing
+
+    return importing.read_model(_source(name), KINDS, lambda config: Mixture(config).skeleton)
+
+
+def _source(name: PathLike) -> sources.Source:
+    folder = as_path(name)
     if (folder / "config.json").exists():
-        return importing.read_model(sources.Source(str(folder)))
+        return sources.Source(str(folder))
     if folder.exists():
         raise UserError(
             f"{name} is not a model: it is no folder with a config.toml or config.json."
@@ -146,4 +161,4 @@ def _foreign(name: PathLike, folder: epath.Path) -> model_folder.StoredModel:
     looks_local = not isinstance(name, str) or ("/" in name and folder.parent.exists())
     if looks_local or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?(@[\w./-]+)?", str(name), re.ASCII):
         raise UserError(f"{name} does not exist.")
-    return importing.read_model(sources.Hub(str(name)))
+    return sources.Hub(str(name))

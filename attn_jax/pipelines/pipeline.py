@@ -2,37 +2,30 @@
 
 import dataclasses
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Literal, TypedDict, TypeVar, Unpack
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal, TypedDict, Unpack
 
 import jax
 import numpy as np
 from jaxtyping import Float
 
-from attn_jax.data.documents import file_documents
-from attn_jax.data.labelled import file_labelled
-from attn_jax.data.pairs import table_pairs
 from attn_jax.data.sequences import in_chunks
-from attn_jax.decoding import Sampling
 from attn_jax.errors import UserError, suggestion
-from attn_jax.models import Encoder, named_weights, with_weights
+from attn_jax.inference.encoding import pooled
+from attn_jax.inference.translating import Candidate
+from attn_jax.models import Encoder, named_weights, weight_axes, with_weights
 from attn_jax.models.ensemble import Ensemble
 from attn_jax.parallel import hosts, weight_shardings
 from attn_jax.pipelines import inputs, inspection
 from attn_jax.pretrained.folder import StoredModel
 from attn_jax.pretrained.saving import save_model
 from attn_jax.storage import PathLike
-from attn_jax.tasks import Predictor, Task, translation
-from attn_jax.tasks.base import Metrics
-from attn_jax.tasks.classification import Classification, Prediction
-from attn_jax.tasks.encoding import per_text, pooled
-from attn_jax.tasks.generation import Request
-from attn_jax.tasks.masked_lm import Guess, MaskedLM
+from attn_jax.tasks import Predictor, Task
+from attn_jax.tasks.base import KINDS, Metrics, defines, prepare_for_evaluating
+from attn_jax.tasks.classification import Prediction
+from attn_jax.tasks.masked_lm import Guess
 from attn_jax.tasks.mixture import Mixture
-from attn_jax.tasks.translation import Candidate, Translation
 from attn_jax.viz import Attention
-
-Kind = TypeVar("Kind", bound=Task)
 
 
 class Options(TypedDict, total=False):
@@ -78,8 +71,9 @@ class Pipeline:
         self._ready, self._made_from = predictor, self._parts()
 
     @property
-    def _predictor(self) -> Predictor:
-        """Made again when one of the attributes, or a weight inside the model, has been replaced."""
+    def predictor(self) -> Predictor:
+        """The model on its devices, as a task's methods take it."""
+        # Made again when one of the attributes, or a weight inside the model, has been replaced.
         parts = self._parts()
         if len(parts) != len(self._made_from) or any(map(operator.is_not, parts, self._made_from)):
             if not isinstance(self.model, Encoder | Ensemble):
@@ -96,6 +90,14 @@ class Pipeline:
             )
             self._made_from = self._parts()
         return self._ready
+
+    @property
+    def tasks(self) -> Mapping[str, Task]:
+        """Its tasks by name. Their own methods take `predictor`."""
+        ensemble = isinstance(self.predictor.model, Ensemble)  # which has no heads
+        return {
+            n: task for n, task in self._mixture.tasks.items() if task.needs_decoder or not ensemble
+        }
 
     def _parts(self) -> list[Any]:
         return [self.model, self.tokenizer, self.config, *jax.tree.leaves(self.model)]
@@ -117,10 +119,8 @@ class Pipeline:
         self, groups: Iterable[list[str]], n: int = 1, **options: Unpack[Options]
     ) -> Iterator[list[list[Candidate]]]:
         """`n_best` of each list of texts as it arrives, for a stream that is too long to hold."""
-        request, line = self._request(n, options), 1
-        for texts in inputs.grouped(groups):
-            yield translation.translate(self._predictor, texts, request, first_line=line)
-            line += len(texts)
+        task, given = self._task("translate_groups", options, "translate")
+        yield from task.translate_groups(self.predictor, inputs.grouped(groups), n, **given)
 
     def generate(
         self,
@@ -133,11 +133,9 @@ class Pipeline:
 
         With `keep_special` the outputs keep theirs. By default that is as `data.special_tokens` says.
         """
-        request = self._request(1, options)
-        keep = request.keep_special if keep_special is None else keep_special
-        request = dataclasses.replace(request, never_blank=False, special=True, keep_special=keep)
-        found = translation.translate(self._predictor, inputs.listed(prompts, "prompts"), request)
-        return [best.text for best, *_ in found]
+        task, given = self._task("generate", options, "generate")
+        prompts = inputs.listed(prompts, "prompts")
+        return task.generate(self.predictor, prompts, keep_special=keep_special, **given)
 
     def score(
         self,
@@ -153,16 +151,9 @@ class Pipeline:
         With `special`, `<extra_id_0>` and the like are special tokens, and else plain text. By default
         that is as `data.special_tokens` says.
         """
-        request = self._request(1, {"prefix": prefix, "task": task})
-        if not (pairs := inputs.paired(sources, targets)):
-            return []
-        if special is not None:
-            request = dataclasses.replace(request, special=special)
-        elif not request.special:
-            translation.note_spelled(
-                self.tokenizer, map(" ".join, pairs), "pair(s)", "pass special=True"
-            )
-        return translation.log_probabilities(self._predictor, pairs, request)[0].tolist()
+        chosen, given = self._task("log_probabilities", {"prefix": prefix, "task": task}, "score")
+        pairs = inputs.paired(sources, targets)
+        return chosen.log_probabilities(self.predictor, pairs, special=special, **given)
 
     def evaluate(
         self,
@@ -173,13 +164,9 @@ class Pipeline:
         **options: Unpack[Options],
     ) -> Metrics:
         """`bleu`, `chrf`, `perplexity` and sacreBLEU's `signature`. `tokenize` names its tokenizer."""
-        if not (pairs := inputs.paired(sources, references, "references")):
-            raise UserError("There are no sentences to evaluate on.")
-        request = self._request(1, options)
-        if not request.special:
-            cure = "train with data.special_tokens=true"
-            translation.note_spelled(self.tokenizer, map(" ".join, pairs), "pair(s)", cure)
-        return translation.evaluate_pairs(self._predictor, pairs, request, tokenize=tokenize)[0]
+        task, given = self._task("evaluate_pairs", options, "translate")
+        pairs = inputs.paired(sources, references, "references")
+        return task.evaluate_pairs(self.predictor, pairs, tokenize=tokenize, **given)
 
     def evaluate_file(
         self,
@@ -191,36 +178,58 @@ class Pipeline:
         tokenize: str | None = None,
         **options: Unpack[Options],
     ) -> Metrics:
-        """On a table of pairs, on a table of labelled texts, or for a masked LM on plain text."""
-        kinds = (Translation, Classification, MaskedLM)
-        task: Task = self._task(kinds, options.get("task"), "be evaluated on a file")
-        columns = [columns] if isinstance(columns, str) else columns
-        trained_on = None if columns or label else task.data
-        columns, label = tuple(columns or task.data.columns), label or task.data.label
-        data = dataclasses.replace(task.data, columns=columns, label=label, encoding=encoding)
-        if isinstance(task, MaskedLM):
-            return task.evaluate_split(self._predictor, file_documents(path, encoding=encoding))
-        if isinstance(task, Classification):
-            split = file_labelled(path, data, task.settings.labels, trained_on=trained_on)
-            return task.evaluate_split(self._predictor, split)
-        pairs = list(table_pairs(path, data, trained_on=trained_on).announced())
-        return self.evaluate(
-            [p[0] for p in pairs], [p[1] for p in pairs], tokenize=tokenize, **options
+        """The task's measures on a table of pairs or of labelled texts, or on plain text.
+
+        Args:
+            columns: The table's texts, by name or number; by default, as in training.
+            label: Its labels, likewise.
+        """
+        task, given = self._task("evaluate_file", options, "be evaluated on a file")
+        table = {"columns": columns, "label": label, "encoding": encoding, "tokenize": tokenize}
+        prepare_for_evaluating(task, self.tokenizer)
+        return task.evaluate_file(
+            self.predictor, path, **{k: v for k, v in table.items() if v}, **given
         )
 
-    def classify(
+    def evaluate_split(self, split: str | None = None, *, task: str | None = None) -> Metrics:
+        """The task's measures on a split of the data that it was trained on; by default, validation."""
+        chosen, _ = self._task("evaluate", {"task": task}, "be evaluated")
+        prepare_for_evaluating(chosen, self.tokenizer)
+        return chosen.evaluate(self.predictor, split or chosen.data.validation)
+
+    def predict(
         self, texts: Iterable[str | tuple[str, str]], *, task: str | None = None
+    ) -> list[Any]:
+        """What the task's own `predict` gives for each text, or pair: a label, say, or a translation."""
+        chosen, texts = (
+            self._task("predict", {"task": task}, "predict")[0],
+            inputs.listed(texts, pairs=True),
+        )
+        if len(found := list(chosen.predict(self.predictor, texts)) if texts else []) != len(texts):
+            raise UserError(
+                f"The task {chosen.name} gave {len(found)} results for {len(texts)} texts."
+            )
+        return found
+
+    def classify(
+        self,
+        texts: Iterable[str | tuple[str, str]],
+        *,
+        task: str | None = None,
+        first_line: int = 1,
     ) -> list[Prediction]:
-        """The label of each text, or pair of texts."""
-        return self._classify(inputs.listed(texts, pairs=True), task, 1)
+        """The label of each text, or pair of texts. Warnings number the texts from `first_line`."""
+        chosen, _ = self._task("classify", {"task": task}, "classify")
+        return chosen.classify(
+            self.predictor, inputs.listed(texts, pairs=True), first_line=first_line
+        )
 
     def fill_mask(self, text: str, *, top_k: int = 5, task: str | None = None) -> list[Guess]:
         """The likeliest tokens for the `[MASK]` or `<mask>` in the text, best first."""
         if top_k < 1:
             raise UserError(f"top_k must be at least 1, not {top_k}.")
-        return self._task(MaskedLM, task, "fill masks").fill_mask(
-            self._predictor, inputs.one_text(text, "text"), top_k
-        )
+        chosen, _ = self._task("fill_mask", {"task": task}, "fill masks")
+        return chosen.fill_mask(self.predictor, inputs.one_text(text, "text"), top_k)
 
     def embed(
         self, texts: Iterable[str], *, pooling: Literal["mean", "first"] = "mean"
@@ -230,7 +239,7 @@ class Pipeline:
             raise UserError(f"pooling is mean or first, not {pooling!r}.")
         if not (texts := inputs.listed(texts, pairs=True)):
             return np.zeros((0, self.config.model.d_model), np.float32)
-        return per_text(self._single("embed"), texts, pooled, first=pooling == "first")
+        return self._single("embed").per_text(texts, pooled, first=pooling == "first")
 
     def attention(
         self, text: str | tuple[str, str], target: str | None = None, **options: Unpack[Options]
@@ -244,11 +253,13 @@ class Pipeline:
         if not self.config.model.decoder_layers:
             if target is not None:
                 raise UserError("This model is an encoder alone, and takes no target.")
-            return inspection.encoder_attention(self._predictor, text, self._name)
+            return inspection.encoder_attention(self.predictor, text, self._name)
         if not isinstance(text, str):
             raise UserError("Give a translation model one text, and the other as its target.")
+        task, given = self._task("request", options, "translate")
+        predictor = self._single("show its attention")
         return inspection.translation_attention(
-            self._single("show its attention"), text, target, self._request(1, options), self._name
+            predictor, text, target, task.request(**given), self._name
         )
 
     def with_shortlist(self, texts: Iterable[str]) -> "Pipeline":
@@ -256,9 +267,9 @@ class Pipeline:
         tokens = set[int]()
         for chunk in in_chunks(inputs.streamed(texts, "texts"), 4096):
             tokens.update(*self.tokenizer.encode(chunk, target=True))
-        if not tokens.difference(self.tokenizer._blank):
+        if not tokens.difference(self.tokenizer.blank):
             raise UserError("The shortlist has no text. Give sentences in the target language.")
-        predictor = dataclasses.replace(self._predictor, _shortlist=frozenset(tokens))
+        predictor = dataclasses.replace(self.predictor, shortlist=frozenset(tokens))
         return Pipeline(self._mixture, predictor, self._name)
 
     def without_heads(self, heads: Iterable[tuple[str, int, int]]) -> "Pipeline":
@@ -271,7 +282,7 @@ class Pipeline:
         self, measure: Callable[["Pipeline"], float], kind: str
     ) -> Float[np.ndarray, "layer head"]:
         """How much `measure(model)`, such as a loss or BLEU, changes when each head alone is off."""
-        before, shape = measure(self), inspection.heads_shape(self._predictor, kind)
+        before, shape = measure(self), inspection.heads_shape(self.predictor, kind)
         after = [measure(self.without_heads([(kind, *place)])) for place in np.ndindex(shape)]  # type: ignore[list-item]
         return np.reshape(after, shape) - before
 
@@ -287,65 +298,29 @@ class Pipeline:
                 f"This model's config does not describe it, so it could not be opened again. {error}"
             ) from None
         stored = StoredModel(self.config, self.tokenizer, weights)
-        hosts.on_first_host(lambda: save_model(stored, folder, format))
-
-    def _classify(self, texts: list[Any], task: str | None, first_line: int) -> list[Prediction]:
-        classifier = self._task(Classification, task, "classify")
-        return classifier.classify(self._predictor, texts, first_line=first_line)
+        hosts.on_first_host(
+            lambda: save_model(stored, folder, format, KINDS, weight_axes(self.model))
+        )
 
     def _single(self, action: str) -> Predictor:
         if isinstance(self.model, Ensemble):
             raise UserError(f"An ensemble cannot {action}. Load one of its models.")
-        return self._predictor
+        return self.predictor
 
-    def _request(self, n: int, options: Options) -> Request:
-        for name in options.keys() - Options.__annotations__:
-            raise TypeError(f"Unknown option {name}. {suggestion(name, Options.__annotations__)}")
+    def _task(self, method: str, options: Options, action: str) -> tuple[Any, dict[str, Any]]:
+        """The task that has this method, and the other options that are given."""
+        for unknown in options.keys() - Options.__annotations__:
+            raise TypeError(
+                f"Unknown option {unknown}. {suggestion(unknown, Options.__annotations__)}"
+            )
         given: dict[str, Any] = {
             name: value for name, value in options.items() if value is not None
         }
-        task = self._task(Translation, given.get("task"), "translate")
-
-        def pick(*names: str) -> dict[str, Any]:
-            return {name: given[name] for name in names if name in given}
-
-        lengths: dict[str, Any] = {"beam": max(n, self.config.decode.beam)} | pick(
-            "beam", "length_penalty", "max_length", "min_length"
-        )
-        decode = dataclasses.replace(self.config.decode, **lengths)
-        sampling = pick("temperature", "top_k", "top_p")
-        if sampling and (given.get("beam", 1) > 1 or n > 1):
-            raise UserError(
-                "Sampling gives one output, and takes no beam. Choose one or the other."
-            )
-        strategy = Sampling(**sampling) if sampling else translation.search_for(decode, outputs=n)
-        if given.get("split_sentences") and n > 1:
-            raise UserError(
-                "A paragraph has one translation. Choose n-best or splitting, not both."
-            )
-        return Request(
-            strategy=strategy,
-            decode=decode,
-            prefix=given.get("prefix", task.data.prefix),
-            special=task.data.special_tokens,
-            keep_special=task.data.special_tokens,
-            split_in=task.data.source if given.get("split_sentences") else None,
-            **pick("batch_size", "seed"),
-        )
-
-    def _task(
-        self, kind: type[Kind] | tuple[type[Kind], ...], name: str | None, action: str
-    ) -> Kind:
-        model = self._predictor.model  # first, since a new config has new tasks
-        tasks = self._mixture.tasks
-        if isinstance(model, Ensemble):
-            tasks = {name: task for name, task in tasks.items() if isinstance(task, Translation)}
-        able = {name: task for name, task in tasks.items() if isinstance(task, kind)}
+        tasks, name = self.tasks, given.pop("task", None)
+        able = {name: task for name, task in tasks.items() if defines(task, method)}
         if not able:
             kinds = ", ".join(sorted({task.settings.kind for task in tasks.values()}))
             raise UserError(f"This model cannot {action}: its task is {kinds}.")
-        if name is None and len(able) == 1:
-            return next(iter(able.values()))
-        if name not in able:
+        if name not in able and (name is not None or len(able) > 1):
             raise UserError(f"Choose a task, with --task or task=: {', '.join(able)}.")
-        return able[name]
+        return able[name or next(iter(able))], given

@@ -2,49 +2,45 @@
 
 import dataclasses
 import json
-import re
 import warnings
+from collections.abc import Mapping
 
 import numpy as np
 from etils import epath
 
 from attn_jax.config import ModelConfig, TaskConfig
+from attn_jax.config.checks import Trait, keys_with
 from attn_jax.config.schema import named_tasks
 from attn_jax.data.tokenizers.base import start_token
 from attn_jax.errors import UserError
+from attn_jax.models.weights import Axes
 from attn_jax.ops import sinusoidal_positions
 from attn_jax.pretrained import settings
 from attn_jax.pretrained.families import FAMILIES
-from attn_jax.pretrained.families.family import Family, Json
+from attn_jax.pretrained.families.family import Family, Json, Kind
 from attn_jax.pretrained.folder import StoredModel, Tensors, write_tensors
 from attn_jax.pretrained.vocabularies import tokenizer_files
 from attn_jax.storage import write_whole
 
-_KINDS = ("translation", "classification", "masked_lm")
 # These do not change what a trained model computes, or are dealt with here.
-_FREE_KEYS = {"dropout", "attention_dropout", "activation_dropout", "dtype", "backend", "remat"}
-_FREE_KEYS |= {
-    "max_length",
-    "tie",
-    "d_k",
-    "d_v",
-    "output_bias",
-    "relative_buckets",
-    "relative_distance",
-}
+_FREE_KEYS = {*keys_with(Trait.OWN, ModelConfig), "max_length", "tie", "d_k", "d_v", "output_bias"}
+_FREE_KEYS |= {"relative_buckets", "relative_distance"}
 
 
-def write_folder(folder: epath.Path, stored: StoredModel) -> None:
-    name, task = _chosen_task(stored)
-    model, weights = _with_sinusoids_in_halves(stored.config.model, stored.weights)
+def write_folder(
+    folder: epath.Path, stored: StoredModel, kinds: Mapping[str, Kind], axes: Mapping[str, Axes]
+) -> None:
+    name, task = _chosen_task(stored, kinds)
+    kind = kinds[task.kind]
+    model, weights = _with_sinusoids_in_halves(stored.config.model, stored.weights, axes)
     tokenizer, decode, seq2seq = stored.tokenizer, stored.config.decode, model.decoder_layers > 0
-    family = _family_for(model, task)
+    family = _family_for(model, task, kind)
     files, pad = tokenizer_files(
         tokenizer, seq2seq=seq2seq, typed=model.token_types > 1, limit=model.max_length
     )
     tokens = {"pad_token_id": pad, "eos_token_id": tokenizer.end, "bos_token_id": tokenizer.start}
     config: Json = {
-        "architectures": [family.heads[task.kind].architecture],
+        "architectures": [kind.huggingface_heads[family.model_type][0]],
         "tie_word_embeddings": model.tie == "all",
     }
     if seq2seq:
@@ -52,7 +48,7 @@ def write_folder(folder: epath.Path, stored: StoredModel) -> None:
         generation = tokens | settings.write_generation(decode, model, tokenizer)
         files["generation_config.json"] = json.dumps(generation, indent=2).encode()
         config["forced_eos_token_id"] = decode.last_token
-    if task.kind == "classification":
+    if task.labels:
         config["id2label"] = dict(enumerate(task.labels))
         config["label2id"] = {label: number for number, label in enumerate(task.labels)}
     config |= settings.write_model_config(family, model, tokens)
@@ -62,15 +58,17 @@ def write_folder(folder: epath.Path, stored: StoredModel) -> None:
         for k, v in weights.items()
         if not k.startswith("heads.") or k.startswith(f"heads.{name}.")
     }
-    tensors = _tensors(family, config, model, task.kind, weights)
+    tensors = _tensors(family, config, model, kind, weights)
     write_tensors(folder / "model.safetensors", tensors, metadata={"format": "pt"})
     for file, content in (files | {"config.json": json.dumps(config, indent=2).encode()}).items():
         write_whole(folder / file, content)
 
 
-def _chosen_task(stored: StoredModel) -> tuple[str, TaskConfig]:
+def _chosen_task(stored: StoredModel, kinds: Mapping[str, Kind]) -> tuple[str, TaskConfig]:
+    """One that uses the decoder, if there is one."""
     tasks = named_tasks(stored.config)
-    known = [(name, task) for kind in _KINDS for name, task in tasks.items() if task.kind == kind]
+    known = [(name, task) for name, task in tasks.items() if kinds[task.kind].huggingface_heads]
+    known.sort(key=lambda pair: (not kinds[pair[1].kind].needs_decoder, pair[1].kind))
     name, task = known[0] if known else ("none", TaskConfig(kind="none"))
     if others := sorted(tasks.keys() - {name}):
         warnings.warn(
@@ -80,11 +78,11 @@ def _chosen_task(stored: StoredModel) -> tuple[str, TaskConfig]:
     return name, task
 
 
-def _family_for(model: ModelConfig, task: TaskConfig) -> Family:
+def _family_for(model: ModelConfig, task: TaskConfig, kind: Kind) -> Family:
     """The first whose `config.json` would be read back as this model."""
     obstacles = {}
     for family in FAMILIES.values():
-        if task.kind not in family.heads:
+        if family.model_type not in kind.huggingface_heads:
             continue
         fixed = dataclasses.replace(model, **family.fixed)
         twin = settings.read_model_config(family, settings.write_model_config(family, fixed, {}))
@@ -99,7 +97,7 @@ def _family_for(model: ModelConfig, task: TaskConfig) -> Family:
             needs["model.d_k"] = needs["model.d_v"] = twin.key_width
         if model.output_bias and not twin.output_bias:
             needs["model.output_bias"] = False
-        if task.kind == "classification":
+        if "pooler" in kind.huggingface_heads[family.model_type][1]:
             wanted = {"pooling": "first", "pooler_activation": family.pooler_activation}
             needs |= {
                 f"task.{k}": value for k, value in wanted.items() if getattr(task, k) != value
@@ -115,17 +113,16 @@ def _family_for(model: ModelConfig, task: TaskConfig) -> Family:
     )
 
 
-def _with_sinusoids_in_halves(model: ModelConfig, weights: Tensors) -> tuple[ModelConfig, Tensors]:
+def _with_sinusoids_in_halves(
+    model: ModelConfig, weights: Tensors, axes: Mapping[str, Axes]
+) -> tuple[ModelConfig, Tensors]:
     """The same function, with the channels of d_model reordered so that the sines come first."""
     if model.positions != "sinusoidal":
         return model, weights
-    order = _halves(model)
 
     def reordered(name: str, weight: np.ndarray) -> np.ndarray:
-        if re.search(r"\.(query|key|value|expand|gate)\.kernel$", name):
-            return weight[order]
-        writes = re.search(r"(embedding\.table|norm\.\w+|\.(output|contract)\.\w+)$", name)
-        return weight[..., order] if writes else weight
+        own = axes.get(name, ())
+        return weight.take(_halves(model), own.index("embed")) if "embed" in own else weight
 
     halves = dataclasses.replace(model, positions="sinusoidal_halves")
     return halves, {name: reordered(name, weight) for name, weight in weights.items()}
@@ -136,7 +133,7 @@ def _halves(model: ModelConfig) -> np.ndarray:
 
 
 def _tensors(
-    family: Family, config: Json, model: ModelConfig, kind: str, weights: Tensors
+    family: Family, config: Json, model: ModelConfig, kind: Kind, weights: Tensors
 ) -> Tensors:
     source = weights["embedding.table"]
     target = weights.get("target_embedding.table", source)

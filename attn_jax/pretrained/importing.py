@@ -1,19 +1,18 @@
 """Reads a Hugging Face model, from a folder or from the Hub."""
 
 import dataclasses
-import functools
 import re
 import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
-import jax
 import numpy as np
-from flax import nnx
 
 from attn_jax.config import Config, DataConfig, DecodeConfig, ModelConfig, TaskConfig
 from attn_jax.errors import UserError
-from attn_jax.models import ClassificationHead, Encoder, MaskedLMHead, Transformer, named_weights
+from attn_jax.models import named_weights
 from attn_jax.pretrained import settings
-from attn_jax.pretrained.families.family import Family, Json
+from attn_jax.pretrained.families.family import Family, Json, Kind
 from attn_jax.pretrained.folder import StoredModel, Tensors
 from attn_jax.pretrained.sources import Source
 from attn_jax.pretrained.tensors import read_weights
@@ -22,9 +21,34 @@ from attn_jax.pretrained.vocabularies import read_tokenizer
 _OTHER_HEADS = r"(classifier|pre_classifier|qa_outputs)\..*"
 
 
-def read_model(source: Source) -> StoredModel:
+Result = TypeVar("Result")
+
+
+def read_model(
+    source: Source, kinds: Mapping[str, Kind], skeleton: Callable[[Config], Any]
+) -> StoredModel:
+    """As the first of the `kinds` of task whose head it has. `skeleton` gives a config's shapes."""
+    return _explaining(source, lambda: _read(source, kinds, skeleton))
+
+
+def read_shape(source: Source) -> Config:
+    """The model without its weights, and so without a head, for a plan."""
+
+    def read() -> Config:
+        family = settings.family_of(config := source.json("config.json"))
+        model = settings.read_model_config(family, config)
+        untied = model.decoder_layers and config.get("tie_word_embeddings") is False
+        return Config(
+            model=dataclasses.replace(model, tie="input" if untied else "all"),
+            task=TaskConfig(kind="none", pooler_activation=family.pooler_activation),  # type: ignore[arg-type]
+        )
+
+    return _explaining(source, read)
+
+
+def _explaining(source: Source, read: Callable[[], Result]) -> Result:
     try:
-        stored = _read(source)
+        stored = read()
     except UserError as error:
         if not source.unknown:
             raise UserError(f"{source.name}: {error}") from None
@@ -42,7 +66,9 @@ def read_model(source: Source) -> StoredModel:
     return stored
 
 
-def _read(source: Source) -> StoredModel:
+def _read(
+    source: Source, kinds: Mapping[str, Kind], skeleton: Callable[[Config], Any]
+) -> StoredModel:
     config = source.json("config.json")
     family = settings.family_of(config)
     # In float32 on every device, since only that gives Transformers' results.
@@ -53,9 +79,10 @@ def _read(source: Source) -> StoredModel:
     sides = {side: about.get(f"{side}_lang") for side in ("source", "target")}
     data = DataConfig(**{side: code for side, code in sides.items() if isinstance(code, str)})  # type: ignore[arg-type]
     tensors = _normalised(read_weights(source), family)
-    task = _task(family, config, tensors, source.name)
+    task = _task(family, config, tensors, kinds)
     model, weights = _embeddings(family, model, tensors)
-    weights |= _weights(family, config, model, task, tensors)
+    shapes = skeleton(Config(model=model, task=task))
+    weights |= _weights(family, config, shapes, kinds[task.kind], tensors, source.name)
     decode = DecodeConfig()
     if model.decoder_layers:
         start = {"decoder_start_token_id": config.get("decoder_start_token_id")}
@@ -73,36 +100,26 @@ def _normalised(tensors: Tensors, family: Family) -> Tensors:
     }
 
 
-def _task(family: Family, config: Json, tensors: Tensors, name: str) -> TaskConfig:
-    """Takes a head that we cannot run out of `tensors`."""
-    if "translation" in family.heads:
-        return TaskConfig(kind="translation")
+def _task(family: Family, config: Json, tensors: Tensors, kinds: Mapping[str, Kind]) -> TaskConfig:
+    def is_named(kind: Kind) -> bool:
+        return kind.huggingface_heads[family.model_type][0] in (config.get("architectures") or ())
 
-    def has(kind: str, weight: str) -> bool:
-        return family.their_name(f"heads.{kind}.{weight}", kind) in tensors
-
-    task = functools.partial(TaskConfig, pooler_activation=family.pooler_activation)  # type: ignore[arg-type]
-    architecture = family.heads["classification"].architecture
-    if has("classification", "classifier.bias") and architecture in (
-        config.get("architectures") or [architecture]
+    # A subclass that only inherits its heads does not claim other people's models.
+    able = {
+        n: k for n, k in kinds.items() if family.model_type in vars(k).get("huggingface_heads", ())
+    }
+    found = TaskConfig(kind="none")
+    for name in sorted(
+        able.keys() - {"none"}, key=lambda n: (not is_named(able[n]), list(able).index(n))
     ):
-        classes = len(tensors[str(family.their_name("heads..classifier.bias", "classification"))])
-        names = config.get("id2label") or {}
-        if classes > 1 and config.get("problem_type") in (None, "single_label_classification"):
-            labels = tuple(str(names.get(str(n), f"LABEL_{n}")) for n in range(classes))
-            return task(kind="classification", labels=labels)
-    if others := [key for key in tensors if re.fullmatch(_OTHER_HEADS, key)]:
-        warnings.warn(
-            f"the head of {name} is not one that we run; only its encoder is loaded.", stacklevel=2
-        )
-        for key in others:
-            del tensors[key]
-    if has("masked_lm", "transform.kernel"):
-        paired = all(
-            has("masked_lm", f"next_sentence.{part}.kernel") for part in ("pooler", "classifier")
-        )
-        return task(kind="masked_lm", next_sentence=paired)
-    return task(kind="none")
+
+        def head(part: str, kind: Kind = able[name]) -> np.ndarray | None:
+            return tensors.get(family.their_name(f"heads..{part}", kind) or "")
+
+        if task := able[name].from_huggingface(config, head):
+            found = dataclasses.replace(task, kind=name)
+            break
+    return dataclasses.replace(found, pooler_activation=family.pooler_activation)  # type: ignore[arg-type]
 
 
 def _embeddings(
@@ -138,13 +155,13 @@ def _embeddings(
 
 
 def _weights(
-    family: Family, config: Json, model: ModelConfig, task: TaskConfig, tensors: Tensors
+    family: Family, config: Json, skeleton: Any, kind: Kind, tensors: Tensors, source: str
 ) -> Tensors:
     weights, missing = {}, []
-    for name, shape in named_weights(jax.eval_shape(lambda: _build(model, task))).items():
+    for name, shape in named_weights(skeleton).items():
         if name.endswith("embedding.table"):
             continue
-        theirs = family.their_name(name, task.kind, gated=model.gated)
+        theirs = family.their_name(name, kind, gated=skeleton.config.gated)
         if theirs in tensors:
             tensor = tensors.pop(theirs)
             if name.endswith("position_table"):
@@ -161,6 +178,12 @@ def _weights(
         else:
             missing.append(str(theirs))
     left = [name for name in tensors if not re.fullmatch(family.unused, name)]
+    if others := [name for name in left if re.fullmatch(_OTHER_HEADS, name)]:
+        warnings.warn(
+            f"the head of {source} is not one that we run; only its encoder is loaded.",
+            stacklevel=2,
+        )
+        left = [name for name in left if name not in others]
     for names, problem in ((missing, "missing"), (left, "left over")):
         if names:
             raise UserError(
@@ -168,13 +191,3 @@ def _weights(
                 "its weights do not describe one model."
             )
     return weights
-
-
-def _build(config: ModelConfig, task: TaskConfig) -> Encoder:
-    rngs = nnx.Rngs(0)
-    model = (Transformer if config.decoder_layers else Encoder)(config, rngs=rngs)
-    if task.kind == "masked_lm":
-        model.heads[task.kind] = MaskedLMHead(config, task, rngs=rngs)
-    elif task.kind == "classification":
-        model.heads[task.kind] = ClassificationHead(config, task, len(task.labels), rngs=rngs)
-    return model

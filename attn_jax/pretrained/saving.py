@@ -1,24 +1,37 @@
 """Writes a model into a new folder, whole or not at all."""
 
 import dataclasses
+import functools
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from attn_jax.config import Config, DataConfig, TaskConfig
 from attn_jax.errors import UserError, suggestion
+from attn_jax.models.weights import Axes
+from attn_jax.pretrained.families.family import Kind
 from attn_jax.pretrained.folder import StoredModel, write_model
 from attn_jax.storage import PathLike, as_path, children, is_remote, replacing, unwinding_on_signals
 
 FORMATS = ("attn-jax", "huggingface")
 
 
-def save_model(model: StoredModel, name: PathLike, format: str) -> None:
+def save_model(
+    model: StoredModel,
+    name: PathLike,
+    format: str,
+    kinds: Mapping[str, Kind],
+    axes: Mapping[str, Axes],
+) -> None:
     if format not in FORMATS:
         raise UserError(f"Unknown format {format!r}. {suggestion(format, FORMATS)}")
-    folder, write = as_path(name), write_model
+    folder = as_path(name)
+    write: Callable[..., None] = write_model
     if folder.exists() and (not folder.is_dir() or children(folder)):
         raise UserError(f"{name} already exists. Name a new folder, or delete it first.")
     if format == "huggingface":
-        from attn_jax.pretrained.exporting import write_folder as write  # type: ignore[assignment]
+        from attn_jax.pretrained.exporting import write_folder
+
+        write = functools.partial(write_folder, kinds=kinds, axes=axes)
     model = model._replace(config=_shareable(model.config))
     if not (is_remote(folder) or folder.exists()):
         folder.parent.mkdir(parents=True, exist_ok=True)

@@ -124,7 +124,7 @@ def write_generation(decode: DecodeConfig, model: ModelConfig, tokenizer: Tokeni
         "no_repeat_ngram_size": decode.no_repeat_ngram or None,
         "forced_bos_token_id": decode.first_token,
         "forced_eos_token_id": decode.last_token,
-        "suppress_tokens": [*tokenizer._unwritable, *decode.banned_tokens] or None,
+        "suppress_tokens": [*tokenizer.unwritable, *decode.banned_tokens] or None,
     }
     beams = (
         {"length_penalty": decode.length_penalty, "early_stopping": "never"}

@@ -4,7 +4,6 @@ XLA's own count takes a loop's body once and a kernel as nothing, so it misses m
 chunked loss and fused attention.
 """
 
-import dataclasses
 import math
 from typing import Any
 
@@ -21,7 +20,7 @@ def model_flops(mixture: Mixture, mesh: Mesh) -> int:
     """Of one step, by the usual convention: what is recomputed or fused counts as if it were not."""
     config = mixture.config
     backend: Any = "reference" if config.model.window is None else "blockwise"
-    plain = mixture.with_model(dataclasses.replace(config.model, remat=False, backend=backend))
+    plain = mixture.with_model(remat=False, backend=backend)
     objective = plain.objective()
 
     def loss(weights: dict, batch: dict) -> jax.Array:

@@ -13,18 +13,19 @@ from attn_jax.config.schema import replace_keys
 from attn_jax.data import load_tokenizer
 from attn_jax.errors import is_out_of_memory
 from attn_jax.models import count_parameters
+from attn_jax.ops.device import device_of
 from attn_jax.parallel import make_mesh
 from attn_jax.parallel.chips import CHIPS, memory_bytes
 from attn_jax.parallel.mesh import (
     AnyMesh,
     as_overrides,
     count_slices,
-    device_of,
     possible_shapes,
     whole_rows,
 )
 from attn_jax.parallel.slices import Slices
 from attn_jax.pipelines import load
+from attn_jax.pipelines.loading import shape_of
 from attn_jax.runner import warm_start
 from attn_jax.runner.flops import model_flops
 from attn_jax.runner.run import make_program
@@ -91,7 +92,7 @@ def without_data(config: Config) -> Config:
     """`config` with what a run would fill in, as far as that is known before its data is read."""
     size = config.tokenizer.size
     if config.init is not None:
-        config = warm_start.inherit(config, load(config.init).config)
+        config = warm_start.inherit(config, shape_of(config.init))
     elif config.tokenizer.path is not None:
         size = load_tokenizer(config.tokenizer.path).size
     return replace_keys(config, "model", vocab_size=config.model.vocab_size or size)
@@ -102,8 +103,10 @@ def _plan(config: Config, arrange: MeshMaker) -> Plan:
     mixture.check_lengths()
     mesh = arrange(config.mesh, mixture.config.model)
     if any(type(task).blank is Task.blank for task in mixture.tasks.values()):
-        mixture.prepare(load(config.init).tokenizer if config.init else mixture.make_tokenizer())
-    program, chip = make_program(mixture, mesh), CHIPS.get(device_of(mesh).device_kind)
+        mixture = mixture.prepared(
+            load(config.init).tokenizer if config.init else mixture.make_tokenizer()
+        )
+    program, chip = make_program(mixture, mesh), CHIPS.get(device_of(mesh).kind)
     lowered, attention = program.lower()
     capacity, state = _capacity(mesh), program.state_bytes
     has_compiler, collectives = isinstance(mesh, jax.sharding.Mesh), collections.Counter[str]()
@@ -121,7 +124,7 @@ def _plan(config: Config, arrange: MeshMaker) -> Plan:
             collectives.update(_COLLECTIVE.findall(compiled.as_text() or ""))
     flops = model_flops(mixture, mesh)
     return Plan(
-        device=device_of(mesh).device_kind,
+        device=device_of(mesh).kind,
         devices=mesh.size,
         mesh=dict(mesh.shape),
         parameters=count_parameters(mixture.skeleton),
@@ -182,11 +185,11 @@ def _remedy(config: Config, arrange: MeshMaker, failed: Plan) -> str | None:
 
 def _capacity(mesh: AnyMesh) -> int | None:
     device = device_of(mesh)
-    if device.platform == "cpu":
+    if device.shares_host_memory:
         return (size := memory_bytes()) and size // mesh.size
     if device.platform != "tpu":
         return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
-    return chip.memory if (chip := CHIPS.get(device.device_kind)) else None
+    return chip.memory if (chip := CHIPS.get(device.kind)) else None
 
 
 def _bytes_in(message: str) -> int | None:

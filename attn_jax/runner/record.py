@@ -1,7 +1,6 @@
 """What a run folder says about its run, and whether a command may go on with it."""
 
 import dataclasses
-import fnmatch
 import importlib.metadata
 import json
 import platform
@@ -10,9 +9,10 @@ from etils import epath
 
 from attn_jax import __version__
 from attn_jax.config import Config
+from attn_jax.config.checks import Trait
 from attn_jax.config.loading import FORMAT
-from attn_jax.config.schema import named_tasks
-from attn_jax.config.tables import flatten, to_table
+from attn_jax.config.schema import named_tasks, with_tasks
+from attn_jax.config.tables import flatten, has_trait, to_table
 from attn_jax.data import Tokenizer
 from attn_jax.errors import UserError
 from attn_jax.pretrained import folder as model_folder
@@ -20,25 +20,6 @@ from attn_jax.pretrained.folder import RECORD
 from attn_jax.storage import children, write_whole
 
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "sentencepiece")
-# These change how long, where or how fast a run goes, and not what it has learned so far. Where the
-# data lies may change too, since its fingerprint is checked.
-_MAY_CHANGE = [
-    *(
-        f"train.{key}"
-        for key in ("steps", "minutes", "*_every", "average", "patience", "microbatches", "profile")
-    ),
-    *(f"*data.{key}" for key in ("path", "tfds", "corpus", "train", "test", "encoding")),
-    *(f"*data.{key}" for key in ("columns", "label")),
-    *(f"model.{key}" for key in ("backend", "remat", "dtype")),
-    *(f"decode.{key}" for key in ("beam", "length_*", "*_length", "no_repeat_ngram")),
-    "optimizer.learning_rate",
-    "optimizer.warmup_steps",
-    "optimizer.clip_norm",
-    "tokenizer.path",
-    "tokenizer.vectors",
-    "mesh.*",
-]
-_FILLED_IN = ("model.vocab_size", "task.labels", "tasks.*.labels")
 
 
 def with_labels(config: Config, stored: Config) -> Config:
@@ -48,25 +29,20 @@ def with_labels(config: Config, stored: Config) -> Config:
         name: dataclasses.replace(task, labels=task.labels or began.get(name, ()))
         for name, task in named_tasks(config).items()
     }
-    if config.tasks:
-        return dataclasses.replace(config, tasks=tasks)
-    return dataclasses.replace(config, task=next(iter(tasks.values())))
+    return with_tasks(config, tasks)
 
 
 def changes(stored: Config, config: Config, folder: epath.Path) -> list[str]:
     """How `config` differs from the run's. Raises if it would make another run of it."""
     before, now = (dict(flatten(to_table(each))) for each in (stored, config))
 
-    def matches(key: str, patterns: list[str] | tuple[str, ...]) -> bool:
-        return any(fnmatch.fnmatch(key, pattern) for pattern in patterns)
-
     different = {
         key: f"{key} was {before.get(key, 'none')} and is now {now.get(key, 'none')}"
         for key in before | now
         if before.get(key) != now.get(key)
-        and not (now.get(key) in ("none", []) and matches(key, _FILLED_IN))
+        and not (now.get(key) in ("none", []) and has_trait(key, Trait.FILLED_IN))
     }
-    if refused := [text for key, text in different.items() if not matches(key, _MAY_CHANGE)]:
+    if refused := [text for key, text in different.items() if not has_trait(key, Trait.MAY_CHANGE)]:
         raise UserError(
             f"{folder} holds a run with another config: {'; '.join(refused)}. Undo that to resume "
             f"it, or choose another --out (with init={folder} to start from its weights)."

@@ -4,19 +4,22 @@ import contextlib
 import dataclasses
 import json
 import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
+import optax
 from etils import epath
 from jax.sharding import Mesh
 
 from attn_jax import notices
-from attn_jax.config import Config
-from attn_jax.data import Tokenizer, load_tokenizer
+from attn_jax.config import Config, DataConfig, TaskConfig
+from attn_jax.data import Tokenizer, load_tokenizer, rows
 from attn_jax.errors import UserError
 from attn_jax.metrics_file import Line, read_metrics
-from attn_jax.models import count_parameters, named_weights
+from attn_jax.models import count_parameters, named_weights, weight_axes
+from attn_jax.ops.device import device_of
 from attn_jax.parallel import connect, hosts, launchers, machine, make_mesh
 from attn_jax.parallel.chips import CHIPS
-from attn_jax.parallel.mesh import device_of
 from attn_jax.pipelines import Pipeline, load
 from attn_jax.pipelines.loading import precision_on
 from attn_jax.pretrained import folder as model_folder
@@ -24,11 +27,12 @@ from attn_jax.runner import record, warm_start
 from attn_jax.runner.flops import model_flops
 from attn_jax.runner.lock import check_is_shared, locked
 from attn_jax.storage import PathLike, as_path, check_is_new_or_ours, write_whole
-from attn_jax.tasks.base import Metrics
+from attn_jax.tasks.base import Metrics, task_class
 from attn_jax.tasks.mixture import Mixture
 from attn_jax.training import checkpoints, recovery
 from attn_jax.training.ledger import Ledger
 from attn_jax.training.loop import Loop
+from attn_jax.training.optimizer import Optimizer, make_optimizer
 from attn_jax.training.program import Program
 
 _TEST = "test.json"
@@ -56,39 +60,92 @@ class Run:
         return os.fspath(self.folder)
 
 
-def train(config: Config, out: PathLike) -> Run:
+def train(
+    config: Config,
+    out: PathLike,
+    *,
+    data: Mapping[str, Any] | None = None,
+    optimizer: optax.GradientTransformation | None = None,
+    callbacks: Sequence[Callable[[Line], object]] = (),
+) -> Run:
     """Trains in the folder `out`, or goes on with the run that is there.
 
     On SIGTERM, Ctrl-C, a hang-up or a closed pipe on its log, it saves and returns.
+
+    Args:
+        data: Rows under "train", and optionally "validation" and "test", in place of the config's
+            files: any sequence of tuples, strings or dictionaries, a pandas frame, or a Hugging Face
+            dataset. With several tasks, such a dictionary under each task's name.
+        optimizer: In place of all of `config.optimizer`, its schedule and clipping too. It gets
+            the weights as a flat dictionary by name. Give it again to resume.
+        callbacks: Each is called on the first host with each line of `metrics.jsonl`. If one raises,
+            the run saves, and raises that.
+
+    Returns:
+        The run, which `aj.load` takes.
     """
     check_has_length(config)
+    if not (optimizer is None or (hasattr(optimizer, "init") and hasattr(optimizer, "update"))):
+        raise UserError("optimizer must be an Optax transformation, such as optax.lion(1e-4).")
+    if callable(callbacks) or not all(map(callable, callbacks := tuple(callbacks))):
+        raise UserError("callbacks must be a list of functions, such as [print].")
+    config = config if data is None else _with_rows(config, data)
     connect()
     folder = as_path(out)
     with contextlib.ExitStack() as stack:
         hosts.on_first_host(lambda: check_is_new_or_ours(folder, model_folder.RECORD, "a run"))
         hosts.on_first_host(lambda: stack.enter_context(locked(folder)))
         hosts.on_every_host(lambda: check_is_shared(folder))
-        return _train(config, folder)
+        return _train(config, folder, optimizer, callbacks)
+
+
+def _with_rows(config: Config, data: Mapping[str, Any]) -> Config:
+    def stored(splits: Any, task: TaskConfig, name: str) -> DataConfig:
+        as_lines = task_class(task.kind).reads_lines
+        return rows.stored(splits, task.data or config.data, as_lines=as_lines, name=name)
+
+    if not config.tasks:
+        return dataclasses.replace(config, data=stored(data, config.task, "data"))
+    if not isinstance(data, Mapping) or data.keys() - config.tasks.keys():
+        raise UserError(
+            f"With several tasks, data has splits under their names: {', '.join(config.tasks)}."
+        )
+    given = {
+        name: dataclasses.replace(
+            config.tasks[name], data=stored(splits, config.tasks[name], f"data[{name!r}]")
+        )
+        for name, splits in data.items()
+    }
+    return dataclasses.replace(config, tasks={**config.tasks, **given})
 
 
 def prepare_data(config: Config) -> None:
     """Fills the caches that a run of `config` would, and meets the same mistakes in its data."""
     parent = load(config.init) if config.init else None
     mixture = Mixture(config if parent is None else warm_start.inherit(config, parent.config))
-    mixture.prepare(mixture.make_tokenizer() if parent is None else parent.tokenizer)
+    mixture.prepared(mixture.make_tokenizer() if parent is None else parent.tokenizer)
 
 
 def check_has_length(config: Config) -> None:
-    if config.train.steps is None and config.train.minutes is None:
-        raise UserError("The run has no length. Set train.steps or train.minutes.")
+    if not (config.train.steps or config.train.minutes or config.train.epochs):
+        raise UserError("The run has no length. Set train.steps, train.epochs or train.minutes.")
 
 
-def make_program(mixture: Mixture, mesh: Mesh) -> Program:
-    shapes = named_weights(mixture.skeleton)
-    return Program(mixture.config, mesh, mixture.objective(), shapes, mixture.feed(mesh).shapes())
+def make_program(
+    mixture: Mixture, mesh: Mesh, own: optax.GradientTransformation | None = None
+) -> Program:
+    config, axes = (
+        dataclasses.replace(mixture.config, train=mixture.train),
+        weight_axes(mixture.skeleton),
+    )
+    optimizer = (
+        make_optimizer(config.optimizer, axes) if own is None else Optimizer(own, scheduled=False)
+    )
+    shapes, batch = named_weights(mixture.skeleton), mixture.feed(mesh).shapes()
+    return Program(config, mesh, mixture.objective(), optimizer, shapes, axes, batch)
 
 
-def _train(config: Config, folder: epath.Path) -> Run:
+def _train(config: Config, folder: epath.Path, optimizer: Any, callbacks: Sequence[Any]) -> Run:
     saved = checkpoints.saved_steps(folder / "checkpoints")
     if not saved and (folder / model_folder.WEIGHTS).exists():
         raise UserError(
@@ -97,7 +154,11 @@ def _train(config: Config, folder: epath.Path) -> Run:
         )
     parent = load(config.init) if config.init and not saved else None
     mixture, tokenizer, mesh = _resume(config, folder) if saved else _begin(config, folder, parent)
-    program, train = make_program(mixture, mesh), mixture.config.train
+    train = (program := make_program(mixture, mesh, optimizer)).config.train
+    if optimizer is not None and (
+        unused := sorted(k for k in config.overridden if k.startswith("optimizer."))
+    ):
+        notices.say(f"Not used, since an optimizer is given: {', '.join(unused)}.")
     program.check_fits()
     state, ledger = (
         recovery.latest_state(folder, program.state_shapes) if saved else (None, Ledger())
@@ -113,8 +174,8 @@ def _train(config: Config, folder: epath.Path) -> Run:
         f"{count_parameters(mixture.skeleton):,} parameters on {machine.describe_devices()} "
         f"({shape}), computing in {precision_on(mesh, mixture.config.model)}."
     )
-    if unused := machine.unused_devices(launchers.processes_here()):
-        notices.say(unused)
+    if idle := machine.unused_devices(launchers.processes_here()):
+        notices.say(idle)
     _keep_best_only_if_comparable(ledger, mixture)
     if state is not None:
         notices.say(f"Resuming from step {ledger.step}.")
@@ -128,9 +189,17 @@ def _train(config: Config, folder: epath.Path) -> Run:
     def validate(weights: dict) -> tuple[Line, float | None]:
         return mixture.validate(mixture.predictor(weights, tokenizer, mesh))
 
-    chip = CHIPS.get(device_of(mesh).device_kind)
+    chip = CHIPS.get(device_of(mesh).kind)
     ideal = model_flops(mixture, mesh) / (mesh.size * chip.flops) if chip else None
-    loop = Loop(program, mixture.feed(mesh), validate, folder, ledger, ideal_seconds=ideal)
+    loop = Loop(
+        program,
+        mixture.feed(mesh),
+        validate,
+        folder,
+        ledger,
+        ideal_seconds=ideal,
+        callbacks=callbacks,
+    )
     loop.run(state)
     if loop.stopped_by:
         notices.say(
@@ -158,21 +227,25 @@ def _begin(
     mixture = Mixture(config if parent is None else warm_start.inherit(config, parent.config))
     mesh = make_mesh(config.mesh, mixture.config.model)
 
-    def prepare() -> None:
+    def lead() -> Mixture:
         tokenizer = mixture.make_tokenizer() if parent is None else parent.tokenizer
-        fingerprints = mixture.prepare(tokenizer)
-        record.write(folder, mixture.config, tokenizer, fingerprints)
+        ready = mixture.prepared(tokenizer)
+        record.write(folder, ready.config, tokenizer, ready.fingerprints)
+        return ready
 
     # The others wait, so that all have one vocabulary, and find the cache filled if they share it.
-    hosts.on_first_host(prepare)
-    tokenizer = load_tokenizer(folder)
+    first, tokenizer = hosts.on_first_host(lead), load_tokenizer(folder)
+    return (
+        hosts.on_every_host(lambda: first or _prepared_as_recorded(mixture, tokenizer, folder)),
+        tokenizer,
+        mesh,
+    )
 
-    def follow() -> None:
-        if not hosts.is_first():
-            record.check_data(folder, mixture.prepare(tokenizer))
 
-    hosts.on_every_host(follow)
-    return mixture, tokenizer, mesh
+def _prepared_as_recorded(mixture: Mixture, tokenizer: Tokenizer, folder: epath.Path) -> Mixture:
+    ready = mixture.prepared(tokenizer)
+    record.check_data(folder, ready.fingerprints)
+    return ready
 
 
 def _resume(config: Config, folder: epath.Path) -> tuple[Mixture, Tokenizer, Mesh]:
@@ -181,7 +254,7 @@ def _resume(config: Config, folder: epath.Path) -> tuple[Mixture, Tokenizer, Mes
     mixture = Mixture(record.with_labels(config, stored))
     changes = record.changes(stored, mixture.config, folder)
     mesh = make_mesh(config.mesh, mixture.config.model)
-    hosts.on_every_host(lambda: record.check_data(folder, mixture.prepare(tokenizer)))
+    mixture = hosts.on_every_host(lambda: _prepared_as_recorded(mixture, tokenizer, folder))
     record.changes(stored, mixture.config, folder)  # now with what the data fills in
     if changes:
         notices.say(f"Changed: {'; '.join(changes)}.")

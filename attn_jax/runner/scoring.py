@@ -17,7 +17,6 @@ from attn_jax.pretrained import folder as model_folder
 from attn_jax.storage import write_whole
 from attn_jax.tasks.base import Metrics, prepare_for_evaluating
 from attn_jax.tasks.mixture import Mixture
-from attn_jax.tasks.translation import Translation
 
 Digests = list[str | None]
 
@@ -25,7 +24,7 @@ Digests = list[str | None]
 class Scores(NamedTuple):
     metrics: Metrics
     outputs: list[str]
-    """Of a run whose one task is translation: what significance tests resample."""
+    """Of a run with one task, which writes texts: what significance tests resample."""
     references: list[str]
 
 
@@ -60,15 +59,12 @@ def score(run: epath.Path, split: str | None = None) -> Scores:
     """On the validation split, unless another is named."""
     notices.say(f"Scoring {run}.")
     model, found = load(run), Scores({}, [], [])
-    mixture = model._mixture
+    mixture = Mixture(model.config)
     for task in mixture.tasks.values():
-        name = split or task.data.validation
         prepare_for_evaluating(task, model.tokenizer)
-        if isinstance(task, Translation) and not mixture.config.tasks:
-            found = Scores(*task.evaluate_with_texts(model._predictor, name))
-        else:
-            metrics = task.evaluate(model._predictor, name)
-            found.metrics.update({mixture.label(task, key): metrics[key] for key in metrics})
+        metrics, *texts = task.evaluate_with_texts(model.predictor, split or task.data.validation)
+        found.metrics.update({mixture.label(task, key): metrics[key] for key in metrics})
+        found = found if model.config.tasks else Scores(found.metrics, *texts)
     stored = {"of": _subject(run), "data": digests(mixture, split)} | found._asdict()
     text = json.dumps(stored, indent=1, default=float)
     if hosts.is_first():

@@ -9,7 +9,6 @@ import traceback
 from collections.abc import Sequence
 from typing import Literal
 
-import jax
 from etils import epath
 
 from attn_jax import notices
@@ -18,6 +17,7 @@ from attn_jax.config.schema import replace_keys
 from attn_jax.config.study import Variant, load_study, refuse
 from attn_jax.data.splits import MissingSplit
 from attn_jax.errors import OUT_OF_MEMORY, UserError, is_out_of_memory
+from attn_jax.inference import predictor
 from attn_jax.models import count_parameters, named_weights
 from attn_jax.parallel import connect, hosts, make_mesh
 from attn_jax.pretrained import folder as model_folder
@@ -93,7 +93,7 @@ def sweep(
     for number, place in enumerate(waiting, len(trials) - len(waiting) + 1):
         trial = trials[place]
         if previous not in (None, trial.variant):
-            jax.clear_caches()  # seeds share their programs; those of other variants only take memory
+            predictor.compiled.cache_clear()  # seeds share programs; other variants' only take memory
         notices.say(f"Run {number} of {len(trials)}: {trial.variant}, seed {trial.seed}.")
         (trials[place], stopped_by), previous = _attempt(trial), trial.variant
         if stopped_by:
@@ -152,7 +152,8 @@ def _is_done(config: Config, run: epath.Path, data: scoring.Digests | None) -> b
     stored = model_folder.read_config(run)
     now = Mixture(warm_start.inherit(config, stored) if config.init else config).config
     before, after = (
-        (c.train.steps or math.inf, c.train.minutes or math.inf) for c in (stored, now)
+        [length or math.inf for length in (c.train.steps, c.train.minutes, c.train.epochs)]
+        for c in (stored, now)
     )
     extended = now.optimizer.schedule in ("paper", "constant") and all(
         map(operator.le, before, after)

@@ -1,12 +1,15 @@
 """A run that starts from another model, or from word vectors."""
 
 import dataclasses
+import itertools
+from collections.abc import Iterable, Mapping
 
 import jax
 import numpy as np
 
 from attn_jax import notices
 from attn_jax.config import Config, DecodeConfig, ModelConfig, TaskConfig
+from attn_jax.config.checks import Trait, keys_with
 from attn_jax.config.schema import named_tasks
 from attn_jax.data import Tokenizer
 from attn_jax.data.vectors import with_vectors
@@ -18,14 +21,14 @@ from attn_jax.pipelines import Pipeline
 from attn_jax.tasks.base import task_class
 from attn_jax.tasks.mixture import Mixture
 
-# How a model is trained, as opposed to what it is.
-_OWN_KEYS = ("dropout", "attention_dropout", "activation_dropout", "backend", "dtype", "remat")
-
 
 def inherit(config: Config, parent: Config) -> Config:
     """`config` with its parent's shape, and with the parent's decoding where it has only defaults."""
-    asked, kept = config._overridden, {key: getattr(config.model, key) for key in _OWN_KEYS}
-    for key in ("window", "attention"):  # these have no weights, so a run may bring its own
+    asked, kept = (
+        config.overridden,
+        {key: getattr(config.model, key) for key in keys_with(Trait.OWN, ModelConfig)},
+    )
+    for key in keys_with(Trait.OWN_IF_SET, ModelConfig):
         if getattr(config.model, key) != getattr(ModelConfig(), key) or f"model.{key}" in asked:
             kept[key] = getattr(config.model, key)
     model = dataclasses.replace(parent.model, **kept)
@@ -72,36 +75,57 @@ def first_weights(mixture: Mixture, tokenizer: Tokenizer, parent: Pipeline | Non
 
 
 def _inherited(mixture: Mixture, parent: Pipeline) -> Weights:
-    theirs, shapes = hosts.to_host(named_weights(parent.model)), named_weights(mixture.skeleton)
-    parent_tasks = named_tasks(parent.config)
-    given = {}
+    theirs, given, used = hosts.to_host(named_weights(parent.model)), {}, set[str]()
+    shapes, sources = named_weights(mixture.skeleton), dict[str, list[str]]()
+    for head, layer in mixture.skeleton.heads.items():
+        for part in named_weights(layer):
+            found = _head_sources(
+                head, part, mixture.tasks[head].settings, named_tasks(parent.config)
+            )
+            sources[f"heads.{head}.{part}".rstrip(".")] = [
+                f"heads.{name}".rstrip(".") for name in found
+            ]
     for name, shape in shapes.items():
-        sources = [name]
-        if name.startswith("heads."):
-            _, head, part = name.split(".", 2)
-            sources = _head_sources(head, part, mixture.tasks[head].settings, dict(parent_tasks))
-        if found := [s for s in sources if s in theirs and theirs[s].shape == shape.shape]:
-            given[name] = theirs[found[0]]
-    fresh = sorted(
-        {
-            name.removesuffix(".kernel").removesuffix(".bias")
-            for name in shapes.keys() - given.keys()
-        }
-    )
+        for source in sources.get(name, [name]):
+            if source in theirs and theirs[source].shape == shape.shape:
+                given[name] = theirs[source]
+                used.add(source)
+                break
+
+    def listing(title: str, names: Iterable[str], whole: Iterable[str]) -> str:
+        return (
+            f" {title}: {', '.join(found)}." if (found := _shortest(set(names), set(whole))) else ""
+        )
+
     notices.say(
-        f"Starting from {mixture.config.init}." + (f" New: {', '.join(fresh)}." if fresh else "")
+        f"Starting from {mixture.config.init}."
+        + listing("New", shapes.keys() - given.keys(), shapes)
+        + listing(
+            "Left behind, since this run has no place of their shape", theirs.keys() - used, theirs
+        )
     )
     return given
 
 
+def _shortest(names: set[str], whole: set[str]) -> list[str]:
+    """Each part of a model all of whose weights are among `names`, in place of those."""
+
+    def prefixes(name: str) -> list[str]:
+        return list(itertools.accumulate(name.split("."), "{}.{}".format))
+
+    mixed = {"heads", *(prefix for name in whole - names for prefix in prefixes(name))}
+    return sorted({next(p for p in prefixes(name) if p not in mixed) for name in names})
+
+
 def _head_sources(
-    head: str, part: str, task: TaskConfig, parents: dict[str, TaskConfig]
+    head: str, part: str, task: TaskConfig, parents: Mapping[str, TaskConfig]
 ) -> list[str]:
-    """Where a head's weight may come from: a head of its kind, or BERT's pre-trained pooler."""
+    """Where a head's weight may come from: a head of its kind or name, or BERT's pre-trained pooler."""
     alike = [name for name in sorted(parents, key=head.__ne__) if parents[name].kind == task.kind]
+    alike += [head] * (head in parents)
     if part.startswith("classifier."):
         alike = [name for name in alike if parents[name].labels == task.labels]
-    sources = [f"heads.{name}.{part}" for name in alike]
+    sources = [f"{name}.{part}" for name in alike]
     if part.startswith("pooler."):
-        sources += [f"heads.{name}.next_sentence.{part}" for name in parents]
+        sources += [f"{name}.next_sentence.{part}" for name in parents]
     return sources

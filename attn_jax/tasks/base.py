@@ -1,6 +1,7 @@
 """The interface between a task and the runner."""
 
-from collections.abc import Callable, Iterable, Mapping
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, TypeVar
 
 import jax
@@ -9,14 +10,17 @@ from flax import nnx
 from jaxtyping import Array, Int, PRNGKeyArray
 
 from attn_jax import notices
-from attn_jax.config import Config
+from attn_jax.config import Config, DataConfig, TaskConfig
 from attn_jax.data import Packing, Tokenizer
+from attn_jax.data.rows import read_rows
 from attn_jax.errors import UserError, suggestion
+from attn_jax.inference.predictor import Predictor
 from attn_jax.models import Tokens
-from attn_jax.tasks.inference import Predictor
+from attn_jax.storage import PathLike, as_path
 from attn_jax.training.gradients import Loss
 
 Metrics = dict[str, Any]
+Heads = Mapping[str, tuple[str, Mapping[str, str]]]
 
 
 class Task:
@@ -30,11 +34,41 @@ class Task:
     """No row's loss depends on another row. That lets a CPU take a batch in faster, smaller parts."""
     evaluates_unprepared: ClassVar[bool] = False
     """`evaluate` needs nothing from `prepare`, so a model can be scored far from its training data."""
+    reads_lines: ClassVar[bool] = False
+    """Its data is running text, so rows in memory become the lines of a text file."""
+    huggingface_heads: ClassVar[Heads] = {}
+    """For each family, such as "bert": Transformers' class, and its name for each layer of the head.
+
+    With these, such models import as this task, and its own export as them. In a name, `~` stands
+    for the prefix of the model's body.
+    """
 
     def __init__(self, name: str, config: Config) -> None:
         self.name, self.config = name, config
         self.settings = config.tasks.get(name, config.task)
         self.data = self.settings.data or config.data
+
+    @classmethod
+    def from_huggingface(
+        cls, config: Mapping[str, Any], head: Callable[[str], np.ndarray | None]
+    ) -> TaskConfig | None:
+        """The task's settings if a model that is imported has its head, and else None.
+
+        Args:
+            config: The model's `config.json`.
+            head: From the name of a weight of this task's head to the model's tensor, if it has one.
+        """
+        architecture, _ = cls.huggingface_heads[config["model_type"]]
+        return TaskConfig() if architecture in (config.get("architectures") or ()) else None
+
+    def records(self, split: str) -> list[Any]:
+        """The rows of a split, such as `self.data.train`, or of a file with that path.
+
+        They are those given to `train(data=...)`, or those of a file in `data.path`: JSON Lines as they
+        are, a table as tuples, and any other file as lines. A table gives dictionaries if its header
+        has a name in `data.columns`, or "text" or "label". A split that is absent raises `MissingSplit`.
+        """
+        return read_rows(self.data, split)
 
     def texts(self) -> Iterable[str]:
         """Text for the vocabulary to be trained on."""
@@ -48,6 +82,10 @@ class Task:
         """Readies the data, and returns its fingerprint: a run goes on only with the same one."""
         self.tokenizer = tokenizer
         return ""
+
+    def rows_per_epoch(self) -> int | None:
+        """After `prepare`: how many rows hold the training data once. `train.epochs` needs it."""
+        return None
 
     def check_split(self, split: str) -> None:
         """Raises now, even before `prepare`, what `evaluate` would: `MissingSplit` if it is not there."""
@@ -82,6 +120,24 @@ class Task:
         """Numbers on a split, `loss` among them. Validation during a run asks for `quick` ones."""
         return {}
 
+    def evaluate_with_texts(
+        self, predictor: Predictor, split: str
+    ) -> tuple[Metrics, list[str], list[str]]:
+        """For a report: `evaluate`, and any outputs and references to test their BLEU by."""
+        return self.evaluate(predictor, split), [], []
+
+    def evaluate_file(self, predictor: Predictor, path: PathLike, **options: Any) -> Metrics:
+        """Numbers on a file, with the `options` that were given. By default its path is the split."""
+        if options:
+            raise UserError(f"The task {self.settings.kind} takes no {', '.join(options)}.")
+        if not as_path(path).exists():
+            raise UserError(f"{path} does not exist.")
+        return self.evaluate(predictor, str(as_path(path)))
+
+    def predict(self, predictor: Predictor, texts: Sequence[Any]) -> Sequence[Any]:
+        """One result for each text, or pair of texts. It may be called without `prepare`."""
+        raise NotImplementedError
+
     def score(self, metrics: Metrics) -> float:
         """What the best checkpoint is the highest in."""
         return -metrics["loss"]
@@ -91,7 +147,17 @@ class Task:
         return []
 
 
-_KINDS: dict[str, type[Task]] = {"none": Task}
+class Headless(Task):
+    """An encoder alone, which embeds, and starts other runs."""
+
+    huggingface_heads: ClassVar[Heads] = {
+        "bert": ("BertModel", {}),
+        "roberta": ("RobertaModel", {}),
+        "distilbert": ("DistilBertModel", {}),
+    }
+
+
+KINDS: dict[str, type[Task]] = {"none": Headless}
 Subclass = TypeVar("Subclass", bound=type[Task])
 
 
@@ -99,19 +165,33 @@ def register_task(kind: str) -> Callable[[Subclass], Subclass]:
     """A class decorator. A config can then say `task.kind = "<kind>"`."""
 
     def register(task: Subclass) -> Subclass:
-        _KINDS[kind] = task
+        KINDS[kind] = task
         return task
 
     return register
 
 
 def task_class(kind: str) -> type[Task]:
-    if kind not in _KINDS:
+    if kind not in KINDS:
         raise UserError(
-            f"Unknown task kind {kind!r}. {suggestion(kind, _KINDS.keys() - {'none'})} A task of "
-            "your own must be registered first, with attn_jax.tasks.register_task."
+            f"Unknown task kind {kind!r}. {suggestion(kind, KINDS.keys() - {'none'})} If it is "
+            "your own, first import the code that registers it: in a command, with --import FILE."
         )
-    return _KINDS[kind]
+    return KINDS[kind]
+
+
+def defines(task: Task, method: str) -> bool:
+    """Whether the task can do this, by a method of its own."""
+    if method == "evaluate_file" and defines(task, "evaluate"):
+        return True
+    return getattr(type(task), method, None) not in (None, getattr(Task, method, None))
+
+
+def table_settings(task: Task, options: dict[str, Any]) -> tuple[DataConfig, DataConfig | None]:
+    """Takes out of `options` how to read a table. Unless they name columns, the training table does."""
+    given = {name: options.pop(name) for name in ("columns", "label") if name in options}
+    data = dataclasses.replace(task.data, **given, encoding=options.pop("encoding", None))
+    return data, None if given else task.data
 
 
 def prepare_for_evaluating(task: Task, tokenizer: Tokenizer) -> None:
@@ -134,9 +214,12 @@ def report_packing(packing: Packing, source: str, total: int, noun: str) -> None
         f"longer than data.row_length={packing.row_length}": packing.too_long,
     }
     left_out = " and ".join(f"{count:,} {why}" for why, count in reasons.items() if count)
+    cure = " data.too_long=cut keeps the start of those." * (10 * packing.too_long > total)
     if not used:
-        raise UserError(f"{source} leaves nothing to train on: it has {left_out or 'no text'}.")
+        raise UserError(
+            f"{source} leaves nothing to train on: it has {left_out or 'no text'}.{cure}"
+        )
     notices.say(
         f"{source}: {used:,} {noun} in {len(packing):,} rows, {packing.fullness:.1%} full."
-        + (f" Left out: {left_out}." if left_out else "")
+        + (f" Left out: {left_out}.{cure}" if left_out else "")
     )

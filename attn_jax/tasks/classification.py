@@ -3,8 +3,8 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,9 +13,9 @@ from flax import nnx
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from attn_jax import notices, ops
-from attn_jax.config import Config
+from attn_jax.config import Config, TaskConfig
 from attn_jax.data import Packing, Tokenizer, unicode_forms
-from attn_jax.data.labelled import open_labelled
+from attn_jax.data.labelled import file_labelled, open_labelled
 from attn_jax.data.labels import (
     Counts,
     check_count,
@@ -27,12 +27,22 @@ from attn_jax.data.labels import (
 from attn_jax.data.sequences import tokenised
 from attn_jax.data.splits import Split
 from attn_jax.errors import UserError
+from attn_jax.inference.batches import places_in
+from attn_jax.inference.encoding import encode_texts, fill_tokens
+from attn_jax.inference.predictor import Predictor
 from attn_jax.models import ClassificationHead, Encoder, Tokens
 from attn_jax.models.embeddings import AnyArray
 from attn_jax.ops.dropout import split_key
-from attn_jax.tasks.base import Metrics, Task, blank_tokens, register_task, report_packing
-from attn_jax.tasks.encoding import encode_texts, fill_tokens, per_text
-from attn_jax.tasks.inference import Predictor, places_in
+from attn_jax.storage import PathLike
+from attn_jax.tasks.base import (
+    Heads,
+    Metrics,
+    Task,
+    blank_tokens,
+    register_task,
+    report_packing,
+    table_settings,
+)
 from attn_jax.training.gradients import Loss
 
 
@@ -54,6 +64,31 @@ class Prediction(NamedTuple):
 class Classification(Task):
     separable = True
     evaluates_unprepared = True
+    huggingface_heads: ClassVar[Heads] = {
+        "bert": (
+            "BertForSequenceClassification",
+            {"pooler": "~pooler.dense", "classifier": "classifier"},
+        ),
+        "roberta": (
+            "RobertaForSequenceClassification",
+            {"pooler": "classifier.dense", "classifier": "classifier.out_proj"},
+        ),
+        "distilbert": (
+            "DistilBertForSequenceClassification",
+            {"pooler": "pre_classifier", "classifier": "classifier"},
+        ),
+    }
+
+    @classmethod
+    def from_huggingface(cls, config: Mapping[str, Any], head: Any) -> TaskConfig | None:
+        named = not config.get("architectures") or super().from_huggingface(config, head)
+        single = config.get("problem_type") in (None, "single_label_classification")
+        bias, names = head("classifier.bias"), config.get("id2label") or {}
+        if not (named and single and bias is not None and len(bias) > 1):
+            return None
+        return TaskConfig(
+            labels=tuple(str(names.get(str(n), f"LABEL_{n}")) for n in range(len(bias)))
+        )
 
     def __init__(self, name: str, config: Config) -> None:
         super().__init__(name, config)
@@ -84,8 +119,12 @@ class Classification(Task):
             split, encode, ("labelled", tokenizer.digest, length, labels)
         )
         self._second_starts, full_lengths, self._labels = facts.ids.reshape(-1, 3).T
+        skips = self.data.too_long == "skip"
         self.packing = Packing(
-            [self._texts.lengths], length, seed=self.config.train.seed, most=places_in(length)
+            [full_lengths if skips else self._texts.lengths],
+            length,
+            seed=self.config.train.seed,
+            most=places_in(length),
         )
         report_packing(self.packing, split.name, len(self._texts), "examples")
         notices.say(f"{len(labels):,} labels: {', '.join(labels[:20])}")
@@ -93,9 +132,12 @@ class Classification(Task):
         bare = len(frame.around([], [] if len(next(iter(split))) > 2 else None))
         if blank := int((full_lengths == bare).sum()):
             notices.say(f"{blank:,} of the examples have no text.")
-        if cut := int((full_lengths > length).sum()):
+        if not skips and (cut := int((full_lengths > length).sum())):
             notices.say(f"{cut:,} of the examples are cut to data.row_length={length} tokens.")
         return f"{fingerprint}:{labels}"
+
+    def rows_per_epoch(self) -> int:
+        return len(self.packing)
 
     def check_split(self, split: str) -> None:
         records = open_labelled(self.data, split, self.settings.labels)
@@ -127,6 +169,11 @@ class Classification(Task):
     def evaluate(self, predictor: Predictor, split: str, *, quick: bool = False) -> Metrics:
         return self.evaluate_split(predictor, open_labelled(self.data, split, self.settings.labels))
 
+    def evaluate_file(self, predictor: Predictor, path: PathLike, **options: Any) -> Metrics:
+        data, trained_on = table_settings(self, options)
+        split = file_labelled(path, data, self.settings.labels, trained_on=trained_on)
+        return self.evaluate_split(predictor, split)
+
     def evaluate_split(self, predictor: Predictor, split: Split) -> Metrics:
         """`f1` is the second label's if there are two, and else `macro_f1`, the mean over labels."""
         texts, truth = self._examples(split)
@@ -148,6 +195,9 @@ class Classification(Task):
     def score(self, metrics: Metrics) -> float:
         return metrics["accuracy"]
 
+    def predict(self, predictor: Predictor, texts: Sequence[Any]) -> list[str]:
+        return [prediction.label for prediction in self.classify(predictor, texts)]
+
     def classify(
         self, predictor: Predictor, texts: Sequence[Any], *, first_line: int = 1
     ) -> list[Prediction]:
@@ -162,7 +212,7 @@ class Classification(Task):
     def _log_probabilities(
         self, predictor: Predictor, texts: Sequence[Any], first_line: int
     ) -> np.ndarray:
-        return per_text(predictor, texts, _log_softmax, first_line=first_line, name=self.name)
+        return predictor.per_text(texts, _log_softmax, first_line=first_line, name=self.name)
 
     @functools.cached_property
     def _training(self) -> tuple[Split, Counts, tuple[str, ...]]:

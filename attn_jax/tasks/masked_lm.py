@@ -1,8 +1,8 @@
 """BERT's pre-training: masked tokens, and whether one text follows another."""
 
 import collections
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,17 +11,19 @@ from flax import nnx
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from attn_jax import notices, ops
-from attn_jax.config import DataConfig
+from attn_jax.config import DataConfig, TaskConfig
 from attn_jax.data import Sequences, Tokenizer
-from attn_jax.data.documents import open_documents
+from attn_jax.data.documents import file_documents, open_documents
 from attn_jax.data.masking import MaskedRows, MaskedText, document_edges
 from attn_jax.data.sequences import tokenised
 from attn_jax.data.splits import MissingSplit, Split
 from attn_jax.errors import UserError
+from attn_jax.inference.batches import batches, bucket
+from attn_jax.inference.predictor import Predictor
 from attn_jax.models import Encoder, MaskedLMHead, Tokens
 from attn_jax.ops.dropout import split_key
-from attn_jax.tasks.base import Metrics, Task, register_task, report_packing
-from attn_jax.tasks.inference import Predictor, bucket
+from attn_jax.storage import PathLike
+from attn_jax.tasks.base import Heads, Metrics, Task, register_task, report_packing
 from attn_jax.training.gradients import Loss
 
 _HELD_OUT_SHARE, _HELD_OUT_TOKENS = 0.05, 200_000
@@ -39,8 +41,39 @@ class Guess(NamedTuple):
 class MaskedLM(Task):
     separable = True
     evaluates_unprepared = True
+    reads_lines = True
+    huggingface_heads: ClassVar[Heads] = {
+        "bert": (
+            "BertForMaskedLM",
+            {
+                "transform": "cls.predictions.transform.dense",
+                "norm": "cls.predictions.transform.LayerNorm",
+                "bias": "cls.predictions.bias",
+                "next_sentence.pooler": "~pooler.dense",
+                "next_sentence.classifier": "cls.seq_relationship",
+            },
+        ),
+        "roberta": (
+            "RobertaForMaskedLM",
+            {"transform": "lm_head.dense", "norm": "lm_head.layer_norm", "bias": "lm_head.bias"},
+        ),
+        "distilbert": (
+            "DistilBertForMaskedLM",
+            {
+                "transform": "vocab_transform",
+                "norm": "vocab_layer_norm",
+                "bias": "vocab_projector.bias",
+            },
+        ),
+    }
     _held_out: Sequences | None = None
     _unigram_losses: np.ndarray | None = None
+
+    @classmethod
+    def from_huggingface(cls, config: Mapping[str, Any], head: Any) -> TaskConfig | None:
+        pair = (head(f"next_sentence.{part}.kernel") for part in ("pooler", "classifier"))
+        paired = all(tensor is not None for tensor in pair)
+        return None if head("transform.kernel") is None else TaskConfig(next_sentence=paired)
 
     def texts(self) -> Iterable[str]:
         return (line.strip() for (line,) in open_documents(self.data, self.data.train))
@@ -59,6 +92,9 @@ class MaskedLM(Task):
         self._unigram_losses = -np.log(counts / counts.sum())
         report_packing(self.text.packing, split.name, len(self.text), "spans")
         return f"{fingerprint}:{len(lines)}"
+
+    def rows_per_epoch(self) -> int:
+        return len(self.text.packing)
 
     def check_split(self, split: str) -> None:
         too_short = self._unigram_losses is not None and self._held_out is None
@@ -98,6 +134,11 @@ class MaskedLM(Task):
             return self._measure(predictor, self._held_out)
         return self.evaluate_split(predictor, open_documents(self.data, split))
 
+    def evaluate_file(self, predictor: Predictor, path: PathLike, **options: Any) -> Metrics:
+        return self.evaluate_split(
+            predictor, file_documents(path, encoding=options.get("encoding"))
+        )
+
     def evaluate_split(self, predictor: Predictor, split: Split) -> Metrics:
         return self._measure(predictor, _lines(split, predictor.tokenizer)[0])
 
@@ -105,7 +146,7 @@ class MaskedLM(Task):
         """The likeliest tokens for the one mask in `text`."""
         tokenizer = predictor.tokenizer
         mask = _mask_token(tokenizer)
-        if (masked := tokenizer._encode_masked(text)) is None:
+        if (masked := tokenizer.encode_masked(text)) is None:
             raise UserError("Write [MASK] or <mask> exactly once in the text.")
         ids = tokenizer.encoder_frame.around(masked)
         if len(ids) > (limit := predictor.config.model.max_length):
@@ -146,7 +187,7 @@ class MaskedLM(Task):
             self._masked(lines, predictor.tokenizer, 0),
             collections.defaultdict[str, list](list),
         )
-        for index, rows in enumerate(predictor._batches(text.packing)):
+        for index, rows in enumerate(batches(text.packing, predictor.mesh)):
             batch = text.fill(rows, index * rows.height + np.arange(rows.height))
             losses, right, next_right = predictor.call(_judge, batch, name=self.name)
             hidden = np.take_along_axis(batch.ids, batch.places, 1) == predictor.tokenizer.mask

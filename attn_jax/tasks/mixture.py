@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import hashlib
 import itertools
+import math
 from typing import Any
 
 import jax
@@ -16,17 +17,17 @@ from jax.sharding import Mesh
 from jaxtyping import PRNGKeyArray
 
 from attn_jax import notices
-from attn_jax.config import Config, DataConfig, ModelConfig
-from attn_jax.config.schema import named_tasks, replace_keys
+from attn_jax.config import Config, DataConfig, TrainConfig
+from attn_jax.config.schema import named_tasks, replace_keys, with_tasks
 from attn_jax.data import Tokenizer, load_tokenizer, train_tokenizer
 from attn_jax.data.splits import MissingSplit
 from attn_jax.errors import UserError
+from attn_jax.inference.predictor import Predictor
 from attn_jax.models import Encoder, Transformer, named_weights, with_weights
 from attn_jax.models.weights import Weights
 from attn_jax.ops.dropout import split_key
 from attn_jax.storage import as_path, cache_folder, check_cache_is_writable, write_whole
 from attn_jax.tasks.base import Task, task_class
-from attn_jax.tasks.inference import Predictor
 from attn_jax.training.feed import Feed, Source
 from attn_jax.training.gradients import Loss, Objective
 
@@ -34,16 +35,22 @@ from attn_jax.training.gradients import Loss, Objective
 class Mixture:
     """Each step has a batch of every task, and follows the weighted sum of their losses."""
 
-    def __init__(self, config: Config) -> None:
-        settings = named_tasks(config)
-        classes = {name: task_class(task.kind) for name, task in sorted(settings.items())}
+    def __init__(self, config: Config, *, like: "Mixture | None" = None) -> None:
+        """With `like`, the tasks are copies of that mixture's, with whatever they have prepared."""
+        classes = {
+            name: task_class(task.kind) for name, task in sorted(named_tasks(config).items())
+        }
         if not any(task.needs_decoder for task in classes.values()):
             config = replace_keys(config, "model", decoder_layers=0)
         elif not config.model.decoder_layers:
             raise UserError("This task needs a decoder, and model.decoder_layers is 0.")
-        self.config = config
-        self.tasks: dict[str, Task] = {name: task(name, config) for name, task in classes.items()}
-        self.validated: list[Task] = []
+        self.config, self.tasks = config, dict[str, Task]()
+        for name, kind in classes.items():
+            self.tasks[name] = kind(name, config) if like is None else copy.copy(like.tasks[name])
+            self.tasks[name].config = config
+        self.fingerprints: dict[str, str] = {} if like is None else like.fingerprints
+        """Of each task's training data, once that is prepared."""
+        self.validated: list[str] = [] if like is None else like.validated
 
     def make_tokenizer(self) -> Tokenizer:
         """The user's, or one trained on the text of all tasks."""
@@ -66,26 +73,39 @@ class Mixture:
             write_whole(cached, *tokenizer.files.values())
         return tokenizer
 
-    def prepare(self, tokenizer: Tokenizer) -> dict[str, str]:
-        """Readies all data, completes `config` from it, and returns each task's fingerprint."""
+    def prepared(self, tokenizer: Tokenizer) -> "Mixture":
+        """With all data ready, and the config completed from it."""
         self.check_lengths()
-        model = self.config.model
-        if not tokenizer._fits(model.vocab_size or tokenizer.size):
-            raise UserError(
-                f"model.vocab_size={model.vocab_size} is below the tokenizer's {tokenizer.size}."
-            )
-        self._set(model=dataclasses.replace(model, vocab_size=model.vocab_size or tokenizer.size))
-        fingerprints = {}
-        for name, task in self.tasks.items():
-            fingerprints[name] = task.prepare(tokenizer)
-            self._check_splits(task)
-        settings = {name: task.settings for name, task in self.tasks.items()}
-        self._set(
-            **{"tasks": settings} if self.config.tasks else {"task": next(iter(settings.values()))}
-        )
-        if self.config.train.patience and not self.validated:
+        size = self.config.model.vocab_size or tokenizer.size
+        if not tokenizer.fits(size):
+            raise UserError(f"model.vocab_size={size} is below the tokenizer's {tokenizer.size}.")
+        ready = self.with_model(vocab_size=size)
+        ready.fingerprints, ready.validated = {}, []
+        for name, task in ready.tasks.items():
+            ready.fingerprints[name] = task.prepare(tokenizer)
+            ready.validated += [name] * self._check_splits(task)
+        if self.config.train.patience and not ready.validated:
             raise UserError("train.patience needs validation: its data, and train.validate_every.")
-        return fingerprints
+        settings = {name: task.settings for name, task in ready.tasks.items()}
+        return Mixture(with_tasks(ready.config, settings), like=ready)
+
+    @property
+    def train(self) -> TrainConfig:
+        """With `epochs`, those of the largest task, turned into steps once the data is prepared."""
+        train = self.config.train
+        if train.epochs is None or not self.fingerprints:
+            return train
+        rows = {task: task.rows_per_epoch() for task in self.tasks.values()}
+        steps = [
+            train.epochs * count / self._rows_per_step(task)
+            for task, count in rows.items()
+            if count
+        ]
+        if not steps:
+            raise UserError("train.epochs needs a task with `rows_per_epoch`. Set train.steps.")
+        return dataclasses.replace(
+            train, steps=int(min(math.ceil(max(steps)), train.steps or math.inf))
+        )
 
     def check_lengths(self) -> None:
         length, limit = (
@@ -97,12 +117,9 @@ class Mixture:
                 f"data.row_length={length} is over model.max_length={limit}. Change one of them."
             )
 
-    def with_model(self, model: ModelConfig) -> "Mixture":
-        """The same tasks and data, around a model that differs in how it computes."""
-        other = copy.copy(self)
-        other.tasks = {name: copy.copy(task) for name, task in self.tasks.items()}
-        other._set(model=model)
-        return other
+    def with_model(self, **settings: Any) -> "Mixture":
+        """The same tasks and data, around a model with other `settings`."""
+        return Mixture(replace_keys(self.config, "model", **settings), like=self)
 
     def build_model(self, key: PRNGKeyArray) -> Encoder:
         rngs, config = nnx.Rngs(params=key), self.config.model
@@ -145,14 +162,14 @@ class Mixture:
     def feed(self, mesh: Mesh) -> Feed:
         train, sources = self.config.train, {}
         for name, task in self.tasks.items():
-            rows = max(1, train.batch_tokens // task.data.row_length)
+            rows = self._rows_per_step(task)
             sources[name] = Source(rows, task.batch, jax.tree.map(np.asarray, task.blank()))
         return Feed(sources, train.microbatches, mesh)
 
     def validate(self, predictor: Predictor) -> tuple[dict[str, float], float | None]:
         """One task is judged by its own score; several, by the weighted sum of their losses."""
         line, scores = {}, []
-        for task in self.validated:
+        for task in map(self.tasks.__getitem__, self.validated):
             if metrics := task.evaluate(predictor, task.data.validation, quick=True):
                 for name, value in metrics.items():
                     if isinstance(value, float | np.floating):
@@ -166,7 +183,7 @@ class Mixture:
     def validation_digest(self) -> str:
         """Changes when scores from before and after cannot be compared."""
         facts: list[object] = []
-        for task in self.validated:
+        for task in map(self.tasks.__getitem__, self.validated):
             with contextlib.suppress(MissingSplit):  # it is held out of the training data
                 facts += [task.name, task.digest(task.data.validation)]
         decode = self.config.decode
@@ -177,20 +194,20 @@ class Mixture:
         """The name under which a task's number is reported."""
         return f"{task.name}/{name}" if self.config.tasks else name
 
-    def _check_splits(self, task: Task) -> None:
+    def _rows_per_step(self, task: Task) -> int:
+        return max(1, self.config.train.batch_tokens // task.data.row_length)
+
+    def _check_splits(self, task: Task) -> bool:
+        """Whether the task is validated."""
         if task.data.test is not None:
             task.check_split(task.data.test)
-        if self.config.train.validate_every:
-            try:
-                task.check_split(task.data.validation)
-                self.validated.append(task)
-            except MissingSplit as error:
-                if task.data.validation != DataConfig().validation:
-                    raise
-                notices.say(f"Training without validation. {error}")
-
-    def _set(self, **sections: Any) -> None:
-        self.config = dataclasses.replace(self.config, **sections)
-        self.__dict__.pop("skeleton", None)
-        for task in self.tasks.values():
-            task.config = self.config
+        if not self.config.train.validate_every:
+            return False
+        try:
+            task.check_split(task.data.validation)
+        except MissingSplit as error:
+            if task.data.validation != DataConfig().validation:
+                raise
+            notices.say(f"Training without validation. {error}")
+            return False
+        return True

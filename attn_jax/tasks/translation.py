@@ -1,52 +1,46 @@
 """Translation, and any other task from one text to another."""
 
-import functools
+import dataclasses
 import itertools
 import math
-import re
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import PRNGKeyArray
 
 from attn_jax import notices, ops
-from attn_jax.config import DecodeConfig
-from attn_jax.data import Packing, Rows, Sequences, Tokenizer, unicode_forms
-from attn_jax.data.pairs import open_pairs
-from attn_jax.data.sentences import join_sentences, split_sentences
+from attn_jax.config import TaskConfig
+from attn_jax.data import Packing, Tokenizer, unicode_forms
+from attn_jax.data.pairs import open_pairs, table_pairs
 from attn_jax.data.sequences import tokenised
 from attn_jax.data.tokenizers.base import start_token
-from attn_jax.decoding import Beam, Greedy
+from attn_jax.decoding import Beam, Greedy, Sampling
 from attn_jax.errors import UserError
-from attn_jax.models import Tokens, Transformer
-from attn_jax.models.embeddings import AnyArray
+from attn_jax.inference.generation import Request
+from attn_jax.inference.likelihood import Batch, log_probabilities, pair_batch
+from attn_jax.inference.predictor import Predictor
+from attn_jax.inference.translating import Candidate, translate
+from attn_jax.models import Transformer
 from attn_jax.ops.losses import symmetric_divergence
-from attn_jax.tasks.base import Metrics, Task, blank_tokens, register_task, report_packing
+from attn_jax.storage import PathLike
+from attn_jax.tasks.base import (
+    Heads,
+    Metrics,
+    Task,
+    blank_tokens,
+    register_task,
+    report_packing,
+    table_settings,
+)
 from attn_jax.tasks.bleu import corpus_scores
-from attn_jax.tasks.generation import Output, Request, generate
-from attn_jax.tasks.inference import Predictor, places_in, warn_of_cut
 from attn_jax.training.gradients import Loss
 
-# Whatever any reader could take for the end of a line.
-_LINE_BREAKS = dict.fromkeys(map(ord, "\0\n\r\v\f\x1c\x1d\x1e\x85\u2028\u2029"), " ")
 _SAMPLE = 20_000
 
-
-class Batch(NamedTuple):
-    source: Tokens
-    target: Tokens
-    """The decoder's input: each sentence of `labels`, one place later, after the start token."""
-    labels: Int[AnyArray, "batch length"]
-
-
-class Candidate(NamedTuple):
-    """An output, and its log-probability; from beam search, divided by the length penalty."""
-
-    text: str
-    score: float
+Pairs = Sequence[Sequence[str]]
 
 
 @register_task("translation")
@@ -54,6 +48,16 @@ class Translation(Task):
     needs_decoder = True
     separable = True
     evaluates_unprepared = True
+    huggingface_heads: ClassVar[Heads] = {
+        "t5": ("T5ForConditionalGeneration", {}),
+        "bart": ("BartForConditionalGeneration", {}),
+        "marian": ("MarianMTModel", {}),
+        "pegasus": ("PegasusForConditionalGeneration", {}),
+    }
+
+    @classmethod
+    def from_huggingface(cls, config: Mapping[str, Any], head: Any) -> TaskConfig:
+        return TaskConfig()
 
     def texts(self) -> Iterable[str]:
         return (text.strip() for pair in open_pairs(self.data, self.data.train) for text in pair)
@@ -62,39 +66,53 @@ class Translation(Task):
         return open_pairs(self.data, split).digest
 
     def prepare(self, tokenizer: Tokenizer) -> str:
-        special = self.data.special_tokens
+        data, frame = self.data, tokenizer.translation_frame
+        room = data.row_length - len(frame.around([])) if data.too_long == "cut" else None
 
         def encode(pairs: list[tuple[str, ...]]) -> list[list[list[int]]]:
-            sides = []
-            for side, prefix in enumerate((self.data.prefix, "")):
-                encoded = (tokenizer.encode_prompts if special else tokenizer.encode)(
-                    [prefix + pair[side].strip() for pair in pairs], target=side == 1
-                )
-                framed = zip(map(tokenizer.translation_frame.around, encoded), pairs, strict=True)
-                sides.append([ids if pair[side].strip() else [] for ids, pair in framed])
-            return sides
+            read, sides, cut = (
+                tokenizer.encode_prompts if data.special_tokens else tokenizer.encode,
+                [],
+                [],
+            )
+            for side, prefix in enumerate((data.prefix, "")):
+                texts = [pair[side].strip() for pair in pairs]
+                encoded = read([prefix + text for text in texts], target=side == 1)
+                framed = (frame.around(ids[:room]) for ids in encoded)
+                sides.append([ids if text else [] for ids, text in zip(framed, texts, strict=True)])
+                cut.append([len(ids) > (room or math.inf) for ids in encoded])
+            # One token for each pair that is cut, so that the cache keeps their count.
+            marks = [[1] * any(pair) for pair in zip(*cut, strict=True)]
+            return [*sides, marks] if room else sides
 
-        split = open_pairs(self.data, self.data.train).announced()
+        split = open_pairs(data, data.train).announced()
         unicode_forms.check_training(tokenizer, split)
-        if not special:
-            sample = map(" ".join, itertools.islice(split, _SAMPLE))
+        if not data.special_tokens:
             what = f"of the first {_SAMPLE:,} pairs of {split.name}"
-            note_spelled(tokenizer, sample, what, "set data.special_tokens=true")
-        self.sides, fingerprint = tokenised(
-            split, encode, ("pairs", tokenizer.digest, self.data.prefix, special)
-        )
+            _note_spelled(
+                tokenizer, itertools.islice(split, _SAMPLE), what, "set data.special_tokens=true"
+            )
+        settings = ("pairs", tokenizer.digest, data.prefix, data.special_tokens, room)
+        fields, fingerprint = tokenised(split, encode, settings)
+        self.sides, self._start = fields[:2], start_token(self.config.decode, tokenizer)
         lengths = [side.lengths for side in self.sides]
-        self.packing = Packing(lengths, self.data.row_length, seed=self.config.train.seed)
-        self._start = start_token(self.config.decode, tokenizer)
+        self.packing = Packing(lengths, data.row_length, seed=self.config.train.seed)
         report_packing(self.packing, split.name, len(lengths[0]), "pairs")
+        if room and (count := len(fields[2].ids)):
+            notices.say(
+                f"{count:,} of the pairs are cut to data.row_length={data.row_length} tokens."
+            )
         return fingerprint
+
+    def rows_per_epoch(self) -> int:
+        return len(self.packing)
 
     def check_split(self, split: str) -> None:
         open_pairs(self.data, split).announced()
         self._read(split)
 
     def batch(self, rows: np.ndarray) -> Batch:
-        return _batch(self.packing.rows(rows), self.sides, self._start)
+        return pair_batch(self.packing.rows(rows), self.sides, self._start)
 
     def blank(self) -> Batch:
         tokens = blank_tokens(self.data.row_length)
@@ -117,16 +135,30 @@ class Translation(Task):
         return {name: Loss(jnp.where(real, each[name], 0).sum(), real.sum()) for name in each}
 
     def evaluate(self, predictor: Predictor, split: str, *, quick: bool = False) -> Metrics:
-        return self.evaluate_with_texts(predictor, split, quick=quick)[0]
+        return self._evaluate(predictor, split, quick=quick)[0]
 
     def evaluate_with_texts(
-        self, predictor: Predictor, split: str, *, quick: bool = False
+        self, predictor: Predictor, split: str
     ) -> tuple[Metrics, list[str], list[str]]:
-        """The scores, the translations and the references."""
-        request, pairs = self._request(greedy=quick), self._read(split)
-        unicode_forms.check_pairs(predictor.tokenizer, pairs, open_pairs(self.data, split).files)
-        metrics, outputs = evaluate_pairs(predictor, pairs, request, chrf=not quick)
-        return metrics, outputs, [target for _, target in pairs]
+        if type(self).evaluate is not Translation.evaluate:  # a subclass has measures of its own
+            return super().evaluate_with_texts(predictor, split)
+        return self._evaluate(predictor, split, quick=False)
+
+    def evaluate_file(self, predictor: Predictor, path: PathLike, **options: Any) -> Metrics:
+        data, trained_on = table_settings(self, options)
+        pairs = list(table_pairs(path, data, trained_on=trained_on).announced())
+        return self.evaluate_pairs(predictor, pairs, **options)
+
+    def evaluate_pairs(
+        self, predictor: Predictor, pairs: Pairs, *, tokenize: str | None = None, **options: Any
+    ) -> Metrics:
+        if not pairs:
+            raise UserError("There are no sentences to evaluate on.")
+        if not (request := self.request(**options)).special:
+            _note_spelled(
+                predictor.tokenizer, pairs, "pair(s)", "train with data.special_tokens=true"
+            )
+        return _scores(predictor, pairs, request, tokenize=tokenize)[0]
 
     def score(self, metrics: Metrics) -> float:
         # Early on BLEU is noise about 0, and the loss tells checkpoints apart better.
@@ -134,21 +166,85 @@ class Translation(Task):
 
     def examples(self, predictor: Predictor, split: str) -> list[str]:
         sources = [source for source, _ in self._read(split)[:5]]
-        found = translate(predictor, sources, self._request())
-        return [
-            f"{source}\n  -> {best.text}" for source, (best,) in zip(sources, found, strict=True)
-        ]
+        outputs = self.predict(predictor, sources)
+        return [f"{source}\n  -> {output}" for source, output in zip(sources, outputs, strict=True)]
 
-    def _request(self, *, greedy: bool = False) -> Request:
-        decode, special = self.config.decode, self.data.special_tokens
-        strategy = Greedy() if greedy else search_for(decode)
+    def predict(self, predictor: Predictor, texts: Sequence[Any]) -> list[str]:
+        if not all(isinstance(text, str) for text in texts):
+            raise UserError("A translation model takes texts, and not pairs of them.")
+        return [best.text for best, *_ in translate(predictor, texts, self.request())]
+
+    def translate_groups(
+        self, predictor: Predictor, groups: Iterable[list[str]], n: int, **options: Any
+    ) -> Iterator[list[list[Candidate]]]:
+        request, line = self.request(n, **options), 1
+        for texts in groups:
+            yield translate(predictor, texts, request, first_line=line)
+            line += len(texts)
+
+    def generate(
+        self,
+        predictor: Predictor,
+        prompts: Sequence[str],
+        *,
+        keep_special: bool | None,
+        **options: Any,
+    ) -> list[str]:
+        keep = self.data.special_tokens if keep_special is None else keep_special
+        request = self.request(**options)
+        request = dataclasses.replace(request, never_blank=False, special=True, keep_special=keep)
+        return [best.text for best, *_ in translate(predictor, prompts, request)]
+
+    def log_probabilities(
+        self, predictor: Predictor, pairs: Pairs, *, special: bool | None, **options: Any
+    ) -> list[float]:
+        request = self.request(**options)
+        if special is not None:
+            request = dataclasses.replace(request, special=special)
+        elif not request.special:
+            _note_spelled(predictor.tokenizer, pairs, "pair(s)", "pass special=True")
+        return log_probabilities(predictor, pairs, request)[0].tolist() if pairs else []
+
+    def request(self, n: int = 1, **given: Any) -> Request:
+        """How to write `n` outputs, with those of `Options` that are `given`."""
+
+        def pick(*names: str) -> dict[str, Any]:
+            return {name: given[name] for name in names if name in given}
+
+        lengths = pick("beam", "length_penalty", "max_length", "min_length")
+        lengths.setdefault("beam", max(n, self.config.decode.beam))
+        decode = dataclasses.replace(self.config.decode, **lengths)
+        sampling = pick("temperature", "top_k", "top_p")
+        if sampling and (given.get("beam", 1) > 1 or n > 1):
+            raise UserError(
+                "Sampling gives one output, and takes no beam. Choose one or the other."
+            )
+        if given.get("split_sentences") and n > 1:
+            raise UserError(
+                "A paragraph has one translation. Choose n-best or splitting, not both."
+            )
+        search: Greedy | Beam = Sampling(**sampling) if sampling else Greedy()
+        if not sampling and (decode.beam, n) != (1, 1):
+            search = Beam(
+                decode.beam, alpha=decode.length_penalty, offset=decode.length_offset, outputs=n
+            )
         return Request(
-            strategy=strategy,
+            strategy=search,
             decode=decode,
-            prefix=self.data.prefix,
-            special=special,
-            keep_special=special,
+            prefix=given.get("prefix", self.data.prefix),
+            special=self.data.special_tokens,
+            keep_special=self.data.special_tokens,
+            split_in=self.data.source if given.get("split_sentences") else None,
+            **pick("batch_size", "seed"),
         )
+
+    def _evaluate(
+        self, predictor: Predictor, split: str, *, quick: bool
+    ) -> tuple[Metrics, list[str], list[str]]:
+        request, pairs = self.request(beam=1) if quick else self.request(), self._read(split)
+        unicode_forms.check_pairs(predictor.tokenizer, pairs, open_pairs(self.data, split).files)
+        metrics, outputs = _scores(predictor, pairs, request, chrf=not quick)
+        return metrics, outputs, [target for _, target in pairs]
 
     def _read(self, split: str) -> list[tuple[str, ...]]:
         records = open_pairs(self.data, split)
@@ -157,132 +253,8 @@ class Translation(Task):
         return pairs
 
 
-def search_for(decode: DecodeConfig, *, outputs: int = 1) -> Greedy | Beam:
-    if decode.beam == outputs == 1:
-        return Greedy()
-    return Beam(
-        decode.beam, alpha=decode.length_penalty, offset=decode.length_offset, outputs=outputs
-    )
-
-
-def encode_side(
-    predictor: Predictor,
-    texts: Sequence[str],
-    *,
-    prefix: str = "",
-    target: bool = False,
-    special: bool = False,
-    lines: Sequence[int] | None = None,
-) -> list[list[int]]:
-    """Texts as the model takes them: framed, and within its limit. Warnings name their `lines`."""
-    tokenizer, frame = predictor.tokenizer, predictor.tokenizer.translation_frame
-    if special:
-        encoded = tokenizer.encode_prompts([prefix + text for text in texts], target=target)
-        if any(max(ids, default=0) >= (predictor.config.model.vocab_size or 0) for ids in encoded):
-            raise UserError("This model has no mask token. Take it out of the prompt.")
-    else:
-        encoded = tokenizer.encode([prefix + text.strip() for text in texts], target=target)
-    limit, reserved = predictor.config.model.max_length, len(frame.around([]))
-    for line, ids in zip(lines or range(1, len(texts) + 1), encoded, strict=True):
-        if len(ids) + reserved > limit:
-            warn_of_cut(line, len(ids) + reserved, limit)
-    return [frame.around(ids[: limit - reserved]) for ids in encoded]
-
-
-def translate(
-    predictor: Predictor,
-    texts: Sequence[str],
-    request: Request,
-    *,
-    first_line: int = 1,
-) -> list[list[Candidate]]:
-    """Each text's candidates, each on one line. A blank text has one, which is empty."""
-    unicode_forms.check_inputs(predictor.tokenizer, texts, first_line=first_line)
-    parts, lines = list[str](), list[int]()
-    for line, text in enumerate(texts, first_line):
-        own = [text] if request.split_in is None else _sentences(text, request.split_in)
-        parts += own if text.strip() else []
-        lines += [line] * (len(parts) - len(lines))
-    sources = encode_side(
-        predictor, parts, prefix=request.prefix, special=request.special, lines=lines
-    )
-    candidates = [[Candidate("", 0.0)] for _ in texts]
-    written = generate(predictor, sources, request, lines=lines)
-    if request.special and not request.keep_special:
-        _note_dropped(predictor.tokenizer, written)
-    found = zip(lines, written, strict=True)
-    for line, group in itertools.groupby(found, lambda each: each[0]):
-        sentences = [_candidates(predictor.tokenizer, outputs, request) for _, outputs in group]
-        best, scores = zip(*(each[0] for each in sentences), strict=True)
-        joined = [Candidate(join_sentences(best), sum(scores))]
-        candidates[line - first_line] = sentences[0] if len(sentences) == 1 else joined
-    return candidates
-
-
-def _sentences(text: str, language: str) -> list[str]:
-    """A tag such as `>>fr<<`, which chooses a multilingual model's language, goes with each."""
-    tag = re.match(r"\s*(?:>>\S+?<<\s*)*", text)
-    assert tag is not None
-    found = split_sentences(text[tag.end() :], language) or [""]
-    return [tag[0].lstrip() + sentence for sentence in found]
-
-
-def _candidates(
-    tokenizer: Tokenizer, outputs: Sequence[Output], request: Request
-) -> list[Candidate]:
-    decode = tokenizer.decode_special if request.keep_special else tokenizer.decode
-    found = [
-        Candidate(decode(_unframed(tokenizer, ids)).translate(_LINE_BREAKS), score)
-        for ids, score in outputs
-    ]
-    return found or [Candidate("", -math.inf)]
-
-
-def _unframed(tokenizer: Tokenizer, ids: list[int]) -> list[int]:
-    frame = tokenizer.translation_frame
-    ids = ids[:-1] if ids[-1:] == [tokenizer.end] else ids
-    return list(itertools.dropwhile(frame.before.__contains__, ids))
-
-
-def _note_dropped(tokenizer: Tokenizer, written: Sequence[Sequence[Output]]) -> None:
-    best = (_unframed(tokenizer, outputs[0].ids) for outputs in written if outputs)
-    if found := [marks for ids in best if (marks := [t for t in ids if t in tokenizer.special])]:
-        notices.say(
-            f"{len(found):,} output(s) had special tokens, such as {tokenizer.pieces(found[0])[0]}, "
-            "which are left out. To keep them, pass keep_special=True."
-        )
-
-
-def note_spelled(tokenizer: Tokenizer, texts: Iterable[str], what: str, cure: str) -> None:
-    if found := tokenizer.spelled_markers(texts):
-        notices.say(
-            f"{len(found):,} {what} spell a special token, such as {found[0]}, which is read as "
-            f"plain text. To read it as the token, {cure}."
-        )
-
-
-def log_probabilities(
-    predictor: Predictor, pairs: Sequence[Sequence[str]], request: Request
-) -> tuple[np.ndarray, np.ndarray]:
-    """Of each target given its source, and each target's number of tokens."""
-    unicode_forms.check_pairs(predictor.tokenizer, pairs)
-    encode = functools.partial(encode_side, predictor, special=request.special)
-    sides = [
-        Sequences.of(encode([source for source, _ in pairs], prefix=request.prefix)),
-        Sequences.of(encode([target for _, target in pairs], target=True)),
-    ]
-    start = start_token(predictor.config.decode, predictor.tokenizer)
-    losses = predictor._per_example(
-        sides, lambda rows: predictor.call(_losses, _batch(rows, sides, start))
-    )
-    return -losses.astype(float), sides[1].lengths
-
-
-def evaluate_pairs(
-    predictor: Predictor,
-    pairs: Sequence[Sequence[str]],
-    request: Request,
-    **scoring: Any,
+def _scores(
+    predictor: Predictor, pairs: Pairs, request: Request, **scoring: Any
 ) -> tuple[Metrics, list[str]]:
     """Scores and translations. Empty and over-long pairs count too. `loss` has no label smoothing."""
     found = translate(predictor, [source for source, _ in pairs], request)
@@ -295,13 +267,11 @@ def evaluate_pairs(
     return scores, outputs
 
 
-def _batch(rows: Rows, sides: Sequence[Sequences], start: int) -> Batch:
-    labels, segments, positions = rows.fill(sides[1])
-    inputs = np.where(positions == 0, np.int32(start), np.roll(labels, 1, axis=1))
-    return Batch(Tokens(*rows.fill(sides[0])), Tokens(inputs, segments, positions), labels)
-
-
-def _losses(model: Transformer, batch: Batch) -> Float[Array, "batch places"]:
-    losses = ops.cross_entropy(model(batch.source, batch.target), batch.labels)
-    numbers = jnp.arange(1, places_in(losses.shape[1]) + 1)
-    return jnp.where(batch.target.segments[:, None] == numbers[:, None], losses[:, None], 0).sum(-1)
+def _note_spelled(
+    tokenizer: Tokenizer, pairs: Iterable[Sequence[str]], what: str, cure: str
+) -> None:
+    if found := tokenizer.spelled_markers(map(" ".join, pairs)):
+        notices.say(
+            f"{len(found):,} {what} spell a special token, such as {found[0]}, which is read as "
+            f"plain text. To read it as the token, {cure}."
+        )

@@ -26,6 +26,7 @@ _UNREACHABLE = (
     "UNAUTHENTICATED",
     "ABORTED",
 )
+_NO_STATE = {"none": np.zeros((), np.int32)}  # of plain SGD: Orbax saves no empty tree
 
 
 class Damaged(UserError):
@@ -59,7 +60,7 @@ class CheckpointWriter:
             self._policy.steps = frozenset(ledger.kept_steps())
             items = ocp.args.Composite(
                 weights=ocp.args.StandardSave(state.weights),
-                optimizer=ocp.args.StandardSave(named_weights(state.optimizer)),
+                optimizer=ocp.args.StandardSave(named_weights(state.optimizer) or _NO_STATE),
                 ledger=ocp.args.JsonSave(dataclasses.asdict(ledger)),
             )
             self._manager.save(ledger.step, args=items, force=True)
@@ -113,9 +114,12 @@ def read_ledger(folder: epath.Path, step: int) -> Ledger:
 
 def read_state(folder: epath.Path, step: int, shapes: State) -> State:
     """Into the shardings of `shapes`, whatever those of the run that saved it were."""
-    optimizer = _read(folder, step, "optimizer", named_weights(shapes.optimizer))
-    weights = _read(folder, step, "weights", shapes.weights)
-    return State(weights, with_weights(shapes.optimizer, optimizer))
+    weights, wanted = (
+        _read(folder, step, "weights", shapes.weights),
+        named_weights(shapes.optimizer),
+    )
+    optimizer = _read(folder, step, "optimizer", wanted or _NO_STATE)
+    return State(weights, with_weights(shapes.optimizer, optimizer if wanted else {}))
 
 
 def read_mean_weights(folder: epath.Path, steps: Sequence[int], shapes: Weights) -> Weights:
@@ -130,7 +134,7 @@ def read_mean_weights(folder: epath.Path, steps: Sequence[int], shapes: Weights)
 
 
 def _read(folder: epath.Path, step: int, item: str, shapes: Weights) -> Weights:
-    with _explaining_damage(folder, step), ocp.StandardCheckpointer() as reader:
+    with _explaining_damage(folder, step, item), ocp.StandardCheckpointer() as reader:
         path = folder / str(step) / item
         # Checked first, which also keeps the names in the metadata from ever being used as paths.
         with_weights(shapes, ocp.StandardCheckpointHandler().metadata(path).tree)
@@ -138,10 +142,15 @@ def _read(folder: epath.Path, step: int, item: str, shapes: Weights) -> Weights:
 
 
 @contextlib.contextmanager
-def _explaining_damage(folder: epath.Path, step: int) -> Iterator[None]:
+def _explaining_damage(folder: epath.Path, step: int, item: str = "") -> Iterator[None]:
     try:
         yield
     except UserError as error:
+        if item == "optimizer":
+            raise UserError(
+                f"{folder / str(step)} holds the state of another optimizer. Pass the `optimizer=` that "
+                f"the run began with, if any, or start a new run with init={folder.parent}. {error}"
+            ) from None
         raise UserError(
             f"{folder / str(step)} is not a checkpoint of this model. {error}"
         ) from None

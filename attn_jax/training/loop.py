@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 from etils import epath
@@ -26,6 +26,7 @@ from attn_jax.training.step import Report, State
 
 # A step's report is read only once this many later steps are queued, so the device never idles.
 _IN_FLIGHT = 2
+_CALLBACK_FAILED = 255  # in place of a signal's number
 
 Validate = Callable[[Weights], tuple[Line, float | None]]
 """From weights to metrics, and a score of which higher is better; None without validation data."""
@@ -43,6 +44,7 @@ class Loop:
         ledger: Ledger,
         *,
         ideal_seconds: float | None = None,
+        callbacks: Sequence[Callable[[Line], object]] = (),
     ) -> None:
         self.program, self.feed, self.validate = program, feed, validate
         self.folder, self.ledger, self.train = folder, ledger, program.config.train
@@ -50,6 +52,7 @@ class Loop:
         """What a step's arithmetic would take at the chips' peak rate, where that is known."""
         self.stopped_by = 0
         """The signal that ended the loop early, if one did."""
+        self._callbacks, self._failure = callbacks if hosts.is_first() else (), list[Exception]()
         self._out_of_time = False
         self._reports = collections.deque[Report]()
 
@@ -76,11 +79,18 @@ class Loop:
             self._mark = dataclasses.replace(self.ledger)
             for step, batch in enumerate(batches, self.ledger.step + 1):
                 profile.before_step(step, state)
-                signals = self.program.signals(step, seconds=self._seconds(), stop=request.signal)
+                stop = _CALLBACK_FAILED if self._failure else request.signal
+                signals = self.program.signals(step, seconds=self._seconds(), stop=stop)
                 state, report = step_function(state, batch, signals)
                 self._reports.append(report)
                 if self._after_step(step, state):
                     break
+        hosts.on_every_host(self._raise_failure)
+
+    def _raise_failure(self) -> None:
+        for error in self._failure:
+            error.add_note(f"A callback raised this. The run is saved at step {self.ledger.step}.")
+            raise error
 
     def _after_step(self, step: int, state: State) -> bool:
         """Whether to stop."""
@@ -168,7 +178,11 @@ class Loop:
             "target_tokens": ledger.target_tokens,
             "seconds": round(ledger.seconds, 4),
             "tokens_per_second": round((ledger.target_tokens - before.target_tokens) / elapsed),
-            "learning_rate": float(report.learning_rate),
+            **(
+                {}
+                if report.learning_rate is None
+                else {"learning_rate": float(report.learning_rate)}
+            ),
             "gradient_norm": float(report.gradient_norm),
         }
         if self.ideal_seconds is not None:
@@ -179,6 +193,12 @@ class Loop:
         if self._log:
             self._log.write(line)
         self._display.show(line)
+        for callback in () if self._failure else self._callbacks:
+            try:
+                callback(dict(line))
+            except Exception as error:  # raised again once all hosts have saved
+                self._failure.append(error)
+                break
 
     def _seconds(self) -> float:
         return time.monotonic() - self._zero

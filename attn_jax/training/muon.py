@@ -8,7 +8,7 @@ import optax
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float
 
-from attn_jax.models.weights import Weights
+from attn_jax.models.weights import Axes, Weights
 from attn_jax.ops.layout import activation_spec
 
 _MOMENTUM = 0.95
@@ -16,9 +16,11 @@ _MOMENTUM = 0.95
 _ADAM_RMS = 0.2
 
 
-def takes(name: str) -> bool:
-    """Embeddings, heads, biases and norms are left to Adam."""
-    return ".layers." in name and name.endswith(".kernel")
+def takes(name: str, axes: Axes) -> bool:
+    """The matrices of attention and feed-forward layers. The rest is left to Adam."""
+    if name.startswith("heads."):  # in a task's head, format 1 stores the state of these
+        return ".layers." in name and name.endswith(".kernel")
+    return len(axes) == 2 and "embed" in axes and not {"heads", "mlp"}.isdisjoint(axes)
 
 
 def scale_by_muon() -> optax.GradientTransformation:
@@ -31,8 +33,9 @@ def scale_by_muon() -> optax.GradientTransformation:
 def _orthogonalised(updates: Weights) -> Weights:
     """Matrices of one shape are stacked, so that XLA compiles one loop for all of them."""
     groups = collections.defaultdict(list)
-    for name in filter(takes, updates):
-        groups[updates[name].shape].append(name)
+    for name, update in updates.items():
+        if not isinstance(update, optax.MaskedNode):
+            groups[update.shape].append(name)
     result = dict(updates)
     for shape, names in groups.items():
         stack = _shared_out(jnp.stack([updates[name] for name in names]))

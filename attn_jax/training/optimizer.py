@@ -1,7 +1,8 @@
 """The update rule and its learning rate."""
 
 import fnmatch
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,22 +12,30 @@ from jaxtyping import Array, Float
 
 from attn_jax.config import Config, OptimizerConfig
 from attn_jax.errors import UserError, suggestion
+from attn_jax.models.weights import Axes
 from attn_jax.ops import paper_schedule
 from attn_jax.training import muon
 
 _LONGEST_WARMUP = 0.25  # of a run
 
 
-def make_optimizer(config: OptimizerConfig) -> optax.GradientTransformation:
-    """The direction of each update. The step multiplies it by minus the learning rate."""
+class Optimizer(NamedTuple):
+    rule: optax.GradientTransformation
+    scheduled: bool
+    """If so, the rule gives directions, and the step multiplies them by minus the config's rate."""
+
+
+def make_optimizer(config: OptimizerConfig, axes: Mapping[str, Axes]) -> Optimizer:
     direction = optax.scale_by_adam(config.beta1, config.beta2, config.epsilon)
     if config.kind == "muon":
         direction = optax.partition(
             {"muon": muon.scale_by_muon(), "adam": direction},
-            lambda weights: {name: "muon" if muon.takes(name) else "adam" for name in weights},
+            lambda weights: {
+                name: "muon" if muon.takes(name, axes.get(name, ())) else "adam" for name in weights
+            },
         )
     # Named, because the names of its state are those in a checkpoint.
-    return optax.named_chain(
+    rule = optax.named_chain(
         (
             "clip",
             optax.clip_by_global_norm(config.clip_norm) if config.clip_norm else optax.identity(),
@@ -34,6 +43,7 @@ def make_optimizer(config: OptimizerConfig) -> optax.GradientTransformation:
         (config.kind, direction),
         ("decay", optax.add_decayed_weights(config.weight_decay, _matrices)),
     )
+    return Optimizer(rule, scheduled=True)
 
 
 def learning_rate(

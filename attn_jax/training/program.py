@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -12,12 +12,13 @@ from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from attn_jax.config import Config
 from attn_jax.errors import MEMORY_ADVICE, UserError
-from attn_jax.models.weights import Weights
+from attn_jax.models.weights import Axes, Weights
 from attn_jax.ops import backends
+from attn_jax.ops.device import device_of
 from attn_jax.ops.products import true_float32
 from attn_jax.parallel.chips import GIB, memory_bytes
 from attn_jax.parallel.compiling import compiler_options
-from attn_jax.parallel.mesh import AnyMesh, device_of, is_cpu
+from attn_jax.parallel.mesh import AnyMesh
 from attn_jax.parallel.rules import (
     batch_sharding,
     described,
@@ -27,6 +28,7 @@ from attn_jax.parallel.rules import (
     weight_shardings,
 )
 from attn_jax.training.gradients import Objective
+from attn_jax.training.optimizer import Optimizer
 from attn_jax.training.step import Signals, State, initial_state, train_step
 
 _SIGNAL_TYPES = (np.int32, np.float32, np.float32, np.int32, np.uint32)
@@ -39,15 +41,19 @@ class Program:
     config: Config
     mesh: AnyMesh
     objective: Objective
+    optimizer: Optimizer
     weight_shapes: Weights
+    weight_axes: Mapping[str, Axes]
     batch_shapes: Any
 
     @functools.cached_property
     def state_shapes(self) -> State:
         """With the sharding of every array."""
-        shapes = jax.eval_shape(functools.partial(initial_state, self.config), self.weight_shapes)
-        shardings = weight_shardings(shapes, self.mesh)
-        if is_cpu(self.mesh) and self.mesh.size == self.mesh.shape["data"]:
+        shapes = jax.eval_shape(
+            functools.partial(initial_state, self.config, self.optimizer), self.weight_shapes
+        )
+        shardings = weight_shardings(shapes, self.mesh, axes=self.weight_axes)
+        if device_of(self.mesh).shares_host_memory and self.mesh.size == self.mesh.shape["data"]:
             shardings = shardings._replace(
                 optimizer=shared_among_cores(shapes.optimizer, self.mesh)
             )
@@ -57,13 +63,16 @@ class Program:
     def state_bytes(self) -> int:
         """On one device."""
         leaves = jax.tree.leaves(self.state_shapes)
-        return sum(4 * math.prod(leaf.sharding.shard_shape(leaf.shape)) for leaf in leaves)
+        return sum(
+            leaf.dtype.itemsize * math.prod(leaf.sharding.shard_shape(leaf.shape))
+            for leaf in leaves
+        )
 
     def lower(self) -> tuple[jax.stages.Lowered, list[str]]:
         """The step, and the attention back ends in it."""
         state_shardings = jax.tree.map(lambda leaf: leaf.sharding, self.state_shapes)
         step = jax.jit(
-            functools.partial(train_step, self.config, self.objective),
+            functools.partial(train_step, self.config, self.objective, self.optimizer),
             out_shardings=(state_shardings, replicated(self.mesh)),
             donate_argnums=0,
         )
@@ -85,8 +94,7 @@ class Program:
         return lowered.compile(compiler_options(self.mesh))
 
     def check_fits(self, step: jax.stages.Compiled | None = None) -> None:
-        """On a CPU, where the kernel would kill a process that takes too much, without a word."""
-        if not is_cpu(self.mesh) or not (capacity := memory_bytes()):
+        if not device_of(self.mesh).shares_host_memory or not (capacity := memory_bytes()):
             return
         needed = len(self.mesh.local_devices) * (bytes_needed(step) if step else self.state_bytes)
         if needed > capacity:
@@ -101,7 +109,7 @@ class Program:
 
         def make(seed: jax.Array, given: Weights) -> State:
             key = jax.random.key(seed, impl="threefry2x32")
-            return initial_state(self.config, random_weights(key) | given)
+            return initial_state(self.config, self.optimizer, random_weights(key) | given)
 
         placed = place(given, {name: shardings.weights[name] for name in given})
         with jax.set_mesh(self.mesh):

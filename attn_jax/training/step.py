@@ -13,7 +13,7 @@ from attn_jax.config import Config
 from attn_jax.models.weights import Weights
 from attn_jax.training import cpu_gradient
 from attn_jax.training.gradients import Losses, Objective, batch_gradient
-from attn_jax.training.optimizer import learning_rate, make_optimizer, trainable_names
+from attn_jax.training.optimizer import Optimizer, learning_rate, trainable_names
 
 
 class State(NamedTuple):
@@ -39,17 +39,23 @@ class Report(NamedTuple):
     losses: Losses
     tokens: Int[Array, ""]
     gradient_norm: Float[Array, ""]
-    learning_rate: Float[Array, ""]
+    learning_rate: Float[Array, ""] | None
+    """None with an optimizer of the user's own."""
     signals: Signals
 
 
-def initial_state(config: Config, weights: Weights) -> State:
+def initial_state(config: Config, optimizer: Optimizer, weights: Weights) -> State:
     trainable = {name: weights[name] for name in trainable_names(weights, config.train.freeze)}
-    return State(weights, make_optimizer(config.optimizer).init(trainable))
+    return State(weights, optimizer.rule.init(trainable))
 
 
 def train_step(
-    config: Config, objective: Objective, state: State, batch: Any, signals: Signals
+    config: Config,
+    objective: Objective,
+    optimizer: Optimizer,
+    state: State,
+    batch: Any,
+    signals: Signals,
 ) -> tuple[State, Report]:
     """`batch` is a pytree of arrays with the axes `[microbatch, row, ...]`."""
     signals = jax.tree.map(jnp.max, signals)
@@ -61,12 +67,19 @@ def train_step(
     if cpu_gradient.applies(objective):
         gradient = functools.partial(cpu_gradient.batch_gradient, width=config.model.d_model)
     losses, gradients = gradient(objective, trainable, frozen, batch, key)
-    rate = learning_rate(config, jnp.float32(signals.step), signals.steps, signals.time_used)
-    directions, optimizer = make_optimizer(config.optimizer).update(
-        gradients, state.optimizer, trainable
+    value = sum(
+        objective.factor(n) * loss.total / jnp.maximum(loss.weight, 1e-9)
+        for n, loss in losses.items()
     )
-    updated = {name: trainable[name] - rate * directions[name] for name in names}
+    updates, moments = optax.with_extra_args_support(optimizer.rule).update(
+        gradients, state.optimizer, trainable, value=value
+    )
+    rate = None
+    if optimizer.scheduled:
+        rate = learning_rate(config, jnp.float32(signals.step), signals.steps, signals.time_used)
+        updates = {name: -rate * updates[name] for name in names}
+    updated = optax.apply_updates(trainable, updates)
     report = Report(
         losses, objective.count_tokens(batch), optax.tree.norm(gradients), rate, signals
     )
-    return State(state.weights | updated, optimizer), report
+    return State(state.weights | updated, moments), report

@@ -59,7 +59,7 @@ class AttentionMap:
         self, *, layer: int | None = None, head: int | None = None, ax: Axes | None = None
     ) -> Figure:
         """One head as a heat map; with the layer or the head left out, a grid of all of them."""
-        layers, heads = self._chosen(layer, head)
+        layers, heads = _chosen(self.weights, layer, head)
         if layer is None or head is None:
             return heat_maps.plot_heads(
                 self.weights, self.queries, self.keys, layers=layers, heads=heads, ax=ax
@@ -71,19 +71,18 @@ class AttentionMap:
 
     def plot_query(self, query: int, *, layer: int, head: int, ax: Axes | None = None) -> Figure:
         """One query's weights as bars."""
-        layers, heads = self._chosen(layer, head)
+        layers, heads = _chosen(self.weights, layer, head)
         title = f"{words.read(self.queries).labels[query]}: layer {layers[0]}, head {heads[0]}"
         return heat_maps.plot_query(self.weights[layer, head, query], self.keys, title=title, ax=ax)
 
-    def _chosen(self, layer: int | None, head: int | None) -> list[Sequence[int]]:
-        chosen: list[Sequence[int]] = []
-        for name, index, count in zip(
-            ("layer", "head"), (layer, head), self.weights.shape, strict=False
-        ):
-            if index is not None and not -count <= index < count:
-                raise UserError(f"There is no {name} {index}: they go from 0 to {count - 1}.")
-            chosen.append(range(count) if index is None else [index % count])
-        return chosen
+
+def _chosen(weights: np.ndarray, layer: int | None, head: int | None) -> list[Sequence[int]]:
+    chosen: list[Sequence[int]] = []
+    for name, index, count in zip(("layer", "head"), (layer, head), weights.shape, strict=False):
+        if index is not None and not -count <= index < count:
+            raise UserError(f"There is no {name} {index}: they go from 0 to {count - 1}.")
+        chosen.append(range(count) if index is None else [index % count])
+    return chosen
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -113,8 +112,8 @@ class Attention:
         all that its source word gets, since idle heads rest on a few. Special tokens are left out.
         """
         merged = self._map("cross").merge_words()
-        layers, heads = merged._chosen(
-            max(0, len(merged.weights) - 2) if layer is None else layer, head
+        layers, heads = _chosen(
+            merged.weights, max(0, len(merged.weights) - 2) if layer is None else layer, head
         )
         weights = merged.weights[layers[0], list(heads)].mean(axis=0)
         weights = weights**2 / np.maximum(weights.sum(axis=0), 1e-9)
@@ -140,7 +139,7 @@ class Attention:
 
         It holds every head, and opens on this kind, layer and head.
         """
-        maps, (layers, heads) = self._maps(), self._map(kind)._chosen(layer, head)
+        maps, (layers, heads) = self._maps(), _chosen(self._map(kind).weights, layer, head)
         return page.render(
             {name: (each.weights, each.queries, each.keys) for name, each in maps.items()},
             start={

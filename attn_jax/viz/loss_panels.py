@@ -69,7 +69,7 @@ def _panels(variants: list[Variant], task: str) -> Iterator[Panel]:
     for variant, losses in zip(variants, found, strict=True):
         behind = _NO_LOSSES if variant.is_baseline else baseline
         both, y, warnings = losses.curves + behind.curves, shared, []
-        if losses.curves and not _fits(losses.curves, shared):
+        if losses.curves and not fits(losses.curves, shared):
             peak = _span(losses.curves)[1]
             low, high = _span(both)
             y = (scales.by_powers if 0 < 100 * low < high else scales.covering)(low, high)
@@ -77,7 +77,7 @@ def _panels(variants: list[Variant], task: str) -> Iterator[Panel]:
             warnings.append(
                 f"Its loss reaches {scales.label(peak)}, so it has a {kind}scale of its own."
             )
-        if behind.curves and not _fits(behind.curves, y):
+        if behind.curves and not fits(behind.curves, y):
             warnings.append("The baseline leaves this scale.")
         if losses.broken_at is not None:
             warnings.append(f"A loss is NaN or infinite at step {losses.broken_at:,}.")
@@ -128,7 +128,7 @@ def _span(curves: list[Curve]) -> tuple[float, float]:
     return min(loss for curve in curves for _, loss in curve), max(kept)
 
 
-def _fits(curves: list[Curve], scale: Scale) -> bool:
+def fits(curves: list[Curve], scale: Scale) -> bool:
     return all(-1e-9 <= scale.share(loss) <= 1 + 1e-9 for loss in _span(curves))
 
 

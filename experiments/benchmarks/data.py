@@ -38,7 +38,7 @@ def start(folder: str, launched: float) -> None:
     from attn_jax.tasks.mixture import Mixture
 
     mixture = Mixture(aj.load_config("base", f"data.path={folder}", "train.validate_every=0"))
-    mixture.prepare(mixture.make_tokenizer())
+    mixture = mixture.prepared(mixture.make_tokenizer())
     task, rows = mixture.tasks["translation"], np.arange(100)
     task.batch(rows)
     seconds, peak = time.time() - launched, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -72,7 +72,7 @@ class Contestant:
 def prepare(config: aj.Config, folder: Path) -> int:
     """Gives the peer our tokens, first weights and learning rates. Returns the FLOPs of a step."""
     mixture = Mixture(config)
-    mixture.prepare(tokenizer := mixture.make_tokenizer())
+    mixture = mixture.prepared(tokenizer := mixture.make_tokenizer())
     config, (task,) = mixture.config, mixture.tasks.values()
     data = {"learning_rates": learning_rate(config, np.arange(1.0, 5000), config.train.steps, 0.0)}
     if isinstance(task, MaskedLM):

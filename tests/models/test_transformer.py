@@ -8,9 +8,9 @@ from flax import nnx
 from numpy.testing import assert_allclose
 
 import attn_jax as aj
+from attn_jax.inference.left_kernels import with_left_kernels
+from attn_jax.inference.shortlist import with_shortlist
 from attn_jax.models import Tokens, Transformer, count_parameters
-from attn_jax.models.left_kernels import with_left_kernels
-from attn_jax.tasks.shortlist import with_shortlist
 from tests.helpers import small_model
 
 VARIANTS = {

@@ -8,7 +8,7 @@ import pytest
 
 import attn_jax as aj
 from attn_jax.config.schema import replace_keys
-from attn_jax.tasks import translation
+from attn_jax.inference import translating
 from tests.helpers import generated, tiny, write_lines
 
 TEXTS = [source for source, _ in generated("val", 3)]
@@ -58,9 +58,9 @@ def test_a_replaced_model_weight_or_config_is_used_and_saved(trained_run, tmp_pa
 
 
 def test_each_sentence_gets_the_language_tag(translator, monkeypatch):
-    encode, seen = translation.encode_side, []
+    encode, seen = translating.encode_side, []
     monkeypatch.setattr(
-        translation,
+        translating,
         "encode_side",
         lambda p, texts, **more: seen.extend(texts) or encode(p, texts, **more),
     )

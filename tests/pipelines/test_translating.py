@@ -1,10 +1,13 @@
 import dataclasses
 import math
 
+import jax
 import pytest
+from flax import nnx
 
 import attn_jax as aj
-from attn_jax.pipelines import Pipeline
+from attn_jax.inference import generation, left_kernels, stages
+from attn_jax.ops.device import current_device
 from attn_jax.tasks.bleu import corpus_scores
 from tests.helpers import generated
 
@@ -41,12 +44,11 @@ def test_samples_follow_the_seed_and_not_the_batch(translator):
     assert sample() == sample(batch_size=1) != sample(seed=1)
 
 
-def test_a_line_over_the_limit_is_named_and_still_scored(translator):
-    predictor = translator._predictor
-    config = dataclasses.replace(
-        predictor.config, model=dataclasses.replace(predictor.config.model, max_length=32)
-    )
-    limited = Pipeline(translator._mixture, dataclasses.replace(predictor, config=config))
+def test_a_line_over_the_limit_is_named_and_still_scored(trained_run):
+    limited = aj.load(trained_run)
+    shorter = dataclasses.replace(limited.config.model, max_length=32)
+    skeleton = jax.eval_shape(lambda: aj.models.Transformer(shorter, rngs=nnx.Rngs(0)))
+    limited.model = aj.models.with_weights(skeleton, aj.models.named_weights(limited.model))
     with pytest.warns(UserWarning, match="line 2 has 41 tokens.*limit is 32"):
         scores = limited.evaluate([SOURCES[0], " ".join(["dog"] * 40), ""], REFERENCES[:3], beam=1)
     assert scores["sentences"] == 3
@@ -87,10 +89,21 @@ def test_dropping_rows_and_growing_the_cache_changes_no_output(
     sources = [source for source, _ in generated("test", 60)]
     options = {"beam": beam, "min_length": 34 if beam == 1 else 0}  # past the first cache's end
     plain = translator.n_best(sources, 1, **options)
-    monkeypatch.setattr("attn_jax.tasks.generation._STAGED_FROM", 0)
-    monkeypatch.setattr("attn_jax.tasks.inference._LARGE", 0)
+    eager, programs = dataclasses.replace(current_device(), staged_from=0, left_kernels_from=0), []
+    for module in (generation, left_kernels):
+        monkeypatch.setattr(module, "device_of", lambda mesh: eager)
+
+    def noting(predictor, program, state, **settings):
+        programs.append((predictor.model, len(jax.tree.leaves(state)[0]), settings.get("length")))
+        return run(predictor, program, state, **settings)
+
+    run = stages.run
+    monkeypatch.setattr(stages, "run", noting)
     staged = aj.load(trained_run).n_best(sources, 1, **options)
     assert staged == [[(best.text, pytest.approx(best.score, abs=1e-4))] for (best,) in plain]
+    models, rows, lengths = zip(*programs, strict=True)
+    assert isinstance(models[0].decoder.layers[0].feed_forward.expand, left_kernels.LeftLinear)
+    assert len(set(rows)) > 1 or len(set(lengths) - {None}) > 1, "it ran in one stage"
 
 
 def test_an_export_into_a_link_to_an_empty_folder_arrives(translator, tmp_path):

@@ -46,7 +46,7 @@ def test_a_batch_with_no_chosen_token_has_loss_zero(encoder_data):
             "task.kind=masked_lm", "task.next_sentence=false", f"data.path={encoder_data / 'text'}"
         )
     )
-    mixture.prepare(mixture.make_tokenizer())
+    mixture = mixture.prepared(mixture.make_tokenizer())
     rows = mixture.tasks["masked_lm"].batch(np.arange(2))
     batch = jax.tree.map(
         lambda a: a[None], {"masked_lm": rows._replace(counted=rows.counted & False)}

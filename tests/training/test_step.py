@@ -18,7 +18,7 @@ from tests.helpers import tiny, torch
 
 def prepared(*overrides):
     mixture = Mixture(tiny(*overrides))
-    mixture.prepare(mixture.make_tokenizer())
+    mixture = mixture.prepared(mixture.make_tokenizer())
     rows = {"translation": mixture.tasks["translation"].batch(np.arange(48))}
     return mixture, jax.jit(mixture.random_weights)(jax.random.key(0)), rows
 
@@ -63,12 +63,15 @@ def test_updates_match_pytorchs_adamw_with_clipping():
         len,
         False,
     )
-    first = np.float32([[1, -2], [0.5, 3]])
-    state, theirs = initial_state(config, {"w": first}), torch.tensor(first, requires_grad=True)
+    first, ours = np.float32([[1, -2], [0.5, 3]]), make_optimizer(config.optimizer, {})
+    state, theirs = (
+        initial_state(config, ours, {"w": first}),
+        torch.tensor(first, requires_grad=True),
+    )
     adam = torch.optim.AdamW([theirs], 0.1, (0.9, 0.98), 1e-9, 0.2)
     for step in range(1, 5):
         signals = Signals(*map(np.array, (step, 100.0, 0.0, 0, np.uint32(0))))
-        state, _ = train_step(config, objective, state, np.full((1, 1), step), signals)
+        state, _ = train_step(config, objective, ours, state, np.full((1, 1), step), signals)
         adam.zero_grad()
         ((step * theirs**3).sum() / 2).backward()
         torch.nn.utils.clip_grad_norm_([theirs], 1)
@@ -96,7 +99,8 @@ def test_decay_fits_steps_and_minutes_alike(schedule):
 
 def test_muon_matches_pytorchs_on_the_layers_matrices_and_is_adam_elsewhere():
     rng, names = np.random.default_rng(0), ["encoder.layers.0.a.kernel", "embedding.table"]
-    optimizer = make_optimizer(OptimizerConfig(kind="muon"))
+    axes = dict(zip(names, [("embed", "mlp"), ("vocabulary", "embed")], strict=True))
+    optimizer = make_optimizer(OptimizerConfig(kind="muon"), axes).rule
     weights = {name: np.zeros((24, 16), np.float32) for name in names}
     state, theirs = optimizer.init(weights), [torch.zeros(24, 16) for _ in names]
     peers = [

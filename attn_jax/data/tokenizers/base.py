@@ -34,7 +34,7 @@ class Tokenizer(abc.ABC):
     end: int
     mask: int | None
     special: frozenset[int]
-    _unwritable: tuple[int, ...] = ()
+    unwritable: tuple[int, ...] = ()
     """Tokens that no text encodes to, and so no output should hold."""
     encoder_frame: Frame
     """For an encoder with a head on it."""
@@ -86,7 +86,7 @@ class Tokenizer(abc.ABC):
         names = sorted(self._marker_ids, key=len, reverse=True)
         return re.compile(f"({'|'.join(map(re.escape, names))})")
 
-    def _encode_masked(self, text: str) -> list[int] | None:
+    def encode_masked(self, text: str) -> list[int] | None:
         """None unless the text has one `[MASK]` or `<mask>`, which stands for the space before it too."""
         parts = text.replace("<mask>", "[MASK]").split("[MASK]")
         if len(parts) != 2 or self.mask is None:
@@ -97,12 +97,12 @@ class Tokenizer(abc.ABC):
         tail = tail[len(word) :] if tail[: len(word)] == word else self.encode([after])[0]
         return [*head, self.mask, *tail]
 
-    def _fits(self, vocab_size: int) -> bool:
+    def fits(self, vocab_size: int) -> bool:
         """Whether an embedding table this long will do. Some lack only an unused mask token."""
         return all(token == self.mask for token in range(vocab_size, self.size))
 
     @functools.cached_property
-    def _blank(self) -> tuple[int, ...]:
+    def blank(self) -> tuple[int, ...]:
         """The tokens that print as nothing or as white space."""
         return tuple(token for token in range(self.size) if not self.decode([token]).strip())
 

@@ -34,7 +34,7 @@ class SentencePieceTokenizer(Tokenizer):
             | masks
             | {processor.unk_id()}
         )
-        self._unwritable = tuple(sorted(self.special - {self.end}))
+        self.unwritable = tuple(sorted(self.special - {self.end}))
         self.encoder_frame = Frame((self.start,), (self.end,), (self.end,))
         self.translation_frame = Frame((), (self.end,), (self.end,))
         self._bytes = [processor.piece_to_id(f"<0x{byte:02X}>") for byte in range(256)]

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from attn_jax.pretrained.families.family import Family, Head, attention, below
+from attn_jax.pretrained.families.family import Family, attention, below
 
 _PROJECTIONS = ("q_proj", "k_proj", "v_proj", "out_proj")
 _LAYER = {
@@ -53,7 +53,6 @@ BART = Family(
         "target": ("~decoder.embed_tokens.weight", "~shared.weight"),
         "output": ("lm_head.weight",),
     },
-    heads={"translation": Head(architecture="BartForConditionalGeneration")},
     unused=r".*(version|classification_head\..*)",
 )
 
@@ -63,7 +62,6 @@ MARIAN = dataclasses.replace(
     fixed={"positions": "sinusoidal_halves", "output_bias": True},
     keys={**BART.keys, "decoder_vocab_size": "vocab_size"},
     position_offset=lambda config: 0,
-    heads={"translation": Head(architecture="MarianMTModel")},
     unused=r".*embed_positions\.weight",  # the sinusoids, written out
 )
 
@@ -73,5 +71,4 @@ PEGASUS = dataclasses.replace(
     model_type="pegasus",
     fixed={**MARIAN.fixed, "pre_norm": True},
     keys=BART.keys,
-    heads={"translation": Head(architecture="PegasusForConditionalGeneration")},
 )

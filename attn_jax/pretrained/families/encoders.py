@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from attn_jax.pretrained.families.family import Family, Head, attention, below
+from attn_jax.pretrained.families.family import Family, attention, below
 
 _INPUT = {
     "encoder.input.position_table": "~embeddings.position_embeddings.weight",
@@ -50,23 +50,6 @@ BERT = Family(
         },
     ),
     embeddings={"source": (_WORDS,), "output": ("cls.predictions.decoder.weight",)},
-    heads={
-        "classification": Head(
-            architecture="BertForSequenceClassification",
-            names={"pooler": "~pooler.dense", "classifier": "classifier"},
-        ),
-        "masked_lm": Head(
-            architecture="BertForMaskedLM",
-            names={
-                "transform": "cls.predictions.transform.dense",
-                "norm": "cls.predictions.transform.LayerNorm",
-                "bias": "cls.predictions.bias",
-                "next_sentence.pooler": "~pooler.dense",
-                "next_sentence.classifier": "cls.seq_relationship",
-            },
-        ),
-        "none": Head(architecture="BertModel"),
-    },
     unused=r".*(position_ids|token_type_ids|pooler\.dense\..*|decoder\.bias|seq_relationship\..*)",
 )
 
@@ -78,21 +61,6 @@ ROBERTA = dataclasses.replace(
     position_offset=lambda config: config.get("pad_token_id", 1) + 1,
     prefix="roberta.",
     embeddings={"source": (_WORDS,), "output": ("lm_head.decoder.weight",)},
-    heads={
-        "classification": Head(
-            architecture="RobertaForSequenceClassification",
-            names={"pooler": "classifier.dense", "classifier": "classifier.out_proj"},
-        ),
-        "masked_lm": Head(
-            architecture="RobertaForMaskedLM",
-            names={
-                "transform": "lm_head.dense",
-                "norm": "lm_head.layer_norm",
-                "bias": "lm_head.bias",
-            },
-        ),
-        "none": Head(architecture="RobertaModel"),
-    },
 )
 
 DISTILBERT = Family(
@@ -125,20 +93,5 @@ DISTILBERT = Family(
         },
     ),
     embeddings={"source": (_WORDS,), "output": ("vocab_projector.weight",)},
-    heads={
-        "classification": Head(
-            architecture="DistilBertForSequenceClassification",
-            names={"pooler": "pre_classifier", "classifier": "classifier"},
-        ),
-        "masked_lm": Head(
-            architecture="DistilBertForMaskedLM",
-            names={
-                "transform": "vocab_transform",
-                "norm": "vocab_layer_norm",
-                "bias": "vocab_projector.bias",
-            },
-        ),
-        "none": Head(architecture="DistilBertModel"),
-    },
     unused=r".*position_ids",
 )

@@ -3,16 +3,18 @@
 import dataclasses
 import re
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Protocol
 
 Json = dict[str, Any]
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Head:
-    architecture: str
-    names: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    """As `Family.names`, below `heads.<task>.`."""
+class Kind(Protocol):
+    """What a task's class says of Hugging Face. `Task` describes each."""
+
+    needs_decoder: bool
+    huggingface_heads: Mapping[str, tuple[str, Mapping[str, str]]]
+
+    def from_huggingface(self, config: Json, head: Callable[[str], Any]) -> Any: ...
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -42,16 +44,14 @@ class Family:
     """From our layers and tables to theirs. `#` is a layer's number, and `~` the prefix."""
     embeddings: Mapping[str, tuple[str, ...]]
     """For the source, the target and the output: the tensors that may hold the matrix."""
-    heads: Mapping[str, Head]
-    """By the kind of task."""
     unused: str = ""
     """A pattern of tensors that may be left over."""
 
-    def their_name(self, name: str, kind: str, *, gated: bool = False) -> str | None:
+    def their_name(self, name: str, kind: Kind, *, gated: bool = False) -> str | None:
         """The tensor for one of our weights, other than the embedding matrices."""
         names = self.names
         if name.startswith("heads."):
-            names, name = self.heads[kind].names, name.split(".", 2)[2]
+            names, name = kind.huggingface_heads[self.model_type][1], name.split(".", 2)[2]
         number = re.search(r"\.(\d+)\.", name)
         general = name.replace(number[0], ".#.") if number else name
         layer, _, part = general.rpartition(".")

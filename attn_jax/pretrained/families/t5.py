@@ -1,7 +1,7 @@
 """T5 and Flan-T5."""
 
 from attn_jax.config import ModelConfig
-from attn_jax.pretrained.families.family import Family, Head, Json, attention, below
+from attn_jax.pretrained.families.family import Family, Json, attention, below
 
 
 def _stack(name: str, feed_forward: int) -> dict[str, str]:
@@ -83,6 +83,5 @@ T5 = Family(
         "target": ("decoder.embed_tokens.weight", "shared.weight"),
         "output": ("lm_head.weight",),
     },
-    heads={"translation": Head(architecture="T5ForConditionalGeneration")},
     unused=r".*EncDecAttention\.relative_attention_bias\.weight",
 )

@@ -1,7 +1,6 @@
 """Checks of a small run on all devices: its steps, its checkpoint and its decoding."""
 
 import contextlib
-import dataclasses
 import functools
 import itertools
 import tempfile
@@ -16,8 +15,9 @@ from attn_jax import decoding, ops
 from attn_jax.config import MeshConfig, load_config
 from attn_jax.data import Tokenizer
 from attn_jax.models import Tokens, Transformer, named_weights
+from attn_jax.ops.device import current_device
 from attn_jax.parallel import hosts, make_mesh
-from attn_jax.parallel.mesh import count_slices, is_cpu, possible_shapes
+from attn_jax.parallel.mesh import count_slices, possible_shapes
 from attn_jax.runner.checks import Failure, compare
 from attn_jax.runner.run import make_program
 from attn_jax.storage import PathLike, as_path, write_whole
@@ -50,7 +50,7 @@ class SmallRun:
 
     def __init__(self) -> None:
         # On an accelerator, rows are long enough for its fused attention.
-        length, rows = 128 if jax.default_backend() == "cpu" else 512, max(4, jax.device_count())
+        length, rows = 512 if current_device().attention_kernel else 128, max(4, jax.device_count())
         sizes = f"data.row_length={length}", f"train.batch_tokens={length * rows}"
         self._mixture = Mixture(load_config("demo", *_SETTINGS, *sizes))
         self._trained = functools.cache(self._train)
@@ -115,17 +115,16 @@ class SmallRun:
 
     def precisions(self) -> list[str]:
         """Those that `model.dtype=auto` and float32 give here."""
-        return ["float32"] + ["bfloat16"] * (not is_cpu(self.meshes["data"]))
+        return sorted({"float32", current_device().activations}, reverse=True)
 
     @functools.cached_property
     def _tokenizer(self) -> Tokenizer:
-        self._mixture.prepare(tokenizer := self._mixture.make_tokenizer())
+        self._mixture = self._mixture.prepared(tokenizer := self._mixture.make_tokenizer())
         return tokenizer
 
     def _train(self, mesh: Mesh, dtype: Any, backend: Any) -> Trained:
         assert self._tokenizer
-        model = dataclasses.replace(self._mixture.config.model, dtype=dtype, backend=backend)
-        mixture = self._mixture.with_model(model)
+        mixture = self._mixture.with_model(dtype=dtype, backend=backend)
         program, numbers = make_program(mixture, mesh), []
         lowered, backends = program.lower()
         step, state = program.compile(lowered), program.first_state(mixture.random_weights, {})

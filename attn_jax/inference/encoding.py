@@ -1,7 +1,7 @@
 """Texts, or pairs of texts, as input for an encoder with a head on it."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,9 +10,9 @@ from jaxtyping import Array, Float
 from attn_jax.data import Rows, Sequences, Tokenizer
 from attn_jax.data.masking import second_text
 from attn_jax.errors import UserError
+from attn_jax.inference.batches import places_in
 from attn_jax.models import Encoder, Tokens
 from attn_jax.models.heads import pool
-from attn_jax.tasks.inference import Predictor, places_in, warn_of_cut
 
 
 class Framed(NamedTuple):
@@ -47,28 +47,6 @@ def fill_tokens(rows: Rows, texts: Sequences, second_starts: np.ndarray) -> Toke
     ids, segments, positions = rows.fill(texts)
     starts = rows.table(second_starts[rows.examples], places_in(rows.length))
     return Tokens(ids, segments, positions, second_text(segments, positions, starts))
-
-
-def per_text(
-    predictor: Predictor,
-    texts: Sequence[Any],
-    function: Callable[..., Array],
-    *,
-    first_line: int = 1,
-    **static: Any,
-) -> np.ndarray:
-    """Each text's part of `function(model, tokens, **static)`, which gives `[row, place, ...]`."""
-    limit = predictor.config.model.max_length
-    framed = encode_texts(predictor.tokenizer, texts, limit)
-    for line, text in enumerate(framed, first_line):
-        if text.full_length > limit:
-            warn_of_cut(line, text.full_length, limit)
-    sequences = Sequences.of([text.ids for text in framed])
-    starts = np.array([text.second_start for text in framed])
-    return predictor._per_example(
-        [sequences],
-        lambda rows: predictor.call(function, fill_tokens(rows, sequences, starts), **static),
-    )
 
 
 def pooled(model: Encoder, tokens: Tokens, *, first: bool) -> Float[Array, "batch places d_model"]:

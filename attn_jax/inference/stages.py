@@ -16,12 +16,13 @@ from attn_jax.decoding import Hypotheses, Rules
 from attn_jax.decoding.loop import Strategy, advance
 from attn_jax.decoding.progress import Progress, begin
 from attn_jax.errors import UserError
+from attn_jax.inference.predictor import Predictor, on_every_device, put, run
 from attn_jax.models import Cache, Transformer
 from attn_jax.models.embeddings import AnyArray
+from attn_jax.ops.device import device_of
 from attn_jax.ops.layout import constrain
 from attn_jax.parallel.chips import memory_bytes
-from attn_jax.parallel.mesh import is_cpu, whole_rows
-from attn_jax.tasks.inference import Predictor, on_every_device
+from attn_jax.parallel.mesh import whole_rows
 
 SMALL = 16
 """Rows × beams. A step with fewer is little faster, since it is spent reading the weights."""
@@ -65,12 +66,14 @@ def search_batch(
     length = min(longest, first)
     _check_fits(predictor, rows, beams, length)
     settings: dict[str, Any] = {"strategy": strategy, "rules": rules}
-    state = predictor._run(_begin, predictor._put(job), length=length, longest=longest, **settings)
+    state = run(
+        predictor, _begin, put(job, predictor.mesh), length=length, longest=longest, **settings
+    )
     owners, results = np.arange(rows), None
     while True:
         target = fewer_rows(rows, beams) if is_large() else 0
-        state, (report, steps) = predictor._run(
-            _advance, state, donate=True, until_active=target, **settings
+        state, (report, steps) = run(
+            predictor, _advance, state, donate=True, until_active=target, **settings
         )
         found, done = jax.tree.map(
             operator.itemgetter(slice(len(owners))), jax.tree.map(np.array, report)
@@ -86,16 +89,17 @@ def search_batch(
         grown = 2 * length if int(steps) + _MARGIN > length else length
         length = min(longest, grown if is_costly() else max(_SHORT, grown))
         _check_fits(predictor, rows, beams, length)
-        kept = predictor._put(np.pad(active + 1, (0, rows - len(active))))
-        state = predictor._run(_regroup, (state, kept), length=length)
+        kept = put(np.pad(active + 1, (0, rows - len(active))), predictor.mesh)
+        state = run(predictor, _regroup, (state, kept), length=length)
 
 
 def _check_fits(predictor: Predictor, rows: int, beams: int, length: int) -> None:
-    """On a CPU, where the kernel would kill a process that takes too much, without a word."""
     model, slots = predictor.config.model, whole_rows(rows, predictor.mesh) * beams * length
     # For each slot and head: the cache's entries, and two arrays of scores.
     floats = model.decoder_layers * (model.key_width + model.value_width) + 2 * beams
-    if is_cpu(predictor.mesh) and 4 * slots * model.heads * floats > (memory_bytes() or math.inf):
+    if device_of(predictor.mesh).shares_host_memory and 4 * slots * model.heads * floats > (
+        memory_bytes() or math.inf
+    ):
         raise UserError(
             f"A beam of {beams} over {length} tokens does not fit in memory. Lower --beam or --batch-size."
         )

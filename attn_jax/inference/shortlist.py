@@ -10,8 +10,8 @@ from flax import nnx
 from jaxtyping import Int
 
 from attn_jax.decoding import Rules
+from attn_jax.inference.predictor import Predictor
 from attn_jax.models.ensemble import Ensemble
-from attn_jax.tasks.inference import Predictor
 
 
 def shortlisted(
@@ -19,11 +19,11 @@ def shortlisted(
 ) -> tuple[Predictor, Rules, Int[np.ndarray, " shortlist"]]:
     """A model and rules that number tokens by their place in the shortlist, and that list."""
     size = predictor.config.model.vocab_size or 0
-    if predictor._shortlist is None:
+    if predictor.shortlist is None:
         return predictor, rules, np.arange(size)
     single = {name: getattr(rules, name) for name in ("start", "end", "first", "last")}
     needed = {token for token in single.values() if token is not None}
-    tokens = sorted(token for token in predictor._shortlist | needed if token < size)
+    tokens = sorted(token for token in predictor.shortlist | needed if token < size)
     place = {token: index for index, token in enumerate(tokens)}
 
     def places(tokens: Iterable[int]) -> tuple[int, ...]:

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
 from attn_jax.config import DecodeConfig
@@ -16,19 +17,16 @@ from attn_jax.data.tokenizers.base import start_token
 from attn_jax.decoding import Rules
 from attn_jax.decoding.loop import Strategy
 from attn_jax.errors import UserError
+from attn_jax.inference.batches import batches, bucket
+from attn_jax.inference.left_kernels import for_steps
+from attn_jax.inference.predictor import Predictor
+from attn_jax.inference.shortlist import shortlisted
+from attn_jax.inference.stages import SMALL, Job, fewer_rows, search_batch
 from attn_jax.models import Tokens, Transformer, count_parameters
+from attn_jax.ops.device import device_of
 from attn_jax.parallel.mesh import whole_rows
-from attn_jax.tasks.inference import Predictor, bucket
-from attn_jax.tasks.shortlist import shortlisted
-from attn_jax.tasks.stages import SMALL, Job, fewer_rows, search_batch
 
 _SHORTEST_SOURCE = 32
-# For each device, in a batch whose size is not given: rows, and rows × beams × source length.
-_MOST_ROWS, _SLOTS_A_DEVICE = 128, 4096
-_PACKED_TOKENS = 384
-# Sentences × parameters × √beams: beams add work, and shapes too. A smaller job is over before its
-# further shapes would have compiled.
-_STAGED_FROM = 4e9
 _ODD = 0x9E3779B9
 
 
@@ -61,8 +59,7 @@ def generate(
     if request.batch_size is not None and request.batch_size < 1:
         raise UserError(f"The batch size must be at least 1, not {request.batch_size}.")
     rules, outputs = _rules(predictor, request), dict[int, list[Output]]()
-    predictor = dataclasses.replace(predictor, model=predictor._model_for_steps)
-    predictor, rules, vocabulary = shortlisted(predictor, rules)
+    predictor, rules, vocabulary = shortlisted(for_steps(predictor), rules)
 
     def limit(source_length: int) -> int:
         wanted = request.decode.max_length or source_length + request.decode.extra_length
@@ -70,11 +67,9 @@ def generate(
 
     staged = (
         len(sources) * request.strategy.width**0.5 * count_parameters(predictor.model)
-        >= _STAGED_FROM
+        >= device_of(predictor.mesh).staged_from
     )
-    for batch, rows, width in _batches(
-        sources, request, whole_rows(1, predictor.mesh), staged=staged
-    ):
+    for batch, rows, width in _batches(sources, request, predictor.mesh, staged=staged):
         lengths, limits = np.zeros((2, rows), np.int32)
         keys = np.full((rows, 2), request.seed % 2**32, np.uint32)
         for row, index in enumerate(batch):
@@ -98,12 +93,12 @@ def _rules(predictor: Predictor, request: Request) -> Rules:
     tokenizer, decode = predictor.tokenizer, request.decode
     # An embedding table may have more rows than the vocabulary has tokens.
     spare = range(tokenizer.size, predictor.config.model.vocab_size or 0)
-    unwritable = set(tokenizer._unwritable) - ({tokenizer.mask} if request.keep_special else set())
+    unwritable = set(tokenizer.unwritable) - ({tokenizer.mask} if request.keep_special else set())
     return Rules(
         start=start_token(decode, tokenizer),
         end=tokenizer.end,
         banned=(*sorted(unwritable), *decode.banned_tokens),
-        blank=(*tokenizer._blank, *spare) if request.never_blank else None,
+        blank=(*tokenizer.blank, *spare) if request.never_blank else None,
         min_length=decode.min_length,
         no_repeat_ngram=decode.no_repeat_ngram,
         first=decode.first_token,
@@ -112,16 +107,17 @@ def _rules(predictor: Predictor, request: Request) -> Rules:
 
 
 def _batches(
-    sources: Sequence[list[int]], request: Request, shards: int, *, staged: bool
+    sources: Sequence[list[int]], request: Request, mesh: Mesh, *, staged: bool
 ) -> Iterator[tuple[list[int], int, int]]:
     """Indices of sources, with the rows and the width to pad them to."""
+    device, shards = device_of(mesh), whole_rows(1, mesh)
     order = sorted(range(len(sources)), key=lambda index: len(sources[index]))
     for width, group in itertools.groupby(
         order, lambda i: max(_SHORTEST_SOURCE, bucket(len(sources[i])))
     ):
         indices = list(group)
         fitting = shards * min(
-            _MOST_ROWS, max(1, _SLOTS_A_DEVICE // (width * request.strategy.width))
+            device.search_rows, max(1, device.search_slots // (width * request.strategy.width))
         )
         rows = request.batch_size or fitting
         while indices:
@@ -145,8 +141,10 @@ def _encode(
             _encoded, Tokens(*Rows(rows, width, numbers, numbers, 0 * numbers).fill(sequences))
         )
     memory = None
-    for batch in predictor._batches(
-        Packing([sequences.lengths], max(64, width)), tokens=_PACKED_TOKENS
+    for batch in batches(
+        Packing([sequences.lengths], max(64, width)),
+        predictor.mesh,
+        tokens=device_of(predictor.mesh).source_tokens,
     ):
         tokens = Tokens(*batch.fill(sequences))
         vectors, real = predictor.call(_encoded, tokens), tokens.segments != 0

@@ -1,0 +1,113 @@
+"""Runs a model on its mesh. Every host brings the same input, and gets the whole result."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, PartitionSpec
+
+from attn_jax.config import Config
+from attn_jax.data import Sequences, Tokenizer
+from attn_jax.inference.batches import per_example, warn_of_cut
+from attn_jax.inference.encoding import encode_texts, fill_tokens
+from attn_jax.ops.products import true_float32
+from attn_jax.parallel.compiling import compiler_options
+from attn_jax.parallel.mesh import whole_rows
+from attn_jax.parallel.rules import batch_sharding, place
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Predictor:
+    """A model with all that it needs to take text. A task is given one to evaluate and to predict."""
+
+    model: Any
+    tokenizer: Tokenizer
+    config: Config
+    mesh: Mesh
+    shortlist: frozenset[int] | None = None
+    """If given, the only tokens that a search may write."""
+
+    def call(self, function: Callable[..., Any], *batch: Any, **static: Any) -> Any:
+        """`function(model, *batch, **static)`, compiled, from NumPy rows to NumPy rows.
+
+        Each `function` and each shape is compiled once, so define it outside the method that calls.
+        """
+        count, placed = len(jax.tree.leaves(batch)[0]), put(batch, self.mesh)
+        results = run(self, _everywhere, placed, function=function, static=tuple(static.items()))
+        return jax.tree.map(lambda array: array[:count], jax.device_get(results))
+
+    def per_text(
+        self,
+        texts: Sequence[Any],
+        function: Callable[..., Any],
+        *,
+        first_line: int = 1,
+        **static: Any,
+    ) -> np.ndarray:
+        """One result for each text, or pair of texts, which are packed into rows for the encoder.
+
+        Args:
+            function: `function(model, tokens, **static)` gives `[row, place, ...]`, with
+                `places_in(row length)` places: one for each text that a row may hold.
+            first_line: The first text's number, for warnings of texts that are too long.
+        """
+        limit = self.config.model.max_length
+        framed = encode_texts(self.tokenizer, texts, limit)
+        for line, text in enumerate(framed, first_line):
+            if text.full_length > limit:
+                warn_of_cut(line, text.full_length, limit)
+        sequences = Sequences.of([text.ids for text in framed])
+        starts = np.array([text.second_start for text in framed])
+        return per_example(
+            [sequences],
+            lambda rows: self.call(function, fill_tokens(rows, sequences, starts), **static),
+            self.mesh,
+        )
+
+
+def put(batch: Any, mesh: Mesh) -> Any:
+    """NumPy rows on the mesh, with as many rows of zeros as it needs to divide them."""
+
+    def padded(array: np.ndarray) -> np.ndarray:
+        more = whole_rows(len(array), mesh) - len(array)
+        return np.pad(array, [(0, more)] + [(0, 0)] * (array.ndim - 1))
+
+    return place(jax.tree.map(padded, batch), batch_sharding(mesh))
+
+
+def run(
+    predictor: Predictor,
+    program: Callable[..., Any],
+    state: Any,
+    /,
+    *,
+    donate: bool = False,
+    **static: Any,
+) -> Any:
+    """`program(model, state, **static)`, compiled, for arrays that stay on the devices."""
+    with jax.set_mesh(predictor.mesh), true_float32(predictor.config.model.dtype == "float32"):
+        function = compiled(program, predictor.mesh, donate, tuple(static.items()))
+        return function(predictor.model, state)
+
+
+def on_every_device(arrays: Any) -> Any:
+    """Under `jit`: results that every host can read."""
+    return jax.lax.with_sharding_constraint(arrays, PartitionSpec())
+
+
+def _everywhere(model: Any, batch: tuple, *, function: Callable[..., Any], static: tuple) -> Any:
+    return on_every_device(function(model, *batch, **dict(static)))
+
+
+@functools.lru_cache(maxsize=256)
+def compiled(
+    program: Callable[..., Any], mesh: Mesh, donate: bool, static: tuple
+) -> Callable[..., Any]:
+    return jax.jit(
+        functools.partial(program, **dict(static)),
+        donate_argnums=1 if donate else (),
+        compiler_options=compiler_options(mesh),
+    )
