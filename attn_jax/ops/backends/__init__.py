@@ -11,7 +11,7 @@ import jax
 from jax.extend import core
 
 from attn_jax.errors import UserError, suggestion
-from attn_jax.ops.backends import blockwise, cudnn, reference, splash
+from attn_jax.ops.backends import blockwise, cudnn, pallas, reference, splash
 from attn_jax.ops.backends.problem import Problem, Result
 from attn_jax.ops.device import current_device
 
@@ -20,6 +20,7 @@ BACKENDS: dict[str, Any] = {
     "blockwise": blockwise,
     "splash": splash,
     "cudnn": cudnn,
+    "pallas": pallas,
 }
 
 # Up to this many scores a head, holding them all is faster than recomputing them.

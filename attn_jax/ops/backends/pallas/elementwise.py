@@ -1,0 +1,60 @@
+"""Runs a function of scalars on every element of a tile, with what a TPU's vector unit has."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+from jaxtyping import Array
+
+from attn_jax.ops.backends.pallas.programs import Program, Unfit, bind
+
+# On scalars, these change nothing.
+_IDENTITIES = {"copy", "stage", "stop_gradient", "name", "reshard"}
+_IDENTITIES |= {"squeeze", "reshape", "broadcast_in_dim", "reduce_sum"}
+_OPERATIONS = {
+    *("add", "add_any", "sub", "mul", "div", "rem", "neg", "abs", "sign", "max", "min", "clamp"),
+    *("exp", "exp2", "log", "log1p", "tanh", "logistic", "erf", "sin", "cos"),
+    *("sqrt", "rsqrt", "square", "pow", "integer_pow", "floor", "ceil", "round", "is_finite"),
+    *("eq", "ne", "lt", "le", "gt", "ge", "and", "or", "xor", "not", "select_n"),
+    *("shift_left", "shift_right_logical", "shift_right_arithmetic"),
+}
+_RESULTS = {"bool", "int32", "uint32", "float32", "bfloat16"}
+
+
+def check(program: Program) -> None:
+    for equation in program.primitives():
+        name, atoms = equation.primitive.name, [*equation.invars, *equation.outvars]
+        known = name in _OPERATIONS | _IDENTITIES | {"convert_element_type", "one_minus_square"}
+        many_cases = name == "select_n" and equation.invars[0].aval.dtype != bool
+        if not known or many_cases or any(atom.aval.shape for atom in atoms):
+            raise Unfit(f"it has no `{name}` for a value of both the query and the key")
+        if (dtype := equation.outvars[0].aval.dtype).name not in _RESULTS:
+            raise Unfit(f"it has no {dtype} for a value of both the query and the key")
+
+
+def widened(dtype: Any) -> Any:
+    """The type in which a value is computed. Before v6e, the vector unit has only 32 bits."""
+    if dtype in (jnp.bool_, jnp.uint32):
+        return np.dtype(dtype)
+    return np.dtype(np.float32 if jnp.issubdtype(dtype, jnp.floating) else np.int32)
+
+
+def on_tile(program: Program, arguments: Sequence[Any], shape: tuple[int, int]) -> list[Array]:
+    def spread(literal: Any) -> Array:
+        return jnp.full(shape, np.asarray(literal.val).item(), widened(literal.aval.dtype))
+
+    return program.run_inline(arguments, _apply, spread)
+
+
+def _apply(equation: core.JaxprEqn, operands: list[Array]) -> Sequence[Array]:
+    name = equation.primitive.name
+    if name in _IDENTITIES:
+        return operands
+    if name == "convert_element_type":
+        dtype = equation.params["new_dtype"]
+        return [operands[0].astype(dtype).astype(widened(dtype))]
+    if name == "one_minus_square":
+        return [(1 + operands[0]) * (1 - operands[0])]
+    return bind(equation, operands)
