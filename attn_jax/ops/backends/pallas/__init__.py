@@ -32,7 +32,6 @@ _HEAD_MULTIPLE = 64
 
 def obstacle(problem: Problem) -> str | None:
     """Why the kernel cannot do this job, if it cannot. It only traces scalars."""
-    mesh = jax.sharding.get_abstract_mesh()
     if current_device().platform == "gpu":
         return "it runs on a TPU (or, slowly, in an interpreter on the CPU)"
     if jax.config.jax_enable_x64:  # type: ignore[attr-defined]
@@ -41,8 +40,11 @@ def obstacle(problem: Problem) -> str | None:
         return "an axis has length 0"
     if not 0 <= problem.dropout_rate < 1:
         return f"a dropout rate is at least 0 and below 1, not {problem.dropout_rate}"
-    if mesh.size > 1 and not mesh.are_all_axes_manual and _spec(problem) is None:
-        return f"on a mesh without the Auto axes {layout.MESH_AXES} it must be inside shard_map"
+    if not (_spec(problem) is not None or _is_on_one_device()):
+        return (
+            f"it needs a mesh with the Auto axes {layout.MESH_AXES}, or else to be inside a "
+            "shard_map over all axes with check_vma=False"
+        )
     try:
         fitting_tilings(recipe_for(pairwise_of(problem)), _sizes(problem))
     except Unfit as why:
@@ -91,6 +93,16 @@ def _plan(problem: Problem, pair: Pairwise) -> Plan:
 def _spec(problem: Problem) -> PartitionSpec | None:
     *batch, heads = problem.leading
     return layout.activation_spec((math.prod(batch), heads), tensor_axis=1)
+
+
+def _is_on_one_device() -> bool:
+    """And with arrays whose types do not say how they are spread, which Pallas would not follow."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.empty or mesh.are_all_axes_auto:
+        return mesh.size <= 1
+    if not mesh.are_all_axes_manual:
+        return False
+    return not jax.typeof(jax.lax.axis_index(mesh.axis_names[0])).manual_axis_type.varying
 
 
 def _shares(problem: Problem) -> tuple[int, int]:

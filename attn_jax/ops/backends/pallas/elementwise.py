@@ -8,7 +8,7 @@ import numpy as np
 from jax.extend import core
 from jaxtyping import Array
 
-from attn_jax.ops.backends.pallas.programs import Program, Unfit, bind
+from attn_jax.ops.backends.pallas.programs import Program, Unfit, bind, is_of_scalars, type_of
 
 # On scalars, these change nothing.
 _IDENTITIES = {"copy", "stage", "stop_gradient", "name", "reshard"}
@@ -25,12 +25,14 @@ _RESULTS = {"bool", "int32", "uint32", "float32", "bfloat16"}
 
 def check(program: Program) -> None:
     for equation in program.primitives():
-        name, atoms = equation.primitive.name, [*equation.invars, *equation.outvars]
+        name = equation.primitive.name
         known = name in _OPERATIONS | _IDENTITIES | {"convert_element_type", "one_minus_square"}
-        many_cases = name == "select_n" and equation.invars[0].aval.dtype != bool
-        if not known or many_cases or any(atom.aval.shape for atom in atoms):
+        if name == "bitcast_convert_type":  # narrower types are widened, which changes their bits
+            known = type_of(equation.invars[0]).dtype.itemsize == 4
+        many_cases = name == "select_n" and type_of(equation.invars[0]).dtype != bool
+        if not known or many_cases or not is_of_scalars(equation):
             raise Unfit(f"it has no `{name}` for a value of both the query and the key")
-        if (dtype := equation.outvars[0].aval.dtype).name not in _RESULTS:
+        if (dtype := type_of(equation.outvars[0]).dtype).name not in _RESULTS:
             raise Unfit(f"it has no {dtype} for a value of both the query and the key")
 
 

@@ -100,6 +100,15 @@ def variables(atoms: Sequence[Any]) -> list[Any]:
     return [atom for atom in atoms if not isinstance(atom, core.Literal)]
 
 
+def type_of(atom: Any) -> Any:
+    """With a shape and a dtype, which JAX's annotations do not promise."""
+    return atom.aval
+
+
+def is_of_scalars(equation: core.JaxprEqn) -> bool:
+    return not any(type_of(atom).shape for atom in (*equation.invars, *equation.outvars))
+
+
 def _called(equation: core.JaxprEqn) -> Program | None:
     if equation.primitive.name not in _CALLS:
         return None

@@ -16,7 +16,14 @@ from jaxtyping import Array
 from attn_jax.ops.backends.pallas import elementwise
 from attn_jax.ops.backends.pallas.layouts import Kind
 from attn_jax.ops.backends.pallas.pairwise import SCORE, On, Pairwise
-from attn_jax.ops.backends.pallas.programs import Program, Unfit, bind, traced, variables
+from attn_jax.ops.backends.pallas.programs import (
+    Program,
+    Unfit,
+    bind,
+    is_of_scalars,
+    traced,
+    variables,
+)
 
 LARGEST_TABLE = 1024
 _PLACE = On.QUERY | On.KEY | On.DISTANCE
@@ -63,7 +70,7 @@ def recipe_for(pair: Pairwise) -> Recipe:
         on, maker = depends[variable], makers.get(variable)
         if maker is None or (on and not _of_both(on)):
             operands[variable] = Operand(variable, _kind(on), on)
-        elif not any(atom.aval.shape for atom in (*maker.invars, *maker.outvars)):
+        elif is_of_scalars(maker):
             for each in variables(maker.invars):
                 visit(each)
         elif not on:

@@ -12,6 +12,7 @@ from jax.extend import core
 from attn_jax.ops.backends.pallas.layouts import LANES, Kind
 from attn_jax.ops.backends.pallas.operands import is_known, values_of
 from attn_jax.ops.backends.pallas.pairwise import ALLOWED, Pairwise
+from attn_jax.ops.backends.pallas.programs import type_of
 from attn_jax.ops.backends.pallas.recipe import Operand, Recipe
 
 Bounds = tuple[Any, Any] | None
@@ -57,7 +58,7 @@ def _exactly(literal: Any) -> Bounds:
 
 
 def _apply(equation: core.JaxprEqn, operands: list[Bounds]) -> list[Bounds]:
-    name, dtype = equation.primitive.name, equation.outvars[0].aval.dtype
+    name, dtype = equation.primitive.name, type_of(equation.outvars[0]).dtype
     whole = _anything(dtype)
     rule = _RULES.get(name) or (_LOGIC.get(name) if dtype == jnp.bool_ else None)
     if whole is None or rule is None or any(each is None for each in operands):
