@@ -343,7 +343,7 @@ def test_products_of_float32_are_not_rounded():
 def test_every_operation_that_it_accepts_lowers(long):
     def score(s, at):
         i, j, lax = at.query, at.key, jax.lax
-        unary = (jnp.exp, jnp.exp2, jnp.log, jnp.log1p, jnp.tanh, lax.logistic, lax.erf, jnp.sin)
+        unary = (jnp.exp, jnp.exp2, jnp.log, jnp.log1p, jnp.tanh, lax.logistic, jnp.sin)
         unary += (jnp.cos, jnp.sqrt, lax.rsqrt, jnp.square, jnp.floor, jnp.ceil, jnp.round, abs)
         unary += (jnp.sign, jnp.isfinite, lambda x: x**3 + x**0.3 + x % 2 + lax.clamp(0.0, x, 1.0))
         unary += (lambda x: lax.stop_gradient(-x).astype(jnp.bfloat16) * 2,)

@@ -15,7 +15,7 @@ _IDENTITIES = {"copy", "stage", "stop_gradient", "name", "reshard"}
 _IDENTITIES |= {"squeeze", "reshape", "broadcast_in_dim", "reduce_sum"}
 _OPERATIONS = {
     *("add", "add_any", "sub", "mul", "div", "rem", "neg", "abs", "sign", "max", "min", "clamp"),
-    *("exp", "exp2", "log", "log1p", "tanh", "logistic", "erf", "sin", "cos"),
+    *("exp", "exp2", "log", "log1p", "tanh", "logistic", "sin", "cos"),
     *("sqrt", "rsqrt", "square", "pow", "integer_pow", "floor", "ceil", "round", "is_finite"),
     *("eq", "ne", "lt", "le", "gt", "ge", "and", "or", "xor", "not", "select_n"),
     *("shift_left", "shift_right_logical", "shift_right_arithmetic"),
@@ -27,8 +27,7 @@ def check(program: Program) -> None:
     for equation in program.primitives():
         name = equation.primitive.name
         known = name in _OPERATIONS | _IDENTITIES | {"convert_element_type", "one_minus_square"}
-        if name == "bitcast_convert_type":  # narrower types are widened, which changes their bits
-            known = type_of(equation.invars[0]).dtype.itemsize == 4
+        known &= equation.params.get("accuracy") is None
         many_cases = name == "select_n" and type_of(equation.invars[0]).dtype != bool
         if not known or many_cases or not is_of_scalars(equation):
             raise Unfit(f"it has no `{name}` for a value of both the query and the key")
