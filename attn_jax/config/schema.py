@@ -36,6 +36,8 @@ class ModelConfig(Checked, section="model"):
     """Inner width of the feed-forward layers."""
     heads: Size = 8
     """h, the number of attention heads."""
+    kv_heads: Size | None = None
+    """Heads of keys and values, each shared by a group of query heads; `heads` if unset."""
     d_k: Size | None = None
     """Width of a head's queries and keys; d_model / heads if unset."""
     d_v: Size | None = None
@@ -43,7 +45,7 @@ class ModelConfig(Checked, section="model"):
     dropout: Fraction = setting(0.1, OWN)
     """On the embeddings and on each sub-layer's output, as in the paper."""
     attention_dropout: Fraction = setting(0.0, OWN)
-    """On the attention weights. Fused kernels cannot apply it."""
+    """On the attention weights. Splash and cuDNN cannot apply it."""
     activation_dropout: Fraction = setting(0.0, OWN)
     """Inside the feed-forward layers."""
     activation: Literal["relu", "gelu", "gelu_tanh", "silu"] = "relu"
@@ -59,7 +61,7 @@ class ModelConfig(Checked, section="model"):
     bias: bool = True
     """Biases in the attention and feed-forward projections."""
     positions: Literal[
-        "sinusoidal", "sinusoidal_halves", "learned", "relative", "rotary", "none"
+        "sinusoidal", "sinusoidal_halves", "learned", "relative", "rotary", "alibi", "none"
     ] = "sinusoidal"
     """How word order comes in. `sinusoidal_halves` puts all sines before all cosines."""
     max_length: Count = 1024
@@ -70,6 +72,8 @@ class ModelConfig(Checked, section="model"):
     """Distances from this one on share one relative bias."""
     window: Natural | None = setting(None, OWN_IF_SET)
     """Restrict self-attention to this radius."""
+    score_cap: Positive | None = setting(None, OWN_IF_SET)
+    """Squash attention's scores to within this of 0, by cap · tanh(score / cap)."""
     tie: Literal["all", "input", "output", "none"] = "all"
     """Which of the source, target and output matrices are one: all, the first or last two, none."""
     scale_embeddings: bool = True
@@ -87,7 +91,7 @@ class ModelConfig(Checked, section="model"):
     dtype: Literal["auto", "float32", "bfloat16"] = setting("auto", OWN, MAY_CHANGE)
     """Of activations; `auto` is bfloat16 on accelerators, and float32 on a CPU. Weights are float32."""
     attention: str = setting("softmax", OWN_IF_SET)
-    """The paper's attention, or a function given to `register_attention` under this name."""
+    """The paper's attention, or a function or subclass given to `register_attention` under this name."""
     backend: Literal["auto", "reference", "blockwise", "splash", "cudnn"] = setting(
         "auto", OWN, MAY_CHANGE
     )
@@ -101,10 +105,16 @@ class ModelConfig(Checked, section="model"):
                 f"model.d_model={self.d_model} does not divide into model.heads={self.heads}. "
                 "Change one of them, or set model.d_k and model.d_v."
             )
+        if self.heads % self.key_heads:
+            raise UserError(f"model.kv_heads={self.kv_heads} must divide model.heads={self.heads}.")
         if self.positions == "rotary" and self.key_width % 2:
             raise UserError(f"Rotary positions need an even model.d_k, not {self.key_width}.")
         if self.positions == "relative" and self.relative_distance <= self.relative_buckets // 2:
             raise UserError("model.relative_distance must be over half of model.relative_buckets.")
+
+    @property
+    def key_heads(self) -> int:
+        return self.kv_heads or self.heads
 
     @property
     def key_width(self) -> int:

@@ -1,38 +1,34 @@
-"""Multi-head attention with its four projections."""
+"""Multi-head attention with its four projections, and the places where a variant may change it."""
 
+import dataclasses
 import functools
+import inspect
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from attn_jax import ops
 from attn_jax.config import ModelConfig
-from attn_jax.errors import UserError, suggestion
+from attn_jax.errors import UserError
 from attn_jax.models.layers import OUTPUT_GAIN, Linear
+from attn_jax.models.registry import (
+    REGISTERED,
+    NamedFunction,
+    dropout_arguments,
+    registered,
+    weights_of,
+)
 from attn_jax.ops.layout import constrain
+from attn_jax.ops.masks import At, as_mask
+from attn_jax.ops.positions import alibi_slopes
 
-Function = TypeVar("Function", bound=Callable[..., Array])
-_FUNCTIONS: dict[str, Callable[..., Array]] = {}
-
-
-def register_attention(name: str) -> Callable[[Function], Function]:
-    """A decorator for `function(q, k, v, mask, *, bias, scale)`, with the shapes of `attention`.
-
-    With `model.attention = "<name>"`, every layer then calls it, in training and in decoding.
-    """
-
-    def register(function: Function) -> Function:
-        if name in _FUNCTIONS:  # a notebook's cell was run again, and compiled code has the old one
-            jax.clear_caches()
-        _FUNCTIONS[name] = function
-        return function
-
-    return register
+Variant = TypeVar("Variant", bound=Callable[..., Any])
+Role = Literal["encoder", "decoder", "cross"]
 
 
 class KeysAndValues(NamedTuple):
@@ -52,23 +48,58 @@ class MultiHeadAttention(nnx.Module):
 
     `layer(x)` is self-attention and `layer(x, layer.project(memory))` is cross-attention. Keys and
     values are a step of their own so that a decoder can keep them.
+
+    For a variant, subclass it, define any of `score`, `sees` and `attend`, and name it with
+    `register_attention`. It may have weights, and may read `self.role` and `self.layer`.
     """
 
-    def __init__(self, config: ModelConfig, *, rngs: nnx.Rngs) -> None:
-        if config.attention not in (known := ["softmax", *_FUNCTIONS]):
+    cacheable: ClassVar[bool] = False
+    """For a subclass that replaces `attend`, `project` or `__call__`: it takes positions only from
+    the mask, and treats each query alone. Unless it says so, it is decoded without the cache."""
+
+    def __init__(
+        self, config: ModelConfig, *, role: Role = "encoder", layer: int = 0, rngs: nnx.Rngs
+    ) -> None:
+        self.config, self.role, self.layer = config, role, layer
+        is_function = not isinstance(registered(config.attention), type | None)
+        if is_function and (config.positions == "alibi" or config.score_cap):
             raise UserError(
-                f"Unknown model.attention {config.attention!r}. {suggestion(config.attention, known)} "
-                "If it is your own, first import the code that registers it: in a command, "
-                "with --import FILE."
+                f"model.attention={config.attention} is a plain function, which ALiBi and "
+                "model.score_cap cannot reach. Make it a subclass of MultiHeadAttention."
             )
+        self._function = nnx.data(NamedFunction(config.attention)) if is_function else None
         linear = functools.partial(Linear, bias=config.bias, axes=("embed", "heads"), rngs=rngs)
-        keys, values = config.heads * config.key_width, config.heads * config.value_width
-        self.config = config
         query_gain = 1.0 if config.scale_attention else config.key_width**-0.5
-        self.query = linear(config.d_model, keys, gain=query_gain)
-        self.key = linear(config.d_model, keys)
-        self.value = linear(config.d_model, values)
-        self.output = linear(values, config.d_model, gain=OUTPUT_GAIN, axes=("heads", "embed"))
+        self.query = linear(config.d_model, config.heads * config.key_width, gain=query_gain)
+        self.key = linear(config.d_model, config.key_heads * config.key_width)
+        self.value = linear(config.d_model, config.key_heads * config.value_width)
+        joined = config.heads * config.value_width
+        self.output = linear(joined, config.d_model, gain=OUTPUT_GAIN, axes=("heads", "embed"))
+
+    def score(self, scores: Float[Array, "..."], at: At) -> Float[Array, "..."]:
+        """New scores, element by element. `at.query` and `at.key` count from each text's start.
+
+        They come with the config's bias or ALiBi in them, and the config's cap follows.
+        """
+        return scores
+
+    def sees(self, at: At) -> Bool[Array, "..."]:
+        """Whether a query may see a key, of those that the model's own mask leaves it."""
+        return jnp.bool_(True)
+
+    def attend(
+        self,
+        q: Float[Array, "*batch query heads d_k"],
+        k: Float[Array, "*batch key key_heads d_k"],
+        v: Float[Array, "*batch key key_heads d_v"],
+        mask: ops.Mask | ArrayLike | None,
+        **options: Any,
+    ) -> Float[Array, "*batch query heads d_v"]:
+        """The whole of attention, between the projections. `options` are those of `attention`."""
+        if self._function is None:
+            return ops.attention(q, k, v, mask, **options)
+        del options["score"], options["backend"]
+        return self._function(q, k, v, mask, **options)
 
     def project(
         self,
@@ -77,7 +108,8 @@ class MultiHeadAttention(nnx.Module):
         positions: Int[Array, "*batch length"] | None = None,
     ) -> KeysAndValues:
         """The keys and values of `x`. Given `positions`, the keys are rotary."""
-        k, v = self._heads(self.key(x), positions), self._heads(self.value(x), None)
+        heads = self.config.key_heads
+        k, v = _split(self.key(x), heads, positions), _split(self.value(x), heads, None)
         return KeysAndValues(k.swapaxes(-3, -2), v.swapaxes(-3, -2))
 
     def __call__(
@@ -90,24 +122,10 @@ class MultiHeadAttention(nnx.Module):
         positions: Int[Array, "*batch query"] | None = None,
         key: PRNGKeyArray | None = None,
     ) -> Float[Array, "*batch query d_model"]:
-        q, k, v = self._inputs(x, memory, positions)
-        config = self.config
-        if config.attention in _FUNCTIONS:
-            heads = _FUNCTIONS[config.attention](q, k, v, mask, bias=bias, scale=self._scale())
-        else:
-            backend = "auto" if key is None else config.backend
-            heads = ops.attention(
-                q,
-                k,
-                v,
-                mask,
-                bias=bias,
-                scale=self._scale(),
-                backend=backend,
-                dropout_rate=config.attention_dropout,
-                key=key,
-            )
-        return self.output(ops.join_heads(heads))
+        with jax.named_scope(f"{self.role}_attention"):
+            q, k, v = self._inputs(x, memory, positions)
+            heads = self.attend(q, k, v, self._mask(mask), **self._options(bias, key))
+            return self.output(ops.join_heads(heads))
 
     def weights(
         self,
@@ -120,25 +138,114 @@ class MultiHeadAttention(nnx.Module):
     ) -> Float[Array, "*batch heads query key"]:
         """Those of the same call, before dropout."""
         q, k, _ = self._inputs(x, memory, positions)
-        if self.config.attention not in _FUNCTIONS:
-            return ops.attention_weights(q, k, mask, bias=bias, scale=self._scale())
-        # With one-hot values, a function's output is its weights.
-        one_hot = jnp.broadcast_to(
-            jnp.eye(k.shape[-3], dtype=k.dtype)[:, None], (*k.shape[:-1], k.shape[-3])
-        )
-        return _FUNCTIONS[self.config.attention](
-            q, k, one_hot, mask, bias=bias, scale=self._scale()
-        ).swapaxes(-3, -2)
+        mask, options = self._mask(mask), self._options(bias, None)
+        if self._function is not None or self._defines("attend"):
+            return weights_of(lambda v: self.attend(q, k, v, mask, **options), k)
+        scoring = {name: options[name] for name in ("bias", "scale", "score")}
+        return ops.attention_weights(q, k, mask, **scoring)
 
     def _inputs(
         self, x: Array, memory: KeysAndValues | None, positions: Array | None
     ) -> tuple[Array, Array, Array]:
         keys, values = self.project(x, positions=positions) if memory is None else memory
-        return self._heads(self.query(x), positions), keys.swapaxes(-3, -2), values.swapaxes(-3, -2)
+        q = _split(self.query(x), self.config.heads, positions)
+        return q, keys.swapaxes(-3, -2), values.swapaxes(-3, -2)
 
-    def _scale(self) -> float:
-        return self.config.key_width**-0.5 if self.config.scale_attention else 1.0
+    def _defines(self, *methods: str) -> bool:
+        return any(getattr(type(self), m) is not getattr(MultiHeadAttention, m) for m in methods)
 
-    def _heads(self, x: Array, positions: Array | None) -> Array:
-        x = constrain(ops.split_heads(x, self.config.heads), tensor_axis=-2)
-        return x if positions is None else ops.rotary_positions(x, positions)
+    def _score_steps(self) -> list[Callable[[Array, At], Array]]:
+        config, steps = self.config, list[Callable[[Array, At], Array]]()
+        if config.positions == "alibi" and self.role != "cross":
+            slopes = alibi_slopes(config.heads)
+            steps.append(lambda scores, at: scores - slopes[at.head] * abs(at.query - at.key))
+        if self._defines("score"):
+            steps.append(self.score)
+        if cap := config.score_cap:
+            steps.append(lambda scores, at: cap * jnp.tanh(scores / cap))
+        return steps
+
+    def _mask(self, mask: ops.Mask | ArrayLike | None) -> ops.Mask | ArrayLike | None:
+        if self._defines("sees"):
+            return as_mask(mask) & ops.mask_from(self.sees)
+        is_plain = not (self._function or self._defines("attend") or self._score_steps())
+        if (
+            is_plain
+            and isinstance(mask, ops.Mask)
+            and not mask.predicates + mask.either + mask.excluded
+        ):
+            return dataclasses.replace(mask, positions=None)  # which fused kernels would refuse
+        return mask
+
+    def _options(self, bias: Array | None, key: PRNGKeyArray | None) -> dict[str, Any]:
+        config, steps = self.config, self._score_steps()
+
+        def score(scores: Array, at: At) -> Array:
+            return functools.reduce(lambda so_far, step: step(so_far, at), steps, scores)
+
+        return {
+            "bias": bias,
+            "scale": config.key_width**-0.5 if config.scale_attention else 1.0,
+            "score": score if steps else None,
+            "backend": "auto" if key is None else config.backend,
+            "dropout_rate": config.attention_dropout,
+            "key": key,
+        }
+
+    def takes_cache(self) -> bool:
+        """Whether a step on cached keys gives what a pass over the whole text would."""
+        if self._function is not None:
+            return self._function.ignores_order(self.config)
+        return self.cacheable or not self._defines("attend", "project", "__call__")
+
+
+def make_attention(
+    config: ModelConfig, role: Role, layer: int, rngs: nnx.Rngs
+) -> MultiHeadAttention:
+    variant = registered(config.attention)
+    kind = variant if isinstance(variant, type) else MultiHeadAttention
+    return kind(config, role=role, layer=layer, rngs=rngs)
+
+
+def register_attention(name: str) -> Callable[[Variant], Variant]:
+    """A decorator. With `model.attention = "<name>"`, every layer then uses what it decorates.
+
+    That is a subclass of `MultiHeadAttention`, or `function(q, k, v, mask, *, bias, scale)` with the
+    shapes of `attention`. A function gets `dropout_rate` and `key` if it names both. Otherwise its
+    weights are dropped for it, which takes an array of queries by keys.
+    """
+    if not isinstance(name, str):
+        raise UserError('register_attention takes a name: @register_attention("mine").')
+
+    def register(variant: Variant) -> Variant:
+        if isinstance(variant, type) and issubclass(variant, MultiHeadAttention):
+            wanted = "__init__(self, config, **options), and pass the options on"
+            _check_call(name, wanted, variant.__init__, 2, "role", "layer", "rngs")
+            _check_call(name, "score(self, scores, at)", variant.score, 3)
+            _check_call(name, "sees(self, at)", variant.sees, 2)
+            options = ("bias", "scale", "score", "backend", "dropout_rate", "key")
+            _check_call(name, "attend(self, q, k, v, mask, **options)", variant.attend, 5, *options)
+        elif isinstance(variant, type | nnx.Module) or not callable(variant):
+            raise UserError(
+                f"The attention {name} must be a function or a subclass of MultiHeadAttention. "
+                "Only there would weights be trained and saved."
+            )
+        else:
+            wanted = "the arguments (q, k, v, mask, *, bias, scale)"
+            _check_call(name, wanted, variant, 4, "bias", "scale", *dropout_arguments(variant))
+        REGISTERED[name] = variant
+        return variant
+
+    return register
+
+
+def _check_call(name: str, wanted: str, function: Any, positional: int, *keywords: str) -> None:
+    try:
+        inspect.signature(function).bind(*[None] * positional, **dict.fromkeys(keywords))
+    except TypeError as error:
+        raise UserError(f"The attention {name} must have {wanted}: {error}.") from None
+
+
+def _split(x: Array, heads: int, rotary_positions: Array | None) -> Array:
+    x = constrain(ops.split_heads(x, heads), tensor_axis=-2)
+    return x if rotary_positions is None else ops.rotary_positions(x, rotary_positions)

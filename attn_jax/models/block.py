@@ -7,7 +7,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from attn_jax import ops
 from attn_jax.config import ModelConfig
-from attn_jax.models.attention import KeysAndValues, MultiHeadAttention
+from attn_jax.models.attention import KeysAndValues, make_attention
 from attn_jax.models.layers import AddAndNorm, FeedForward
 from attn_jax.ops.dropout import split_key
 
@@ -34,11 +34,15 @@ class BlockOutput(NamedTuple):
 class Block(nnx.Module):
     """Self-attention, in a decoder attention over the encoder's output, and feed-forward."""
 
-    def __init__(self, config: ModelConfig, *, decoder: bool = False, rngs: nnx.Rngs) -> None:
-        self.self_attention = MultiHeadAttention(config, rngs=rngs)
+    def __init__(
+        self, config: ModelConfig, *, decoder: bool = False, layer: int = 0, rngs: nnx.Rngs
+    ) -> None:
+        self.self_attention = make_attention(
+            config, "decoder" if decoder else "encoder", layer, rngs
+        )
         self.self_residual = AddAndNorm(config)
         if decoder:
-            self.cross_attention = MultiHeadAttention(config, rngs=rngs)
+            self.cross_attention = make_attention(config, "cross", layer, rngs)
             self.cross_residual = AddAndNorm(config)
         self.feed_forward = FeedForward(config, rngs=rngs)
         self.feed_forward_residual = AddAndNorm(config)

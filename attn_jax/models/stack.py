@@ -1,5 +1,7 @@
 """N blocks, with what comes before the first and after the last."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -15,8 +17,6 @@ from attn_jax.models.layers import Norm, random_weights
 from attn_jax.ops.dropout import split_key
 
 AttentionWeights = dict[str, Float[Array, "layer *batch head query key"]]
-# A stack keeps its own padding finite. Clearing its cache would cost a copy a step.
-_FINITE = ops.Mask(finite=True)
 
 
 class Stack(nnx.Module):
@@ -26,7 +26,9 @@ class Stack(nnx.Module):
         depth = config.decoder_layers if decoder else config.encoder_layers
         self.config, self.causal = config, decoder
         self.input = InputLayer(config, token_types=0 if decoder else config.token_types, rngs=rngs)
-        self.layers = nnx.List([Block(config, decoder=decoder, rngs=rngs) for _ in range(depth)])
+        self.layers = nnx.List(
+            [Block(config, decoder=decoder, layer=layer, rngs=rngs) for layer in range(depth)]
+        )
         self.final_norm = Norm(config) if config.pre_norm else None
         if config.positions == "relative":
             self.relative_table = random_weights(
@@ -44,22 +46,9 @@ class Stack(nnx.Module):
         return_weights: bool = False,
     ) -> tuple[Float[Array, "*batch length d_model"], AttentionWeights]:
         """The output and, if asked for, the weights of "self" and of "cross" attention."""
-        mask = ops.segment_mask(tokens.segments)
-        if self.causal:
-            mask &= ops.causal_mask()
-        if self.config.window is not None:
-            mask &= ops.window_mask(self.config.window)
-        # A sequence lies in one piece, so distances in the row are distances in the sequence.
-        places = jnp.arange(x.shape[-2])
-        context = Context(
-            mask=_FINITE & mask,
-            memory_mask=_FINITE & ops.segment_mask(tokens.segments, memory_segments),
-            bias=self._bias(places, places),
-            rotary_positions=self._rotary(tokens),
-        )
-
         if memory is not None and memory_segments is not None:
             memory = with_finite_padding(memory, memory_segments)
+        context = self._context(tokens, memory_segments)
 
         def apply(block: Block, x: Array, key: PRNGKeyArray | None) -> BlockOutput:
             projected = None if memory is None else block.cross_attention.project(memory)
@@ -68,9 +57,10 @@ class Stack(nnx.Module):
         input_key, *layer_keys = split_key(key, 1 + len(self.layers))
         x, layers = self.input(x, tokens, key=input_key), []
         for block, layer_key in zip(self.layers, layer_keys, strict=True):
-            x, _, weights = (jax.checkpoint(apply) if self.config.remat else apply)(
-                block, x, layer_key
-            )
+            with jax.named_scope(f"{'decoder' if self.causal else 'encoder'}_{len(layers)}"):
+                x, _, weights = (jax.checkpoint(apply) if self.config.remat else apply)(
+                    block, x, layer_key
+                )
             layers.append(weights)
         stacked = jax.tree.map(lambda *each: jnp.stack(each), *layers) if layers else {}
         return x if self.final_norm is None else self.final_norm(x), stacked
@@ -79,24 +69,83 @@ class Stack(nnx.Module):
         self, x: Float[Array, "batch beams d_model"], tokens: Tokens, cache: Cache
     ) -> tuple[Float[Array, "batch beams d_model"], Cache]:
         """One more token for each beam. The beams take the place of the length axis."""
-        cache = claim_slots(cache)
+        cache, x = claim_slots(cache), self.input(x, tokens)
+        if not self._takes_cache():
+            return self._step_from_the_start(x, cache)
+        now = jnp.full(x.shape[-2], cache.steps)
         mask = cache.history
         if self.config.window is not None:
             mask &= cache.steps - slot_positions(cache) <= self.config.window
         context = Context(
-            mask=_FINITE & mask[:, None],
-            memory_mask=_FINITE & ops.padding_mask(cache.memory_valid),
+            mask=_placed(now, slot_positions(cache)) & mask[:, None],
+            memory_mask=_placed(now, _positions_in(cache.memory_valid))
+            & ops.padding_mask(cache.memory_valid),
             bias=self._bias(cache.steps[None], slot_positions(cache)),
             rotary_positions=self._rotary(tokens),
             cache_slot=cache.steps * cache.beams,
         )
-        x = self.input(x, tokens)
         written: list[KeysAndValues] = []
         for block, memory, past in zip(self.layers, cache.memory, cache.past, strict=True):
-            x, past, _ = block(x, context, memory=memory, cache=past)
+            with jax.named_scope(f"decoder_{len(written)}"):
+                x, past, _ = block(x, context, memory=memory, cache=past)
             written.append(past)
         x = x if self.final_norm is None else self.final_norm(x)
         return x, cache._replace(past=tuple(written), steps=cache.steps + 1)
+
+    def empty_past(self, rows: int, slots: int, dtype: Any) -> tuple[KeysAndValues, ...]:
+        """For each layer, room for its keys and values; without a cache, for the stack's input."""
+        config = self.config
+        if self._takes_cache():
+            shapes = [(config.key_heads, config.key_width, config.value_width)] * len(self.layers)
+        else:
+            shapes = [(1, config.d_model, 1)] + [(1, 1, 1)] * (len(self.layers) - 1)
+        return tuple(
+            KeysAndValues(*(jnp.zeros((rows, heads, slots, width), dtype) for width in widths))
+            for heads, *widths in shapes
+        )
+
+    def _takes_cache(self) -> bool:
+        return all(
+            b.self_attention.takes_cache() and b.cross_attention.takes_cache() for b in self.layers
+        )
+
+    def _step_from_the_start(self, x: Array, cache: Cache) -> tuple[Array, Cache]:
+        """Runs each beam's whole text again, as a row of its own, as training would lay it out."""
+        (rows, beams), length = x.shape[:2], cache.length
+        inputs = cache.past[0].write(
+            KeysAndValues(x[:, None], jnp.zeros_like(x[:, None, :, :1])), cache.steps * beams
+        )
+        writers = cache.history.reshape(rows, beams, length, beams).argmax(axis=-1)
+        slots = (jnp.arange(length) * beams + writers).reshape(rows, beams * length, 1)
+        x = jnp.take_along_axis(inputs.keys[:, 0], slots, axis=1).reshape(rows * beams, length, -1)
+        places = jnp.broadcast_to(jnp.arange(length), x.shape[:2])
+        written = (places <= cache.steps).astype(jnp.int32)
+        tokens = Tokens(written, written, places)
+        memories, valid = jax.tree.map(
+            lambda array: jnp.repeat(array, beams, axis=0), (cache.memory, cache.memory_valid)
+        )
+        context = self._context(tokens, valid.astype(jnp.int32))
+        for block, memory in zip(self.layers, memories, strict=True):
+            x = block(x, context, memory=memory).x
+        x = x[:, cache.steps].reshape(rows, beams, -1)
+        x = x if self.final_norm is None else self.final_norm(x)
+        return x, cache._replace(past=(inputs, *cache.past[1:]), steps=cache.steps + 1)
+
+    def _context(self, tokens: Tokens, memory_segments: Array | None) -> Context:
+        mask = ops.segment_mask(tokens.segments)
+        if self.causal:
+            mask &= ops.causal_mask()
+        if self.config.window is not None:
+            mask &= ops.window_mask(self.config.window)
+        # A sequence lies in one piece, so distances in the row are distances in the sequence.
+        places, own = jnp.arange(tokens.segments.shape[-1]), tokens.positions
+        others = own if memory_segments is None else _positions_in(memory_segments)
+        return Context(
+            mask=_placed(own, own) & mask,
+            memory_mask=_placed(own, others) & ops.segment_mask(tokens.segments, memory_segments),
+            bias=self._bias(places, places),
+            rotary_positions=self._rotary(tokens),
+        )
 
     def _bias(self, queries: Array, keys: Array) -> Array | None:
         if self.config.positions != "relative":
@@ -111,3 +160,15 @@ class Stack(nnx.Module):
 
     def _rotary(self, tokens: Tokens) -> Array | None:
         return tokens.positions if self.config.positions == "rotary" else None
+
+
+def _placed(queries: Array, keys: Array) -> ops.Mask:
+    """A stack keeps its own padding finite. Clearing its cache would cost a copy a step."""
+    return ops.Mask(finite=True, positions=(queries, keys))
+
+
+def _positions_in(segments: Array) -> Int[Array, "*batch length"]:
+    """How far each token is from the start of its run of equal ids."""
+    places = jnp.arange(segments.shape[-1])
+    starts = jnp.where(segments != jnp.roll(segments, 1, axis=-1), places, 0)
+    return places - jax.lax.cummax(starts, axis=starts.ndim - 1)

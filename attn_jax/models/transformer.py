@@ -7,7 +7,6 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from attn_jax.config import ModelConfig
-from attn_jax.models.attention import KeysAndValues
 from attn_jax.models.cache import Cache
 from attn_jax.models.embeddings import Embedding, Tokens
 from attn_jax.models.stack import AttentionWeights, Stack
@@ -129,14 +128,10 @@ class Transformer(Encoder):
         if config.positions == "learned" and length > config.max_length:
             raise ValueError(f"Learned positions have a limit of {config.max_length}: {length}.")
         rows, slots = len(memory), length * beams
-        empty = KeysAndValues(
-            jnp.zeros((rows, config.heads, slots, config.key_width), memory.dtype),
-            jnp.zeros((rows, config.heads, slots, config.value_width), memory.dtype),
-        )
         return Cache(
             memory=tuple(block.cross_attention.project(memory) for block in self.decoder.layers),
             memory_valid=valid,
-            past=(empty,) * config.decoder_layers,
+            past=self.decoder.empty_past(rows, slots, memory.dtype),
             history=jnp.zeros((rows, beams, slots), bool),
             steps=jnp.int32(0),
         )

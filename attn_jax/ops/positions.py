@@ -95,3 +95,16 @@ def _angles(positions: ArrayLike, width: int) -> Float[Array, "... half"]:
     """Always float32: bfloat16 cannot tell position 256 from 257."""
     frequencies = 10000.0 ** (-np.arange(0, width, 2) / width)
     return jnp.asarray(positions, jnp.float32)[..., None] * frequencies.astype(np.float32)
+
+
+def alibi_slopes(heads: int) -> Float[Array, " heads"]:
+    """What a unit of distance takes from each head's scores (Press, Smith and Lewis, 2022).
+
+    Heads beyond a power of two take every other slope of twice as many heads, as in their code.
+
+    >>> alibi_slopes(3).tolist()
+    [0.0625, 0.00390625, 0.25]
+    """
+    whole = 2 ** (heads.bit_length() - 1)
+    steps = [*range(2, 2 * whole + 1, 2), *range(1, 2 * (heads - whole), 2)]
+    return jnp.array([2 ** (-4 * step / whole) for step in steps])

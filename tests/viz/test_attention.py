@@ -3,13 +3,12 @@ import shutil
 import jax
 import numpy as np
 import pytest
-import transformers
 from numpy.testing import assert_allclose
 
 import attn_jax as aj
 from attn_jax.models import Tokens
 from attn_jax.viz import AttentionMap, words
-from tests.helpers import generated, small_model, tiny
+from tests.helpers import generated, small_model, tiny, transformers
 from tests.pretrained.test_families import TEXTS, saved
 
 
@@ -115,10 +114,13 @@ def test_a_head_that_is_off_has_no_effect_on_the_output(translator):
 
 
 def test_an_attention_function_of_ones_own_is_trained_decoded_and_shown(tmp_path):
-    @aj.models.register_attention("uniform")
-    def uniform(q, k, v, mask, *, bias, scale):
-        return aj.attention(q, k, v, mask, scale=0.0)
+    @aj.models.register_attention("by_distance")
+    def by_distance(q, k, v, mask, *, bias, scale):
+        distance = abs(np.arange(q.shape[-3])[:, None] - np.arange(k.shape[-3]))
+        return aj.attention(q, k, v, mask, scale=0.0, bias=-np.log(2) * distance)
 
-    model = aj.load(aj.train(tiny("model.attention=uniform", "train.steps=2"), tmp_path))
+    model = aj.load(aj.train(tiny("model.attention=by_distance", "train.steps=2"), tmp_path))
     weights = model.attention("A dog sleeps.", max_length=4).cross.weights
-    assert_allclose(weights, 1 / weights.shape[-1], atol=1e-6)
+    halving = 0.5 ** abs(np.arange(weights.shape[-2])[:, None] - np.arange(weights.shape[-1]))
+    expected = halving / halving.sum(axis=-1, keepdims=True)
+    assert_allclose(weights, np.broadcast_to(expected, weights.shape), atol=1e-6)
