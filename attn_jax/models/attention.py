@@ -1,6 +1,5 @@
 """Multi-head attention with its four projections, and the places where a variant may change it."""
 
-import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
@@ -168,13 +167,6 @@ class MultiHeadAttention(nnx.Module):
     def _mask(self, mask: ops.Mask | ArrayLike | None) -> ops.Mask | ArrayLike | None:
         if self._defines("sees"):
             return as_mask(mask) & ops.mask_from(self.sees)
-        is_plain = not (self._function or self._defines("attend") or self._score_steps())
-        if (
-            is_plain
-            and isinstance(mask, ops.Mask)
-            and not mask.predicates + mask.either + mask.excluded
-        ):
-            return dataclasses.replace(mask, positions=None)  # which fused kernels would refuse
         return mask
 
     def _options(self, bias: Array | None, key: PRNGKeyArray | None) -> dict[str, Any]:
