@@ -23,6 +23,8 @@ class Device:
     """Whether a product rounds its factors, unless it is told not to."""
     attention_kernel: str | None = None
     """The fused back end that `auto` may pick."""
+    attention_tile: int = 2**24
+    """Scores, over all examples and heads, that the blockwise back end computes in one go at most."""
     shares_host_memory: bool = False
     """All local devices have one memory, and the kernel kills a process that takes too much of it."""
 
@@ -54,6 +56,7 @@ _PLATFORMS = {
         platform="cpu",
         activations="float32",
         rounds_float32=False,
+        attention_tile=2**19,
         shares_host_memory=True,
         cache_tokens=256,
         flat_products=True,

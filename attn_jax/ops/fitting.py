@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import operator
 
+import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array
@@ -46,7 +47,9 @@ def with_positions(mask: Mask, positions: tuple[ArrayLike, ArrayLike]) -> Mask:
     """The mask in which everything, causality and windows too, goes by these positions."""
     if not isinstance(positions, tuple | list) or len(positions) != 2:
         raise TypeError("`positions` is a pair: (query_positions, key_positions).")
-    queries, keys = map(jnp.asarray, positions)
+    with jax.ensure_compile_time_eval():  # Positions that are known let back ends skip blocks.
+        queries, keys = map(jnp.asarray, positions)
+        signed = queries.astype(jnp.int32), keys.astype(jnp.int32)
     if not all(jnp.issubdtype(side.dtype, jnp.integer) and side.ndim for side in (queries, keys)):
         raise TypeError("Positions are integers of shape [..., length].")
     if mask.offset is not None:
@@ -59,7 +62,6 @@ def with_positions(mask: Mask, positions: tuple[ArrayLike, ArrayLike]) -> Mask:
             part, causal=False, window=None, predicates=(*part.predicates, *rules)
         )
 
-    signed = queries.astype(jnp.int32), keys.astype(jnp.int32)
     return dataclasses.replace(map_parts(by_position, mask), positions=signed)
 
 

@@ -199,6 +199,28 @@ def view_at(
     )
 
 
+def block_view(
+    mask: Mask, corner: Int[Array, " 2"], shape: tuple[int, int], leading: tuple[int, ...] = ()
+) -> View:
+    """Of so many queries and keys from these on, which must all exist. It slices, and never gathers."""
+    return _view(
+        mask,
+        corner[0] + jnp.arange(shape[0])[:, None],
+        corner[1] + jnp.arange(shape[1])[None, :],
+        leading,
+        lambda ids: block_of(ids[..., :, None], corner, shape),
+        lambda ids: block_of(ids[..., None, :], corner, shape),
+        lambda array: block_of(array, corner, shape),
+    )
+
+
+def block_of(pairs: Array, corner: Int[Array, " 2"], shape: tuple[int, int]) -> Array:
+    """Of `[..., query, key]`, in which an axis of size 1 stays as it is."""
+    sizes = (*pairs.shape[:-2], *map(min, pairs.shape[-2:], shape))
+    starts = [jnp.zeros((), corner.dtype)] * (pairs.ndim - 2) + list(corner)
+    return jax.lax.dynamic_slice(pairs, starts, sizes, allow_negative_indices=False)
+
+
 def allowed_at(
     mask: Mask, queries: Array, keys: Array, leading: tuple[int, ...] = ()
 ) -> Bool[Array, "... rows columns"]:

@@ -2,7 +2,8 @@
 
     python -m experiments.benchmarks.attention
 
-One sequence, 8 heads of 64. PyTorch gets a window as a boolean mask, which is how it takes one.
+One sequence, 8 heads of 64. PyTorch gets a window or sinks as a boolean mask, and ALiBi as an array
+to add, which is how its kernel takes them: on a CPU, FlexAttention has no backward pass.
 """
 
 import argparse
@@ -16,12 +17,25 @@ import torch
 
 import attn_jax as aj
 from attn_jax.cli.process import keep_freed_memory
+from attn_jax.ops.masks import At
 from experiments.benchmarks import common
 
 HEADS, WIDTH, RADIUS = 8, 64, 128
-MASKS = {"full": None, "causal": aj.causal_mask(), "window": aj.window_mask(RADIUS)}
+SINKS, SLOPES = 4, 2 ** -np.arange(1, HEADS + 1, dtype=np.float32)
+MASKS = {
+    "full": None,
+    "causal": aj.causal_mask(),
+    "window": aj.window_mask(RADIUS),
+    "causal-window": aj.causal_mask() & aj.window_mask(RADIUS),
+    "alibi": aj.causal_mask() & aj.window_mask(RADIUS),
+    "sinks": aj.causal_mask() & (aj.window_mask(RADIUS) | aj.mask_from(lambda at: at.key < SINKS)),
+}
 # Products a head, forward and backward, for each score that the mask allows.
 _FLOPS_A_SCORE = 12 * WIDTH
+
+
+def alibi(scores: jax.Array, at: At) -> jax.Array:
+    return scores - jnp.asarray(SLOPES)[at.head] * abs(at.query - at.key)
 
 
 def contestants(kind: str, length: int) -> tuple[Callable[[], object], Callable[[], object], int]:
@@ -33,7 +47,8 @@ def contestants(kind: str, length: int) -> tuple[Callable[[], object], Callable[
     inputs = [jnp.asarray(array, jnp.bfloat16 if gpu else jnp.float32) for array in arrays]
 
     def both_ways(q: jax.Array, k: jax.Array, v: jax.Array, cotangent: jax.Array) -> object:
-        out, back = jax.vjp(lambda q, k, v: aj.attention(q, k, v, MASKS[kind]), q, k, v)
+        score = alibi if kind == "alibi" else None
+        out, back = jax.vjp(lambda *qkv: aj.attention(*qkv, MASKS[kind], score=score), q, k, v)
         return out, back(cotangent)
 
     compiled = jax.jit(both_ways).lower(*inputs).compile()
@@ -43,7 +58,12 @@ def contestants(kind: str, length: int) -> tuple[Callable[[], object], Callable[
         for a in arrays
     )
     places = torch.arange(length, device=device)
-    mask = (places - places[:, None]).abs() <= RADIUS if kind == "window" else None
+    mask = None
+    if kind not in ("full", "causal"):
+        mask = torch.tensor(np.array(MASKS[kind].dense(length)), device=device)
+    if kind == "alibi":
+        slopes = torch.tensor(-SLOPES, device=device)[None, :, None, None]
+        mask = (slopes * (places - places[:, None]).abs()).masked_fill_(~mask, -np.inf).to(dtype)
 
     def theirs() -> object:
         out = torch.nn.functional.scaled_dot_product_attention(

@@ -11,7 +11,7 @@ import jax
 from jax.extend import core
 
 from attn_jax.errors import UserError, suggestion
-from attn_jax.ops.backends import blockwise, cudnn, pallas, reference, splash
+from attn_jax.ops.backends import blockwise, cudnn, pallas, reference, splash, tiling
 from attn_jax.ops.backends.problem import Problem, Result
 from attn_jax.ops.device import current_device
 
@@ -53,8 +53,8 @@ def obstacle(backend: str, problem: Problem) -> str | None:
 def choose(problem: Problem) -> str:
     """The back end that is likely to be fastest, among those whose cost grows as it should."""
     kernel = current_device().attention_kernel
-    long = problem.queries > blockwise.BLOCK and problem.queries * problem.keys > _SMALL
-    banded = problem.queries > blockwise.BLOCK and 2 * blockwise.band_width(problem) <= problem.keys
+    long = problem.queries > tiling.BLOCK and problem.queries * problem.keys > _SMALL
+    banded = problem.queries > tiling.BLOCK and 2 * tiling.band_width(problem) <= problem.keys
     if kernel == "splash" and problem.queries >= _SPLASH_FROM and not obstacle(kernel, problem):
         return kernel
     if kernel == "cudnn" and not obstacle(kernel, problem):

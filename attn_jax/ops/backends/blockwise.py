@@ -1,31 +1,23 @@
-"""Attention a block of queries at a time, on any platform.
+"""Attention a tile of queries by keys at a time, on any platform.
 
-Memory is linear in the length, because a block's weights are recomputed for the gradient rather
-than kept. With a window a block sees only a band of keys, and time is linear too.
+Memory is linear in the length, and a tile that the mask empties costs nothing. `tiling` chooses the
+tiles, this module says what their scores are, and `online_softmax` does the arithmetic.
 """
 
-import itertools
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from attn_jax.ops.backends import reference
-from attn_jax.ops.backends.problem import Problem, Result
+from attn_jax.ops.backends import online_softmax, reference
+from attn_jax.ops.backends.problem import Problem, Result, Shard
+from attn_jax.ops.backends.tiling import Tiling, allows_any, tiles_for
 from attn_jax.ops.dropout import dropout_at
-from attn_jax.ops.masks import view_at
+from attn_jax.ops.masks import block_of, block_view, render
 
 UNDERSTANDS = reference.UNDERSTANDS
-BLOCK = 128
-_CAUSAL_STAGES = 4
-
-
-def band_width(problem: Problem) -> int:
-    """How many keys one block of queries can reach."""
-    mask = problem.mask
-    if mask.window is None:
-        return problem.keys
-    return min(problem.keys, BLOCK + mask.window * (1 if mask.causal else 2))
 
 
 def obstacle(problem: Problem) -> str | None:
@@ -33,58 +25,74 @@ def obstacle(problem: Problem) -> str | None:
 
 
 def attend(problem: Problem) -> Result:
-    blocks, mask = -(-problem.queries // BLOCK), problem.mask
-    if not mask.causal or mask.offset is not None or band_width(problem) < problem.keys:
-        return _attend_blocks(problem, 0, blocks, problem.keys)
-    # A causal block needs no key past its own end. Each stage is one loop, of one shape.
-    ends = sorted({blocks * stage // _CAUSAL_STAGES for stage in range(_CAUSAL_STAGES + 1)})
-    stages = [
-        _attend_blocks(problem, start, end, min(end * BLOCK, problem.keys))
-        for start, end in itertools.pairwise(ends)
-    ]
-    outs, lses = zip(*stages, strict=True)
-    return jnp.concatenate(outs, axis=-3), jnp.concatenate(lses, -1) if problem.wants_lse else None
+    if not (problem.q.size and problem.k.size):
+        return reference.attend(problem)
+    return attend_shard(problem, Shard.whole(problem), tiles_for(problem))
 
 
-def _attend_blocks(problem: Problem, start: int, end: int, reach: int) -> Result:
-    """The output for the blocks from `start` to `end`, which see no key from `reach` on."""
-    mask, bias = problem.mask, problem.bias
-    width, seen = band_width(problem), (problem.k[..., :reach, :, :], problem.v[..., :reach, :, :])
-    # The last block repeats the last query to fill up; the repeats are cut off at the end.
-    queries = (
-        jnp.arange(start * BLOCK, end * BLOCK).clip(max=problem.queries - 1).reshape(-1, BLOCK)
+def attend_shard(problem: Problem, shard: Shard, tiling: Tiling) -> Result:
+    """For a problem that is this shard of a larger one, and the larger one's tiles."""
+    shape, corners = (tiling.rows, tiling.columns), jnp.asarray(tiling.corners)[shard.number]
+    problem = problem.replace(mask=shard.moved(problem.mask))
+    q, k, v = (x.swapaxes(-2, -3) for x in (problem.q, problem.k, problem.v))
+    bias = None if problem.bias is None else jnp.atleast_2d(problem.bias)
+    last = problem.queries - tiling.rows, problem.keys - tiling.columns
+    overlaps = problem.queries % tiling.rows or problem.keys % tiling.columns or not tiling.exact
+
+    def scores(pairs: Array, bias: Array | None, corner: Array) -> tuple[Array, Array | None]:
+        start = jnp.minimum(corner, jnp.array(last, corner.dtype))
+        rows, columns = start[0] + jnp.arange(shape[0])[:, None], start[1] + jnp.arange(shape[1])
+        view = shard.placed(block_view(problem.mask, start, shape, problem.leading))
+        allowed = render(problem.mask, view)
+        if overlaps:  # A tile that was moved back from an edge covers pairs of its neighbours'.
+            allowed &= (rows >= corner[0]) & (columns >= corner[1])
+        found = reference.from_products(pairs, problem, view.at, allowed, bias)
+        if problem.key is None:
+            return found, None
+        indices = shard.indices(rows, columns)
+        ones = jnp.ones(found.shape, found.dtype)
+        return found, dropout_at(ones, problem.dropout_rate, problem.key, shard.of, indices)
+
+    def traced(q: Array) -> tuple[Callable[..., Any], list[Array]]:
+        precise = jnp.promote_types(q.dtype, jnp.float32)
+        pairs = jnp.zeros_like(q, precise, shape=(*problem.leading, *shape))
+        of_bias = None if bias is None else block_of(bias, corners[0], shape)
+        return _without_closure(scores, pairs, of_bias, corners[0])
+
+    rule, others = traced(q)
+    # Inside a user's `shard_map`, a loop's state must vary over every axis that any input does.
+    before = jax.typeof(q)
+    inputs = jax.tree.leaves((q, k, v, bias, others, corners))
+    zero = sum(jnp.zeros_like(x, q.dtype, shape=()) for x in inputs)
+    q, k, v = q + zero, k + zero, v + zero
+    if jax.typeof(q) != before:
+        rule, others = traced(q)
+
+    live = None
+    if not tiling.exact:
+        starts = jnp.minimum(corners, jnp.array(last, corners.dtype))
+        place = {"batch": shard.batch, "head": shard.head}
+        live = allows_any(problem.mask, starts, shape, problem.leading, **place)
+        live &= corners[:, 1] < problem.keys
+    tile = online_softmax.Tile(
+        shape, lambda pairs, bias, others, corner: rule(others, pairs, bias, corner)
     )
-    if bias is not None:
-        bias = jnp.broadcast_to(bias, (*bias.shape[:-2], problem.queries, problem.keys))
+    found = online_softmax.attend(tile, online_softmax.Inputs(q, k, v, bias, others, corners, live))
+    lse = jnp.where(found.largest == -jnp.inf, -jnp.inf, found.largest + found.log_sum)[..., 0]
+    return found.out.astype(q.dtype).swapaxes(-2, -3), lse if problem.wants_lse else None
 
-    def cut(x: Array, indices: Array) -> Array:
-        return jnp.moveaxis(jnp.take(x, indices, axis=-3, mode="clip"), -4, 0)
 
-    bands = None
-    if mask.window is not None and width < problem.keys:
-        # Cut before the loop: a slice inside it would cost a full-length gradient per block.
-        first = queries[:, :1] + (0 if mask.offset is None else mask.offset) - mask.window
-        keys = jnp.clip(first, 0, problem.keys - width) + jnp.arange(width)
-        bands = keys, cut(problem.k, keys), cut(problem.v, keys)
+def _without_closure(
+    function: Callable[..., Any], *examples: Any
+) -> tuple[Callable[..., Any], list[Array]]:
+    """A function that takes the arrays that this one closes over first, and those arrays.
 
-    @jax.checkpoint
-    def attend_block(block: tuple) -> Result:
-        queries, q, band = block
-        keys, k, v = (jnp.arange(reach), *seen) if band is None else band
-        pairs = queries[:, None], keys[None, :]
-        block_bias = None if bias is None else bias[..., pairs[0], pairs[1]]
-        view = view_at(mask, *pairs, problem.leading)
-        scores = reference.scores_in(view, problem, q, k, block_bias)
-        weights = reference.softmax(scores)
-        if problem.key is not None:
-            shape = (*problem.leading, problem.queries, problem.keys)
-            weights = dropout_at(weights, problem.dropout_rate, problem.key, shape, pairs)
-        lse = reference.log_sum_exp(scores) if problem.wants_lse else None
-        return reference.weighted_sum(weights, v), lse
+    `jax.closure_convert` would leave in the tracers that are not differentiated.
+    """
+    traced, shapes = jax.make_jaxpr(function, return_shape=True)(*examples)
+    structure, jaxpr = jax.tree.structure(shapes), traced.jaxpr
 
-    out, lse = jax.lax.map(attend_block, (queries, cut(problem.q, queries), bands))
-    out, count = jnp.moveaxis(out, 0, -4), problem.queries - start * BLOCK
-    out = out.reshape(*out.shape[:-4], queries.size, *out.shape[-2:])[..., :count, :, :]
-    if lse is not None:
-        lse = jnp.moveaxis(lse, 0, -2).reshape(*problem.leading, queries.size)[..., :count]
-    return out, lse
+    def call(closed: list[Array], *arguments: Any) -> Any:
+        return structure.unflatten(jax.core.eval_jaxpr(jaxpr, closed, *jax.tree.leaves(arguments)))
+
+    return call, list(traced.consts)

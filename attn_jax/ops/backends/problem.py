@@ -1,13 +1,14 @@
 """What every back end is given."""
 
 import dataclasses
+import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from attn_jax.ops.masks import At, Mask, allowed_at, parts
+from attn_jax.ops.masks import At, Mask, View, allowed_at, parts, whole_view
 
 Score = Callable[[Float[Array, "..."], At], Float[Array, "..."]]
 Result = tuple[Float[Array, "*batch query heads d_v"], Float[Array, "*batch heads query"] | None]
@@ -93,3 +94,33 @@ class Problem:
             keys = jnp.clip(queries + offset + jnp.arange(-reach, reach + 1), 0, self.keys - 1)
             allowed = allowed_at(self.mask, queries, keys, self.leading)
         return jnp.atleast_2d(allowed.any(axis=-1)).swapaxes(-1, -2)[..., None]
+
+
+class Shard(NamedTuple):
+    """Where the arrays of a problem lie in those of a larger one, which has the same keys."""
+
+    of: tuple[int, int, int, int]
+    """The larger one's examples, heads, queries and keys."""
+    batch: Int[Array, "..."]
+    """As in `At`."""
+    head: Int[Array, "..."]
+    number: int | Int[Array, ""] = 0
+    """Among the equal runs of queries."""
+    first_query: int | Int[Array, ""] = 0
+
+    @classmethod
+    def whole(cls, problem: Problem) -> "Shard":
+        *batch, heads = problem.leading
+        at = whole_view(Mask(), 1, 1, problem.leading).at
+        return cls((math.prod(batch), heads, problem.queries, problem.keys), at.batch, at.head)
+
+    def moved(self, mask: Mask) -> Mask:
+        offset = self.first_query + (0 if mask.offset is None else mask.offset)
+        return dataclasses.replace(mask, offset=offset)
+
+    def placed(self, view: View) -> View:
+        return view._replace(at=view.at._replace(batch=self.batch, head=self.head))
+
+    def indices(self, queries: Array, keys: Array) -> tuple[Array, ...]:
+        """Into an array of the shape `of`."""
+        return self.batch, self.head, self.first_query + queries, keys

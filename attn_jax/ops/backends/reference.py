@@ -8,7 +8,7 @@ from jaxtyping import Array, Float
 
 from attn_jax.ops.backends.problem import Problem, Result
 from attn_jax.ops.dropout import dropout
-from attn_jax.ops.masks import View, render, whole_view
+from attn_jax.ops.masks import At, View, render, whole_view
 from attn_jax.ops.products import einsum
 
 MASK_FIELDS = {"causal", "window", "offset", "valid", "segments", "arrays"}
@@ -36,13 +36,20 @@ def scores_in(
     view: View, problem: Problem, q: Array, k: Array, bias: Array | None
 ) -> Float[Array, "*batch heads rows columns"]:
     """score(Q Kᵀ · scale + bias) of the pairs in view, in float32 or better; -inf where masked."""
-    precise, allowed = jnp.promote_types(q.dtype, jnp.float32), render(problem.mask, view)
-    found = _products(q, k, precise) * problem.scale
+    products = _products(q, k, jnp.promote_types(q.dtype, jnp.float32))
+    return from_products(products, problem, view.at, render(problem.mask, view), bias)
+
+
+def from_products(
+    products: Array, problem: Problem, at: At, allowed: Array, bias: Array | None
+) -> Float[Array, "*batch heads rows columns"]:
+    precise = products.dtype
+    found, bias = products * problem.scale, None if bias is None else bias.astype(precise)
     if problem.score is None:
         return found + jnp.where(allowed, precise.type(0) if bias is None else bias, -jnp.inf)
     if bias is not None:
         found += jnp.where(allowed, bias, 0)
-    changed = jnp.asarray(problem.score(found, view.at), precise)
+    changed = jnp.asarray(problem.score(found, at), precise)
     if jnp.broadcast_shapes(changed.shape, found.shape) != found.shape:
         raise ValueError(f"A score function turned scores {found.shape} into {changed.shape}.")
     return jnp.where(allowed, jnp.broadcast_to(changed, found.shape), -jnp.inf)
