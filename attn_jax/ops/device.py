@@ -5,6 +5,7 @@ The CPU's figures are measured. An accelerator's are reasoned, and have not been
 
 import dataclasses
 import math
+import re
 from typing import Any
 
 import jax
@@ -17,12 +18,16 @@ class Device:
     platform: str
     kind: str = ""
     """As JAX names it, such as "TPU v5 lite"."""
+    compute_capability: int = 0
+    """The major number, of an NVIDIA GPU that is known to have 8 or more."""
     activations: str = "bfloat16"
     """What `model.dtype=auto` means."""
     rounds_float32: bool = True
     """Whether a product rounds its factors, unless it is told not to."""
     attention_kernel: str | None = None
     """The fused back end that `auto` may pick."""
+    attention_kernel_from: int = 0
+    """With fewer queries, XLA's own fusion does as well."""
     attention_tile: int = 2**24
     """Scores, over all examples and heads, that the blockwise back end computes in one go at most."""
     shares_host_memory: bool = False
@@ -50,13 +55,13 @@ class Device:
 
 
 _PLATFORMS = {
-    "tpu": Device(platform="tpu", attention_kernel="splash"),
-    "gpu": Device(platform="gpu", attention_kernel="cudnn"),
+    "tpu": Device(platform="tpu", attention_kernel="splash", attention_kernel_from=512),
+    "gpu": Device(platform="gpu", attention_kernel="cudnn", attention_kernel_from=64),
     "cpu": Device(
         platform="cpu",
         activations="float32",
         rounds_float32=False,
-        attention_tile=2**19,
+        attention_tile=2**21,
         shares_host_memory=True,
         cache_tokens=256,
         flat_products=True,
@@ -70,14 +75,31 @@ _PLATFORMS = {
     ),
 }
 
+# For a GPU that is compiled for but not attached, of which JAX knows only the name.
+_CAPABILITIES = {
+    8: r"A(2|10G?|16|30|40|100|800|\d000)|L(4|20|40S?)|RTX [34]0[5-9]0|Ada",
+    9: r"G?H(20|100|200|800)",
+    10: r"G?B[123]00",
+    12: r"RTX 50[5-9]0|Blackwell",
+}
+
 
 def device_of(mesh: Any) -> Device:
     """Of a mesh, which need not be attached. One that names no device stands for JAX's default."""
     found = mesh.abstract_mesh.abstract_device or jax.local_devices()[0]
     # JAX also calls a GPU's platform "cuda" or "rocm".
-    return dataclasses.replace(
-        _PLATFORMS.get(found.platform, _PLATFORMS["gpu"]), kind=found.device_kind
-    )
+    device, kind = _PLATFORMS.get(found.platform, _PLATFORMS["gpu"]), found.device_kind
+    capability = _compute_capability(kind) if device.platform == "gpu" else 0
+    return dataclasses.replace(device, kind=kind, compute_capability=capability)
+
+
+def _compute_capability(kind: str) -> int:
+    for attached in jax.local_devices():
+        if attached.device_kind == kind:
+            major = str(getattr(attached, "compute_capability", "")).partition(".")[0]
+            return int(major) if major.isdigit() else 0  # AMD's are like "gfx90a"
+    named = (n for n, names in _CAPABILITIES.items() if re.search(rf"\b({names})\b", kind))
+    return next(named, 0)
 
 
 def current_device() -> Device:

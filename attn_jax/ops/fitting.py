@@ -37,10 +37,23 @@ def fit_mask(mask: Mask | ArrayLike | None, weights_shape: tuple[int, ...]) -> M
         )
 
     def spread(part: Mask) -> Mask:
-        arrays = (jnp.broadcast_to(a, (*a.shape[:-2], queries, keys)) for a in part.arrays)
-        return dataclasses.replace(part, arrays=tuple(arrays))
+        fitted = dataclasses.replace(part, arrays=())
+        for array in part.arrays:
+            fitted &= _as_condition(array, queries, keys)
+        return fitted
 
     return map_parts(spread, mask)
+
+
+def _as_condition(array: Array, queries: int, keys: int) -> Mask:
+    """What only hides keys, or only queries, need not grow to queries by keys."""
+    if array.ndim == 2 or array.shape[-3] == 1:
+        shared = array if array.ndim == 2 else array[..., 0, :, :]
+        if shared.shape[-2:] == (1, keys):
+            return Mask(valid=shared[..., 0, :])
+        if shared.shape[-2:] == (queries, 1):
+            return Mask(segments=((shared[..., 0].astype(jnp.int32), jnp.ones(keys, jnp.int32)),))
+    return Mask(arrays=(jnp.broadcast_to(array, (*array.shape[:-2], queries, keys)),))
 
 
 def with_positions(mask: Mask, positions: tuple[ArrayLike, ArrayLike]) -> Mask:

@@ -1,12 +1,9 @@
-import functools
-
 import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
 import attn_jax as aj
-from attn_jax.ops.backends import cudnn
 
 LENGTH = 256
 rng = np.random.default_rng(0)
@@ -17,13 +14,6 @@ MASKS = {
     "window, with padding shared by the batch": aj.window_mask(20) & aj.padding_mask(PACKED[0] > 0),
     "array shared by the heads": rng.random((2, 1, LENGTH, LENGTH)) < 0.01,
 }
-
-
-@pytest.fixture
-def cudnn_call_on_xla(monkeypatch):
-    """All of our cuDNN back end but the kernel, which needs a GPU."""
-    monkeypatch.setattr(cudnn, "attend", functools.partial(cudnn.attend, implementation="xla"))
-    monkeypatch.setattr(cudnn, "obstacle", lambda problem: None)
 
 
 def value_and_gradients(backend, mask, length=LENGTH, bias=None):
@@ -38,12 +28,11 @@ def value_and_gradients(backend, mask, length=LENGTH, bias=None):
     return jax.jit(run)(q, k, v, bias)
 
 
-@pytest.mark.usefixtures("cudnn_call_on_xla")
 @pytest.mark.parametrize(
     ("backend", "name"),
     [
         (b, name)
-        for b in ("blockwise", "splash", "cudnn")
+        for b in ("blockwise", "splash")
         for name in MASKS
         if (b, name[:5]) != ("splash", "array")
     ],

@@ -11,7 +11,8 @@ import jax
 from jax.extend import core
 
 from attn_jax.errors import UserError, suggestion
-from attn_jax.ops.backends import blockwise, cudnn, pallas, reference, splash, tiling
+from attn_jax.notices import say
+from attn_jax.ops.backends import blockwise, cudnn, pallas, reference, sharded, splash, tiling
 from attn_jax.ops.backends.problem import Problem, Result
 from attn_jax.ops.device import current_device
 
@@ -23,11 +24,8 @@ BACKENDS: dict[str, Any] = {
     "pallas": pallas,
 }
 
-# Up to this many scores a head, holding them all is faster than recomputing them.
-_SMALL = 1024 * 1024
-# Shorter rows are a single block or two, which XLA's own fusion already keeps on the chip.
-_SPLASH_FROM = 512
 _SCOPE = re.compile(r"\b([a-z]+)_backend\b")
+_said = set[tuple[str, str]]()
 
 
 def attend(problem: Problem, backend: str) -> Result:
@@ -40,28 +38,31 @@ def attend(problem: Problem, backend: str) -> Result:
     if why := obstacle(backend, problem):
         raise UserError(f'The {backend} back end cannot do this: {why}. Use backend "auto".')
     with jax.named_scope(f"{backend}_backend"):
-        return BACKENDS[backend].attend(problem)
+        return sharded.attend(problem, BACKENDS[backend])
 
 
 def obstacle(backend: str, problem: Problem) -> str | None:
     """Why that back end cannot do this job, if it cannot."""
     if unknown := problem.features - BACKENDS[backend].UNDERSTANDS:
         return f"it takes no {' and no '.join(sorted(unknown))}"
-    return BACKENDS[backend].obstacle(problem)
+    return BACKENDS[backend].obstacle(problem) or sharded.obstacle(problem, BACKENDS[backend])
 
 
 def choose(problem: Problem) -> str:
     """The back end that is likely to be fastest, among those whose cost grows as it should."""
-    kernel = current_device().attention_kernel
-    long = problem.queries > tiling.BLOCK and problem.queries * problem.keys > _SMALL
-    banded = problem.queries > tiling.BLOCK and 2 * tiling.band_width(problem) <= problem.keys
-    if kernel == "splash" and problem.queries >= _SPLASH_FROM and not obstacle(kernel, problem):
-        return kernel
-    if kernel == "cudnn" and not obstacle(kernel, problem):
-        quadratic = banded or (long and cudnn.needs_dense_mask(problem))
-        if problem.queries >= 64 and not quadratic:
-            return kernel
-    return "blockwise" if long or banded else "reference"
+    device = current_device()
+    large = problem.is_long or 2 * tiling.band_width(problem) <= problem.keys
+    plain = "blockwise" if problem.queries > tiling.BLOCK and large else "reference"
+    kernel = device.attention_kernel
+    if kernel is None or problem.queries < device.attention_kernel_from:
+        return plain
+    why = obstacle(kernel, problem)
+    if not why and kernel == "cudnn" and plain == "blockwise" and cudnn.needs_dense_mask(problem):
+        why = "it would need an array of queries by keys"
+    if why and (kernel, why) not in _said:
+        _said.add((kernel, why))
+        say(f"Some attention runs on the {plain} back end and not on {kernel}, because {why}.")
+    return plain if why else kernel
 
 
 def candidates() -> list[str]:

@@ -14,6 +14,7 @@ from jaxtyping import Array
 from attn_jax.ops.backends import online_softmax, reference
 from attn_jax.ops.backends.problem import Problem, Result, Shard
 from attn_jax.ops.backends.tiling import Tiling, allows_any, tiles_for
+from attn_jax.ops.closures import without_closure
 from attn_jax.ops.dropout import dropout_at
 from attn_jax.ops.masks import block_of, block_view, render
 
@@ -57,7 +58,7 @@ def attend_shard(problem: Problem, shard: Shard, tiling: Tiling) -> Result:
         precise = jnp.promote_types(q.dtype, jnp.float32)
         pairs = jnp.zeros_like(q, precise, shape=(*problem.leading, *shape))
         of_bias = None if bias is None else block_of(bias, corners[0], shape)
-        return _without_closure(scores, pairs, of_bias, corners[0])
+        return without_closure(scores, pairs, of_bias, corners[0])
 
     rule, others = traced(q)
     # Inside a user's `shard_map`, a loop's state must vary over every axis that any input does.
@@ -80,19 +81,3 @@ def attend_shard(problem: Problem, shard: Shard, tiling: Tiling) -> Result:
     found = online_softmax.attend(tile, online_softmax.Inputs(q, k, v, bias, others, corners, live))
     lse = jnp.where(found.largest == -jnp.inf, -jnp.inf, found.largest + found.log_sum)[..., 0]
     return found.out.astype(q.dtype).swapaxes(-2, -3), lse if problem.wants_lse else None
-
-
-def _without_closure(
-    function: Callable[..., Any], *examples: Any
-) -> tuple[Callable[..., Any], list[Array]]:
-    """A function that takes the arrays that this one closes over first, and those arrays.
-
-    `jax.closure_convert` would leave in the tracers that are not differentiated.
-    """
-    traced, shapes = jax.make_jaxpr(function, return_shape=True)(*examples)
-    structure, jaxpr = jax.tree.structure(shapes), traced.jaxpr
-
-    def call(closed: list[Array], *arguments: Any) -> Any:
-        return structure.unflatten(jax.core.eval_jaxpr(jaxpr, closed, *jax.tree.leaves(arguments)))
-
-    return call, list(traced.consts)

@@ -222,7 +222,9 @@ def _over_keys(pairs: Array, k: Array) -> Float[Array, "*batch heads rows width"
     return found.reshape(*pairs.shape[:-1], k.shape[-1])
 
 
-def _over_queries(pairs: Array, q: Array, k: Array) -> Float[Array, "*batch key_heads width columns"]:
+def _over_queries(
+    pairs: Array, q: Array, k: Array
+) -> Float[Array, "*batch key_heads width columns"]:
     """Transposed, so that it is the small factor that is turned round, and not the tile."""
     turned = lax.optimization_barrier(_by_key_head(q, k).mT)
     return _product("...dq,...qk->...dk", turned, _by_key_head(pairs, k), k)

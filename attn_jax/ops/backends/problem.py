@@ -76,6 +76,11 @@ class Problem:
     def keys(self) -> int:
         return self.k.shape[-3]
 
+    @property
+    def is_long(self) -> bool:
+        """Up to a million scores a head, holding them all is faster than recomputing them."""
+        return self.queries * self.keys > 2**20
+
     def flatten(self, x: Array, trailing: int) -> Array:
         """`x` with exactly one batch axis before its last `trailing` axes, as kernels want it."""
         tail = x.shape[-trailing:]

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from attn_jax.ops.backends.problem import Problem, Result
-from attn_jax.ops.dropout import dropout
+from attn_jax.ops.backends.problem import Problem, Result, Shard
+from attn_jax.ops.dropout import dropout, dropout_at
 from attn_jax.ops.masks import At, View, render, whole_view
 from attn_jax.ops.products import einsum
 
@@ -24,6 +24,15 @@ def attend(problem: Problem) -> Result:
     """softmax(Q Kᵀ / √d_k) V."""
     masked = scores(problem)
     weights = dropout(softmax(masked), problem.dropout_rate, problem.key)
+    return weighted_sum(weights, problem.v), log_sum_exp(masked) if problem.wants_lse else None
+
+
+def attend_shard(problem: Problem, shard: Shard) -> Result:
+    """The same, for a problem that is this shard of a larger one."""
+    view = whole_view(shard.moved(problem.mask), problem.queries, problem.keys, problem.leading)
+    masked = scores_in(shard.placed(view), problem, problem.q, problem.k, problem.bias)
+    indices = shard.indices(jnp.arange(problem.queries)[:, None], jnp.arange(problem.keys))
+    weights = dropout_at(softmax(masked), problem.dropout_rate, problem.key, shard.of, indices)
     return weighted_sum(weights, problem.v), log_sum_exp(masked) if problem.wants_lse else None
 
 

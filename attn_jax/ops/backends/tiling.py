@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Int
 
 from attn_jax.ops.backends.problem import Problem
+from attn_jax.ops.closures import closed_over
 from attn_jax.ops.device import current_device
 from attn_jax.ops.masks import Mask, block_view, render, whole_view
 
@@ -139,9 +140,8 @@ def _known_part(mask: Mask, problem: Problem) -> tuple[Mask, bool]:
 
 
 def _holds_tracers(predicate: Any, problem: Problem) -> bool:
-    mask = Mask(predicates=(predicate,))
-    traced = jax.make_jaxpr(lambda: render(mask, whole_view(mask, 1, 1, problem.leading)))()
-    return any(map(_is_traced, traced.consts))
+    at = whole_view(Mask(), 1, 1, problem.leading).at
+    return any(map(_is_traced, closed_over(predicate, at)))
 
 
 def _is_traced(x: Any) -> bool:

@@ -1,0 +1,151 @@
+"""All of the cuDNN back end but running its kernel, which needs a GPU."""
+
+import functools
+import importlib.util
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental import topologies
+from jax.sharding import AbstractDevice, AbstractMesh, Mesh, NamedSharding, PartitionSpec
+from numpy.testing import assert_allclose
+
+import attn_jax as aj
+from attn_jax.ops import backends
+from attn_jax.ops.backends import cudnn
+
+LENGTH = 128
+random = np.random.default_rng(0)
+VALID = np.stack([random.random(LENGTH) < 0.7, np.zeros(LENGTH, bool)])
+BIAS = np.float32(random.normal(size=(4, LENGTH, LENGTH)))
+BIAS[1, 5] = BIAS[2, :, 7] = -np.inf
+# The mask, the bias, and whether the kernel is given an array of queries by keys.
+CASES = {
+    "causal window": (aj.causal_mask() & aj.window_mask(9), None, False),
+    "padding with holes, and an empty row": (aj.padding_mask(VALID), None, False),
+    "bias with -inf": (aj.causal_mask(), BIAS, True),
+    "two-sided window by head": (
+        aj.padding_mask(VALID) & (aj.window_mask(3) | aj.mask_from(lambda at: at.key < at.head)),
+        None,
+        True,
+    ),
+}
+H100 = """
+platform_name: "CUDA" device_description_str: "NVIDIA H100 80GB HBM3"
+dnn_version_info { major: 9 minor: 10 }
+gpu_device_info {
+  cuda_compute_capability { major: 9 feature_extension: ACCELERATED_FEATURES }
+  core_count: 132 fpus_per_core: 128 clock_rate_ghz: 1.98
+  threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: 2048
+  registers_per_core_limit: 65536 registers_per_block_limit: 65536
+  shared_memory_per_block: 49152 shared_memory_per_block_optin: 232448 shared_memory_per_core: 233472
+  block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
+  device_memory_size: 84942979072 memory_bandwidth: 3352320000000 l2_cache_size: 52428800
+}
+"""
+
+
+def both_ways(mask, backend, q, k, v, bias, **options):
+    def attend(q, k, v, bias):
+        return aj.attention(q, k, v, mask, bias=bias, backend=backend, **options)
+
+    out, back = jax.vjp(attend, q, k, v, bias)
+    return jax.tree.leaves((out, back(jnp.cos(out))))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_same_call_on_xla_matches_the_reference(name, monkeypatch):
+    monkeypatch.setattr(cudnn, "attend", functools.partial(cudnn.attend, implementation="xla"))
+    monkeypatch.setattr(cudnn, "obstacle", lambda problem: None)
+    mask, bias, _ = CASES[name]
+    q, k, v = (np.float32(random.normal(size=(2, LENGTH, heads, 8))) for heads in (4, 2, 2))
+    ours, expected = (
+        jax.jit(functools.partial(both_ways, mask, backend))(q, k, v, bias)
+        for backend in ("cudnn", "reference")
+    )
+    for a, b in zip(ours, expected, strict=True):
+        assert_allclose(a, b, atol=3e-5, equal_nan=False)
+
+
+def chosen(kind, queries, mask=None, keys=None, **options):
+    """The back end that `auto` takes on a GPU of this name."""
+    q, k = (jax.ShapeDtypeStruct((n, 2, 64), jnp.bfloat16) for n in (queries, keys or queries))
+    mesh = AbstractMesh((), (), abstract_device=AbstractDevice(kind, 1, "gpu"))
+    stand_in = mock.patch.object(cudnn, "attend", lambda problem: (problem.q + 1, None))
+    with stand_in, jax.sharding.use_abstract_mesh(mesh):
+        traced = jax.make_jaxpr(lambda q, k: aj.attention(q, k, k, mask, **options))(q, k)
+    (name,) = backends.used_in(traced.jaxpr)
+    return name
+
+
+def test_auto_goes_by_the_gpu_that_is_compiled_for():
+    assert chosen("NVIDIA H100 80GB HBM3", 256) == chosen("NVIDIA A100-SXM4-40GB", 256) == "cudnn"
+    assert chosen("Tesla T4", 256) == chosen("AMD Instinct MI300X", 256) == "reference"
+
+
+def test_long_rows_get_the_kernel_only_where_it_needs_no_square_array():
+    on_l4 = functools.partial(chosen, "NVIDIA L4", 4096)
+    assert on_l4(aj.causal_mask() & aj.window_mask(64)) == "cudnn"
+    assert on_l4(aj.padding_mask(np.arange(4096) < 9)) == "cudnn"
+    assert on_l4(aj.window_mask(64)) == on_l4(aj.segment_mask(np.ones(4096, int))) == "blockwise"
+
+
+def test_the_log_says_once_what_the_kernel_cannot_take_and_never_while_decoding(capfd, monkeypatch):
+    monkeypatch.setattr(backends, "_said", set())
+    dropping = {"dropout_rate": 0.1, "key": jax.random.key(0)}
+    assert chosen("NVIDIA L4", 1, keys=256, **dropping) == "reference"
+    assert not capfd.readouterr().err
+    assert chosen("NVIDIA L4", 128, **dropping) == chosen("NVIDIA L4", 256, **dropping) != "cudnn"
+    assert capfd.readouterr().err.count("it takes no dropout") == 1
+
+
+@pytest.fixture
+def h100s():
+    if not any(importlib.util.find_spec(f"jax_cuda{major}_plugin") for major in (12, 13)):
+        pytest.skip("compiling for a GPU needs JAX's CUDA plugin: pip install 'attn-jax[cuda]'")
+    # JAX's wrapper asks the local device what it can do.
+    with mock.patch.multiple(
+        "jax._src.cudnn.fused_attention_stablehlo",
+        check_cudnn_version=lambda: 91000,
+        check_compute_capability=lambda least: float(least) <= 9,
+        is_cuda_compute_capability_equal=lambda version: version == "9.0",
+    ):
+        yield topologies.get_topology_desc(
+            "h100", "cuda", target_config=H100, topology="1x1x2"
+        ).devices
+
+
+def compiled(function, devices, bias, axis="data", spec=("data",), mapped=()):
+    mesh = Mesh(np.array(devices), (axis,))
+
+    def shaped(shape, *spec):
+        sharding = NamedSharding(mesh, PartitionSpec(*spec))
+        return jax.ShapeDtypeStruct(shape, jnp.bfloat16, sharding=sharding)
+
+    q, k = shaped((*mapped, 2, LENGTH, 4, 64), *spec), shaped((2, LENGTH, 2, 64), *spec)
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        traced = jax.jit(function).trace(q, k, k, None if bias is None else shaped(bias.shape))
+    return traced.lower().compile({"xla_gpu_autotune_level": 0}).as_text()
+
+
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("count", [1, 2])
+def test_it_compiles_for_an_h100(h100s, name, count):
+    mask, bias, square = CASES[name]
+    text = compiled(functools.partial(both_ways, mask, "auto"), h100s[:count], bias)
+    kernel = "__cudnn$fmha" + ("ScaleBiasSoftmax" if square else "Softmax")
+    assert f'"{kernel}"' in text
+    assert f'"{kernel}Backward"' in text
+
+
+def test_it_compiles_for_an_h100_under_vmap_of_the_queries_alone(h100s):
+    run = jax.vmap(functools.partial(both_ways, None, "auto"), (0, None, None, None))
+    assert "fmhaScaleBiasSoftmaxBackward" in compiled(run, h100s[:1], BIAS, spec=(), mapped=(3,))
+
+
+def test_the_blockwise_back_end_compiles_for_h100s(h100s):
+    options = {"score": lambda s, at: s - at.key, "dropout_rate": 0.1, "key": jax.random.key(0)}
+    run = functools.partial(both_ways, aj.padding_mask(VALID), "blockwise", **options)
+    assert "fmha" not in compiled(run, h100s, None, "time", (None, "time"))
