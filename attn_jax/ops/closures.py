@@ -20,7 +20,8 @@ def without_closure(
     structure, jaxpr = jax.tree.structure(shapes), traced.jaxpr
 
     def call(closed: list[Array], *arguments: Any) -> Any:
-        return structure.unflatten(jax.core.eval_jaxpr(jaxpr, closed, *jax.tree.leaves(arguments)))
+        found = jax.core.eval_jaxpr(jaxpr, closed, *jax.tree.leaves(arguments))
+        return jax.tree.unflatten(structure, found)
 
     return call, list(traced.consts)
 

@@ -103,6 +103,7 @@ def check(axes, kind, spec, way, backend, variant):
         found = run(*inputs)
     for x in found[:4]:
         assert x.sharding.is_equivalent_to(inputs[0].sharding, 4), [y.sharding for y in found]
+    assert found[-1].sharding.shard_shape(found[-1].shape)[-1] < LENGTH, found[-1].sharding
     for ours, theirs in zip(found, expected, strict=True):
         assert_allclose(ours, theirs, atol=1e-4, rtol=1e-3)
 

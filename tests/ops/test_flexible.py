@@ -151,7 +151,6 @@ TRANSFORMS = {
     "jvp": tangent,
     "vmap of grad": lambda f: over(0, gradient(f)),
     "vmap of jvp": lambda f: over(3, tangent(f)),
-    "jacfwd": lambda f: lambda q, k, table, bias: jax.jacfwd(f, 2)(q, k, table, bias),
     "jacrev": lambda f: jax.jacrev(lambda *x: f(*x)[0].sum((0, 2)), (0, 2)),
     "traced offsets": lambda f: gradient(over_offsets(f)),
     "checkpoint": lambda f: gradient(jax.checkpoint(f)),
@@ -172,6 +171,16 @@ def test_blockwise_gives_the_reference_s_dropout_and_derivatives(name, long_unle
         for backend in ("blockwise", "reference")
     )
     assert_same(ours, expected, atol=1e-3)
+
+
+def test_blockwise_takes_tangents_that_are_mapped_alone(long_unless):
+    long_unless()
+    inputs = normal((LENGTH, 2, 4), (260, 1, 4), (2, 3), (2, 1, 260))
+    ours, expected = (
+        jax.jacfwd(functools.partial(everything, b), 2) for b in ("blockwise", "reference")
+    )
+    # The reference is not compiled: jax 0.10.2's CPU compiler fuses these broadcasts wrongly.
+    assert_same(jax.jit(ours)(*inputs), expected(*inputs))
 
 
 def random_mask(random, queries, keys, depth=0):

@@ -119,7 +119,7 @@ def _mappable(kernel: Callable[..., Array]) -> Callable[[dict[str, Array]], Arra
         return ({name: None if x.dtype == jax.dtypes.float0 else x for name, x in found},)
 
     def forward(arrays: dict[str, Array]) -> tuple[Array, Any]:
-        structures = []  # Those of two traces are alike, but do not compare equal.
+        structures: list[Any] = []  # Those of two traces are alike, but do not compare equal.
 
         def flat(arrays: dict[str, Array]) -> list[Array]:
             leaves, structure = jax.tree.flatten(jax.vjp(call, arrays))

@@ -87,10 +87,11 @@ def _attend_jvp(tile: Tile, primals: tuple[Inputs], tangents: tuple[Inputs]) -> 
     biased = bias is not None
 
     def forward(fixed: Sequence[Array], changes: Sequence[Array]) -> Sequence[Array]:
-        return _forward(tile, *structure.unflatten(fixed), changed.unflatten(changes))
+        result, x = jax.tree.unflatten(structure, fixed)
+        return _forward(tile, result, x, jax.tree.unflatten(changed, changes))
 
     def backward(fixed: Sequence[Array], cotangents: Sequence[Array]) -> Sequence[Array]:
-        result, x = structure.unflatten(fixed)
+        result, x = jax.tree.unflatten(structure, fixed)
         return jax.tree.leaves(_backward(tile, result, x, biased, moving, *cotangents))
 
     out, log_sum = linear_map(forward, backward, fixed, changes, results=2)

@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.experimental.shard_alike import shard_alike
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
@@ -35,15 +34,17 @@ def attend(problem: Problem, backend: Any) -> Result:
     split = split_of(problem)
     if split is None:
         return backend.attend(problem)
+    q = problem.q
     if split.guessed:
-        q, k, v = (_placed_like(x, x) for x in (problem.q, problem.k, problem.v))
-        problem = problem.replace(q=q, k=k, v=v)
+        given = {"q": q, "k": problem.k, "v": problem.v}
+        problem = problem.replace(**{name: _placed_like(x, x) for name, x in given.items()})
     # The compiler splits whole arrays of scores well by itself, but neither loops nor kernels.
     kernel = split.guessed and backend is not reference and not problem.features & _PLACED
     by_hand = split.by_length or backend is blockwise or kernel
     out, lse = _in_shards(problem, split, backend) if by_hand else backend.attend(problem)
     if split.guessed:
-        out = _placed_like(out, jnp.broadcast_to(q[..., :1], out.shape))
+        wider = [(0, size - own, 0) for size, own in zip(out.shape, q.shape, strict=True)]
+        out = _placed_like(out, jax.lax.pad(q, jnp.zeros((), q.dtype), wider))
         lse = None if lse is None else _placed_like(lse, q[..., 0].mT.astype(lse.dtype))
     return out, lse
 
@@ -82,7 +83,7 @@ def _in_shards(problem: Problem, split: Split, backend: Any) -> Result:
     out_specs = q_spec, lse_spec if problem.wants_lse else None
     pairs = problem.bias, whole.batch, whole.head
     shared = problem.key, tiling and tiling.corners, closed
-    specs = q_spec, k_spec, k_spec, _mask_specs(problem.mask, split)
+    specs: tuple = q_spec, k_spec, k_spec, _mask_specs(problem.mask, split)
     specs += (
         *(_pairs_spec(x, split) for x in pairs),
         jax.tree.map(lambda _: PartitionSpec(), shared),
@@ -165,4 +166,7 @@ def _placed_like_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]
 
 
 def _tied(models: Sequence[Array], xs: Sequence[Array]) -> list[Array]:
-    return [shard_alike(xs[0], models[0])[0]]
+    """Layouts spread through a `where` before they do through sums. XLA then removes all three."""
+    (model,), (x,) = models, xs
+    tied = jnp.where(jnp.ones_like(model, bool), x[None].sum(axis=0), model)
+    return [tied[None].sum(axis=0)]

@@ -70,7 +70,7 @@ def _moving_band(problem: Problem, shards: int) -> Tiling:
     return Tiling(min(BLOCK, queries), BLOCK, corners.astype(jnp.int32), False)
 
 
-def _halved(live: np.ndarray) -> np.ndarray:
+def _halved(live: np.ndarray) -> Any:
     even = np.pad(live, [(0, 0), (0, live.shape[1] % 2), (0, live.shape[2] % 2)])
     return even.reshape(len(live), even.shape[1] // 2, 2, -1, 2).any(axis=(2, 4))
 
