@@ -106,6 +106,7 @@ def test_halves_of_the_keys_merge_by_their_lse():
 
 def everything(backend, q, k, table, bias, offset=3):
     mask = aj.window_mask(40, offset=offset) & ~aj.mask_from(lambda at: at.query % 50 == 7)
+    mask &= aj.padding_mask(bias[0, 0] < 1.5 + table[0, 0])  # known only at run time
     options = {"dropout_rate": 0.3, "key": jax.random.key(1), "return_lse": True}
 
     def score(s, at):

@@ -39,6 +39,13 @@ def attend_shard(problem: Problem, shard: Shard, tiling: Tiling) -> Result:
     bias = None if problem.bias is None else jnp.atleast_2d(problem.bias)
     last = problem.queries - tiling.rows, problem.keys - tiling.columns
     overlaps = problem.queries % tiling.rows or problem.keys % tiling.columns or not tiling.exact
+    live = None
+    if not tiling.exact:
+        starts = jnp.minimum(corners, jnp.array(last, corners.dtype))
+        place = {"batch": shard.batch, "head": shard.head}
+        live = allows_any(problem.mask, starts, shape, problem.leading, **place)
+        live &= corners[:, 1] < problem.keys
+        corners += jnp.zeros_like(live, corners.dtype, shape=())  # to vary alike; see below
 
     def scores(pairs: Array, bias: Array | None, corner: Array) -> tuple[Array, Array | None]:
         start = jnp.minimum(corner, jnp.array(last, corner.dtype))
@@ -69,12 +76,6 @@ def attend_shard(problem: Problem, shard: Shard, tiling: Tiling) -> Result:
     if jax.typeof(q) != before:
         rule, others = traced(q)
 
-    live = None
-    if not tiling.exact:
-        starts = jnp.minimum(corners, jnp.array(last, corners.dtype))
-        place = {"batch": shard.batch, "head": shard.head}
-        live = allows_any(problem.mask, starts, shape, problem.leading, **place)
-        live &= corners[:, 1] < problem.keys
     tile = online_softmax.Tile(
         shape, lambda pairs, bias, others, corner: rule(others, pairs, bias, corner)
     )

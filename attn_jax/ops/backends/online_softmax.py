@@ -15,6 +15,7 @@ from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Bool, Float, Int
 
 from attn_jax.ops.linear_map import linear_map
+from attn_jax.ops.loops import fold
 from attn_jax.ops.masks import block_of
 from attn_jax.ops.products import einsum
 
@@ -65,7 +66,9 @@ def attend(tile: Tile, x: Inputs) -> Rows:
     out, total = (
         jnp.zeros_like(x.q, precise, shape=(*x.q.shape[:-1], n)) for n in (x.v.shape[-1], 1)
     )
-    out, total, largest = _over_tiles(step, (out, total, total + jnp.finfo(precise).min), x)
+    out, total, largest = fold(
+        step, (out, total, total + jnp.finfo(precise).min), x.corners, x.live
+    )
     empty = total == 0
     total = jnp.where(empty, 1, total)
     return Rows(out / total, jnp.log(total), jnp.where(empty, -jnp.inf, largest))
@@ -112,7 +115,7 @@ def _forward(tile: Tile, result: Rows, x: Inputs, dx: tuple) -> tuple[Array, Arr
         out = _over_keys(_dropped(moved, kept), v) + _over_keys(_dropped(weights, kept), dv)
         return tuple(map(_add, state, (out, moved.sum(axis=-1, keepdims=True)), [corner[0]] * 2))
 
-    out, log_sum = _over_tiles(step, tuple(map(jnp.zeros_like, result[:2])), x)
+    out, log_sum = fold(step, tuple(map(jnp.zeros_like, result[:2])), x.corners, x.live)
     return out - log_sum * result.out, log_sum
 
 
@@ -145,20 +148,9 @@ def _backward(
 
     inputs = x.q, x.k.mT, x.v.mT, x.bias if biased else None, {i: x.others[i] for i in moving}
     zeros = jax.tree.map(lambda y: jnp.zeros_like(y, jnp.promote_types(y.dtype, "float32")), inputs)
-    sums = _over_tiles(step, zeros, x)
+    sums = fold(step, zeros, x.corners, x.live)
     dq, dk, dv, *rest = jax.tree.map(lambda total, y: total.astype(y.dtype), sums, inputs)
     return dq, dk.mT, dv.mT, *rest
-
-
-def _over_tiles(step: Callable[[Any, Array], Any], state: Any, x: Inputs) -> Any:
-    @functools.partial(jax.checkpoint, prevent_cse=False)  # for second derivatives
-    def body(state: Any, tile: tuple[Array, Array | None]) -> tuple[Any, None]:
-        corner, live = tile
-        if live is None:
-            return step(state, corner), None
-        return lax.cond(live, step, lambda state, _: state, state, corner), None
-
-    return lax.scan(body, state, (x.corners, x.live))[0]
 
 
 def _rule(
