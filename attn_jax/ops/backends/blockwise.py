@@ -61,20 +61,20 @@ def attend_shard(problem: Problem, shard: Shard, tiling: Tiling) -> Result:
         ones = jnp.ones(found.shape, found.dtype)
         return found, dropout_at(ones, problem.dropout_rate, problem.key, shard.of, indices)
 
-    def traced(q: Array) -> tuple[Callable[..., Any], list[Array]]:
+    def traced(q: Array, bias: Array | None) -> tuple[Callable[..., Any], list[Array]]:
         precise = jnp.promote_types(q.dtype, jnp.float32)
         pairs = jnp.zeros_like(q, precise, shape=(*problem.leading, *shape))
         of_bias = None if bias is None else block_of(bias, corners[0], shape)
         return without_closure(scores, pairs, of_bias, corners[0])
 
-    rule, others = traced(q)
+    rule, others = traced(q, bias)
     # Inside a user's `shard_map`, a loop's state must vary over every axis that any input does.
-    before = jax.typeof(q)
+    before = jax.tree.map(jax.typeof, (q, bias))
     inputs = jax.tree.leaves((q, k, v, bias, others, corners))
     zero = sum(jnp.zeros_like(x, q.dtype, shape=()) for x in inputs)
-    q, k, v = q + zero, k + zero, v + zero
-    if jax.typeof(q) != before:
-        rule, others = traced(q)
+    q, k, v, bias = jax.tree.map(lambda x: x + zero.astype(x.dtype), (q, k, v, bias))
+    if jax.tree.map(jax.typeof, (q, bias)) != before:
+        rule, others = traced(q, bias)
 
     tile = online_softmax.Tile(
         shape, lambda pairs, bias, others, corner: rule(others, pairs, bias, corner)
