@@ -34,6 +34,8 @@ def attention(
 
     K and V may have fewer heads than Q: query head h then uses key head `h // (heads / key_heads)`.
     Padding has no effect on the output or its gradients, even if it holds NaN.
+    Inputs that are sharded by length stay so. On a mesh with Explicit axes, an array that `score` or a
+    predicate indexes must be replicated.
 
     Args:
         mask: A `Mask`, or booleans of shape `[query, key]` or `[..., heads, query, key]` in which
