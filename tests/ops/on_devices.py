@@ -48,7 +48,6 @@ def attend(variant, backend, q, k, v, slopes, ids, places):
         mask = aj.causal_mask() & (aj.window_mask(30) | sinks)
     elif variant == "packed":
         mask, options = aj.causal_mask() & aj.segment_mask(ids), {"positions": (places, places)}
-        k, v = k[:, :, :1], v[:, :, :1]  # fewer key heads than devices for heads
     elif variant == "moving":
         mask = aj.window_mask(40, offset=slopes.argmax()) & aj.padding_mask(ids > 0)
     elif variant == "documents":
@@ -80,7 +79,8 @@ def check(axes, kind, spec, way, backend, variant):
     types = kind if isinstance(kind, tuple) else (kind,) * len(axes)
     mesh = jax.make_mesh(tuple(axes.values()), tuple(axes), axis_types=types)
     random = np.random.default_rng(0)
-    shapes = [(2, LENGTH, HEADS, 8), (2, LENGTH, 2, 8), (2, LENGTH, 2, 4)]
+    key_heads = 1 if variant == "packed" else 2  # 1 is fewer than the devices for heads
+    shapes = [(2, LENGTH, HEADS, 8), (2, LENGTH, key_heads, 8), (2, LENGTH, key_heads, 4)]
     lengths = (200, 350, 50)
     inputs = [
         *(np.float32(random.normal(size=shape)) for shape in shapes),
@@ -89,7 +89,7 @@ def check(axes, kind, spec, way, backend, variant):
         np.stack([np.concatenate([np.arange(n) for n in lengths]), np.arange(LENGTH)]),
     ]
     expected = jax.jit(both_ways(variant, "reference"))(*inputs)
-    specs = [spec] * 3 + [P()] + [P(*spec[:2])] * 2
+    specs = [spec] + [P(*spec[: 1 + key_heads])] * 2 + [P()] + [P(*spec[:2])] * 2
     if variant == "documents" and EXPLICIT in types:
         specs[4] = P()  # JAX refuses to index an array along an Explicit axis
     inputs = jax.device_put(inputs, [NamedSharding(mesh, each) for each in specs])
@@ -101,8 +101,8 @@ def check(axes, kind, spec, way, backend, variant):
             square = re.findall(rf"f32\[[\d,]*{LENGTH},{LENGTH}\]", run.as_text())
             assert not square or variant == "arrays", square
         found = run(*inputs)
-    for x in found[:4]:
-        assert x.sharding.is_equivalent_to(inputs[0].sharding, 4), [y.sharding for y in found]
+    for x, like in zip(found, [inputs[0], *inputs[:3]], strict=False):
+        assert x.sharding.is_equivalent_to(like.sharding, 4), [y.sharding for y in found]
     assert found[-1].sharding.shard_shape(found[-1].shape)[-1] < LENGTH, found[-1].sharding
     for ours, theirs in zip(found, expected, strict=True):
         assert_allclose(ours, theirs, atol=1e-4, rtol=1e-3)

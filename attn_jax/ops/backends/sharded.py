@@ -14,8 +14,8 @@ from attn_jax.ops.backends.problem import Problem, Result, Shard
 from attn_jax.ops.backends.splits import Axes, Split, split_of
 from attn_jax.ops.backends.tiling import tiles_for
 from attn_jax.ops.closures import closed_over, with_stand_ins
-from attn_jax.ops.linear_map import linear_map
 from attn_jax.ops.masks import At, Mask, map_parts, parts
+from attn_jax.ops.placement import placed_like
 
 # These depend on where in the whole a shard lies, which a kernel is not told.
 _PLACED = {"predicates", "score", "dropout"}
@@ -37,15 +37,15 @@ def attend(problem: Problem, backend: Any) -> Result:
     q = problem.q
     if split.guessed:
         given = {"q": q, "k": problem.k, "v": problem.v}
-        problem = problem.replace(**{name: _placed_like(x, x) for name, x in given.items()})
+        problem = problem.replace(**{name: placed_like(x, x) for name, x in given.items()})
     # The compiler splits whole arrays of scores well by itself, but neither loops nor kernels.
     kernel = split.guessed and backend is not reference and not problem.features & _PLACED
     by_hand = split.by_length or backend is blockwise or kernel
     out, lse = _in_shards(problem, split, backend) if by_hand else backend.attend(problem)
     if split.guessed:
         wider = [(0, size - own, 0) for size, own in zip(out.shape, q.shape, strict=True)]
-        out = _placed_like(out, jax.lax.pad(q, jnp.zeros((), q.dtype), wider))
-        lse = None if lse is None else _placed_like(lse, q[..., 0].mT.astype(lse.dtype))
+        out = placed_like(out, jax.lax.pad(q, jnp.zeros((), q.dtype), wider))
+        lse = None if lse is None else placed_like(lse, q[..., 0].mT.astype(lse.dtype))
     return out, lse
 
 
@@ -152,21 +152,3 @@ def _resharded(x: Array, spec: PartitionSpec, mesh: AbstractMesh) -> Array:
     named = [(entry,) if isinstance(entry, str) else entry or () for entry in spec]
     kept = (tuple(axis for axis in axes if axis in mesh.explicit_axes) or None for axes in named)
     return jax.sharding.reshard(x, NamedSharding(mesh, PartitionSpec(*kept)))
-
-
-@jax.custom_jvp
-def _placed_like(x: Array, model: Array) -> Array:
-    """`x`, which the compiler is to shard as it does `model`, and its cotangent too."""
-    return _tied([model], [x])[0]
-
-
-@_placed_like.defjvp
-def _placed_like_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> Any:
-    return _placed_like(*primals), linear_map(_tied, _tied, primals[1:], tangents[:1], 1)[0]
-
-
-def _tied(models: Sequence[Array], xs: Sequence[Array]) -> list[Array]:
-    """Layouts spread through a `where` before they do through sums. XLA then removes all three."""
-    (model,), (x,) = models, xs
-    tied = jnp.where(jnp.ones_like(model, bool), x[None].sum(axis=0), model)
-    return [tied[None].sum(axis=0)]
