@@ -71,7 +71,7 @@ def attend_shard(problem: Problem, shard: Shard, tiling: Tiling) -> Result:
     # Inside a user's `shard_map`, a loop's state must vary over every axis that any input does.
     before = jax.tree.map(jax.typeof, (q, bias))
     inputs = jax.tree.leaves((q, k, v, bias, others, corners))
-    zero = sum(jnp.zeros_like(x, q.dtype, shape=()) for x in inputs)
+    zero: Any = sum(jnp.zeros_like(x, q.dtype, shape=()) for x in inputs)
     q, k, v, bias = jax.tree.map(lambda x: x + zero.astype(x.dtype), (q, k, v, bias))
     if jax.tree.map(jax.typeof, (q, bias)) != before:
         rule, others = traced(q, bias)
