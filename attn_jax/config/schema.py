@@ -92,10 +92,10 @@ class ModelConfig(Checked, section="model"):
     """Of activations; `auto` is bfloat16 on accelerators, and float32 on a CPU. Weights are float32."""
     attention: str = setting("softmax", OWN_IF_SET)
     """The paper's attention, or a function or subclass given to `register_attention` under this name."""
-    backend: Literal["auto", "reference", "blockwise", "splash", "cudnn"] = setting(
+    backend: Literal["auto", "reference", "blockwise", "splash", "cudnn", "pallas"] = setting(
         "auto", OWN, MAY_CHANGE
     )
-    """The attention implementation for training. Inference always chooses its own."""
+    """The attention implementation for training. `pallas`, which `auto` tries on a TPU, must first pass a trial."""
     remat: bool = setting(False, OWN, MAY_CHANGE)
     """Recompute each layer for the gradient: less memory for about a third more arithmetic."""
 
@@ -285,7 +285,7 @@ class DecodeConfig(Checked, section="decode"):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MeshConfig(Checked, section="mesh"):
-    """How the devices are arranged. The three sizes multiply to the number of devices."""
+    """How the devices are arranged. The sizes multiply to the number of devices."""
 
     data: Count | None = setting(None, MAY_CHANGE)
     """Copies of the model, each with a part of the batch; all remaining devices if unset."""
@@ -293,6 +293,8 @@ class MeshConfig(Checked, section="mesh"):
     """Splits the batch too, and with it the weights and the optimizer's state."""
     tensor: Count = setting(1, MAY_CHANGE)
     """Splits the heads, the feed-forward layers and the vocabulary."""
+    sequence: Count = setting(1, MAY_CHANGE)
+    """Splits each row along its length, for rows too long for one device. It divides `data.row_length`."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -30,6 +30,8 @@ class Device:
     """With fewer queries, XLA's own fusion does as well."""
     attention_tile: int = 2**24
     """Scores, over all examples and heads, that the blockwise back end computes in one go at most."""
+    kernel_on_trial: str | None = None
+    """The back end that a run takes once it has proved right and faster on this device."""
     shares_host_memory: bool = False
     """All local devices have one memory, and the kernel kills a process that takes too much of it."""
 
@@ -55,7 +57,12 @@ class Device:
 
 
 _PLATFORMS = {
-    "tpu": Device(platform="tpu", attention_kernel="splash", attention_kernel_from=512),
+    "tpu": Device(
+        platform="tpu",
+        kernel_on_trial="pallas",
+        attention_kernel="splash",
+        attention_kernel_from=512,
+    ),
     "gpu": Device(platform="gpu", attention_kernel="cudnn", attention_kernel_from=64),
     "cpu": Device(
         platform="cpu",

@@ -3,12 +3,18 @@
 import math
 
 import jax
-from jax.sharding import PartitionSpec
+from jax.sharding import AbstractMesh, PartitionSpec
 from jaxtyping import Array
 
 BATCH_AXES = ("data", "fsdp")
 TENSOR_AXIS = "tensor"
 MESH_AXES = (*BATCH_AXES, TENSOR_AXIS)
+SEQUENCE_AXIS = "sequence"
+"""A fourth axis, which a mesh has only if it splits rows along their length."""
+
+
+def is_ours(mesh: AbstractMesh) -> bool:
+    return mesh.axis_names in (MESH_AXES, (*MESH_AXES, SEQUENCE_AXIS)) and mesh.are_all_axes_auto
 
 
 def activation_spec(shape: tuple[int, ...], tensor_axis: int | None = None) -> PartitionSpec | None:
@@ -17,7 +23,7 @@ def activation_spec(shape: tuple[int, ...], tensor_axis: int | None = None) -> P
     None outside a mesh of ours with several devices.
     """
     mesh = jax.sharding.get_abstract_mesh()
-    if mesh.axis_names != MESH_AXES or mesh.size == 1 or not mesh.are_all_axes_auto:
+    if mesh.size == 1 or not is_ours(mesh):
         return None
     spec: list[tuple[str, ...] | str | None] = [None] * len(shape)
     if shape[0] % math.prod(mesh.shape[axis] for axis in BATCH_AXES) == 0:
@@ -29,5 +35,9 @@ def activation_spec(shape: tuple[int, ...], tensor_axis: int | None = None) -> P
 
 def constrain(x: Array, tensor_axis: int | None = None) -> Array:
     """Pins an activation's layout, so that XLA gathers weights rather than moving the batch."""
-    spec = activation_spec(x.shape, tensor_axis)
-    return x if spec is None else jax.lax.with_sharding_constraint(x, spec)
+    if (spec := activation_spec(x.shape, tensor_axis)) is None:
+        return x
+    parts = jax.sharding.get_abstract_mesh().shape.get(SEQUENCE_AXIS)
+    if parts and x.ndim > 2 and spec[1] is None and x.shape[1] % parts == 0:
+        spec = PartitionSpec(spec[0], SEQUENCE_AXIS, *spec[2:])
+    return jax.lax.with_sharding_constraint(x, spec)

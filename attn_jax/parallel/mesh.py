@@ -1,4 +1,4 @@
-"""Arranges devices along the axes `data`, `fsdp` and `tensor`."""
+"""Arranges devices along the axes `data`, `fsdp`, `tensor` and, if it is asked for, `sequence`."""
 
 import math
 from collections.abc import Sequence
@@ -10,10 +10,9 @@ from jax.sharding import AxisType, Mesh
 
 from attn_jax.config import MeshConfig, ModelConfig
 from attn_jax.errors import UserError
-from attn_jax.ops.layout import BATCH_AXES, MESH_AXES
+from attn_jax.ops.layout import BATCH_AXES, MESH_AXES, SEQUENCE_AXIS
 
-AUTO = (AxisType.Auto,) * len(MESH_AXES)
-Shape = tuple[int, int, int]
+Shape = tuple[int, ...]
 AnyMesh = Any
 """A `Mesh`, or for devices that only a plan knows of, an `AbstractMesh`."""
 
@@ -23,7 +22,7 @@ def make_mesh(
 ) -> Mesh:
     """A mesh of all the devices. One that cannot be is refused, with the nearest that can.
 
-    Between TPU slices the network is slow, so `data` spans them, then `fsdp`, and `tensor` never.
+    Between TPU slices the network is slow, so `data` spans them, then `fsdp`, and the others never.
     """
     devices = jax.devices() if devices is None else devices
     shape = mesh_shape(config, model, len(devices), slices := count_slices(devices))
@@ -35,21 +34,27 @@ def make_mesh(
         )
     else:
         grid = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
-    return Mesh(grid, MESH_AXES, axis_types=AUTO)
+    return Mesh(grid, axis_names(shape), axis_types=(AxisType.Auto,) * len(shape))
+
+
+def axis_names(shape: Sequence[int]) -> tuple[str, ...]:
+    return (*MESH_AXES, SEQUENCE_AXIS)[: len(shape)]
 
 
 def mesh_shape(config: MeshConfig, model: ModelConfig, count: int, slices: int) -> Shape:
     shape = (
-        config.data or max(1, count // (config.fsdp * config.tensor)),
+        config.data or max(1, count // (config.fsdp * config.tensor * config.sequence)),
         config.fsdp,
         config.tensor,
+        *[config.sequence] * (config.sequence > 1),
     )
     if problem := _problem(shape, count, slices, model):
         nearest = min(
             possible_shapes(count, slices, model),
             key=lambda other: sum(abs(math.log(other[i] / shape[i])) for i in (1, 2)),
         )
-        raise UserError(f"This mesh does not fit: {problem}. Try {as_overrides(nearest)}.")
+        cure = as_overrides((*nearest, 1)[: len(shape)])
+        raise UserError(f"This mesh does not fit: {problem}. Try {cure}.")
     return shape
 
 
@@ -67,7 +72,9 @@ def possible_shapes(count: int, slices: int, model: ModelConfig) -> list[Shape]:
 
 
 def as_overrides(shape: Sequence[int]) -> str:
-    return " ".join(f"mesh.{axis}={size}" for axis, size in zip(MESH_AXES, shape, strict=True))
+    return " ".join(
+        f"mesh.{axis}={size}" for axis, size in zip(axis_names(shape), shape, strict=True)
+    )
 
 
 def whole_rows(rows: int, mesh: Mesh) -> int:
@@ -77,15 +84,16 @@ def whole_rows(rows: int, mesh: Mesh) -> int:
 
 def _across_slices(shape: Shape, slices: int) -> Shape:
     data = math.gcd(shape[0], slices)
-    return data, slices // data, 1
+    return data, slices // data, *[1] * (len(shape) - 2)
 
 
 def _problem(shape: Shape, count: int, slices: int, model: ModelConfig) -> str | None:
-    data, fsdp, tensor = shape
-    if data * fsdp * tensor != count:
-        return f"{data} × {fsdp} × {tensor} is not the number of devices, {count}"
+    _, fsdp, tensor, *sequence = shape
+    if math.prod(shape) != count:
+        return f"{' × '.join(map(str, shape))} is not the number of devices, {count}"
     if fsdp % _across_slices(shape, slices)[1]:
-        return f"mesh.tensor={tensor} does not divide the {count // slices} devices of a slice"
+        inner = f"mesh.tensor={tensor}" + "".join(f" × mesh.sequence={size}" for size in sequence)
+        return f"{inner} does not divide the {count // slices} devices of a slice"
     sizes = {("d_model", "fsdp"): fsdp, ("heads", "tensor"): tensor, ("d_ff", "tensor"): tensor}
     for (key, axis), size in sizes.items():
         if getattr(model, key) % size:

@@ -13,8 +13,7 @@ from jax.sharding import AbstractDevice, AbstractMesh
 
 from attn_jax.config import MeshConfig, ModelConfig
 from attn_jax.errors import UserError
-from attn_jax.ops.layout import MESH_AXES
-from attn_jax.parallel.mesh import AUTO, AnyMesh, make_mesh, mesh_shape
+from attn_jax.parallel.mesh import AnyMesh, axis_names, make_mesh, mesh_shape
 
 
 class _Generation(NamedTuple):
@@ -84,7 +83,8 @@ class Slices(NamedTuple):
         chips = math.prod(map(int, generation.shapes[self.size].split("x")))
         count = self.count * chips * generation.devices_a_chip
         shape = mesh_shape(config, model, count, self.count)
-        return AbstractMesh(shape, MESH_AXES, AUTO, abstract_device=generation.device)
+        auto = (jax.sharding.AxisType.Auto,) * len(shape)
+        return AbstractMesh(shape, axis_names(shape), auto, abstract_device=generation.device)
 
     def _devices(self) -> list[Any]:
         options: dict[str, Any] = {"num_slices": self.count} if self.count > 1 else {}

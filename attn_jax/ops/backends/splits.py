@@ -11,7 +11,6 @@ from attn_jax.ops import layout
 from attn_jax.ops.backends.problem import Problem
 from attn_jax.ops.masks import parts
 
-_SEQUENCE_AXIS = "sequence"
 Axes = tuple[str, ...]
 
 
@@ -41,8 +40,7 @@ def split_of(problem: Problem) -> Split | None:
     if mesh is None or mesh.size == 1 or mesh.manual_axes:
         return None
     *batch, queries, heads, _ = _known_axes(problem.q, mesh)
-    ours = (*layout.BATCH_AXES, layout.TENSOR_AXIS)
-    if mesh.axis_names[: len(ours)] == ours and mesh.are_all_axes_auto and not queries:
+    if layout.is_ours(mesh) and not queries:
         return _of_the_runner(problem, mesh)
     keys = _known_axes(problem.k, mesh)[-3] + _known_axes(problem.v, mesh)[-3]
     split = Split(mesh, tuple(batch), queries, heads, by_length=bool(queries or keys))
@@ -63,7 +61,7 @@ def _of_the_runner(problem: Problem, mesh: AbstractMesh) -> Split:
 
     *sizes, heads = problem.leading
     batch = tuple(() if i else dividing(size, *layout.BATCH_AXES) for i, size in enumerate(sizes))
-    queries = dividing(problem.queries, _SEQUENCE_AXIS)
+    queries = dividing(problem.queries, layout.SEQUENCE_AXIS)
     return Split(mesh, batch, queries, dividing(heads, layout.TENSOR_AXIS), by_length=bool(queries))
 
 
