@@ -36,11 +36,13 @@ hypothesis.settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption(
-        "--long", action="store_true", help="check every real model, and kill a run 20 times"
+        "--long", action="store_true", help="also run the slow tests, and check every real model"
     )
 
 
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("long") and not item.config.getoption("--long"):
+        pytest.skip("needs --long")
     if item.path.suffix == ".ipynb":
         import jax
 

@@ -61,7 +61,8 @@ def plan(plan: "Plan") -> str:
         "memory a device": f"{gib(plan.bytes_per_device)} of {gib(plan.capacity)}",
         "FLOPs a step": f"{plan.flops_per_step:.3g}",
         "collectives": collectives or ("none" if plan.fits else "unknown"),
-        "attention": ", ".join(plan.attention),
+        "attention": ", ".join(plan.attention)
+        + ", if it passes the run's trial" * ("pallas" in plan.attention),
         "step time": f"at least {1000 * bound:.1f} ms" if bound else "unknown for this device",
         "fits": _verdict(plan),
     }

@@ -95,7 +95,7 @@ class ModelConfig(Checked, section="model"):
     backend: Literal["auto", "reference", "blockwise", "splash", "cudnn", "pallas"] = setting(
         "auto", OWN, MAY_CHANGE
     )
-    """The attention implementation for training. `pallas`, which `auto` tries on a TPU, must first pass a trial."""
+    """Attention in training. `pallas`, which `auto` tries on a TPU, must first pass a trial."""
     remat: bool = setting(False, OWN, MAY_CHANGE)
     """Recompute each layer for the gradient: less memory for about a third more arithmetic."""
 
@@ -294,7 +294,7 @@ class MeshConfig(Checked, section="mesh"):
     tensor: Count = setting(1, MAY_CHANGE)
     """Splits the heads, the feed-forward layers and the vocabulary."""
     sequence: Count = setting(1, MAY_CHANGE)
-    """Splits each row along its length, for rows too long for one device. It divides `data.row_length`."""
+    """Splits each row along its length, for rows that are too long for one device."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

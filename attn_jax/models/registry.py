@@ -123,7 +123,8 @@ def _ignores_order(
     def compare() -> bool:
         try:
             with jax.default_matmul_precision("highest"):
-                return np.allclose(*jax.jit(both)(q, k, v), rtol=1e-4, atol=1e-5)
+                whole, in_steps = jax.jit(both)(q, k, v)
+            return np.allclose(whole, in_steps, rtol=1e-4, atol=1e-5)
         except (TypeError, ValueError, IndexError, AssertionError):  # it needs a square
             return False
 

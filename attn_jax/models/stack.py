@@ -55,7 +55,7 @@ class Stack(nnx.Module):
             return block(x, context, memory=projected, key=key, return_weights=return_weights)
 
         input_key, *layer_keys = split_key(key, 1 + len(self.layers))
-        x, layers = self.input(x, tokens, key=input_key), []
+        x, layers = self.input(x, tokens, key=input_key), list[AttentionWeights]()
         for block, layer_key in zip(self.layers, layer_keys, strict=True):
             with jax.named_scope(f"{'decoder' if self.causal else 'encoder'}_{len(layers)}"):
                 x, _, weights = (jax.checkpoint(apply) if self.config.remat else apply)(

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from jax.experimental import topologies
-from jax.sharding import AbstractDevice, AbstractMesh
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 from attn_jax.config import MeshConfig, ModelConfig
 from attn_jax.errors import UserError
@@ -83,7 +83,7 @@ class Slices(NamedTuple):
         chips = math.prod(map(int, generation.shapes[self.size].split("x")))
         count = self.count * chips * generation.devices_a_chip
         shape = mesh_shape(config, model, count, self.count)
-        auto = (jax.sharding.AxisType.Auto,) * len(shape)
+        auto = (AxisType.Auto,) * len(shape)
         return AbstractMesh(shape, axis_names(shape), auto, abstract_device=generation.device)
 
     def _devices(self) -> list[Any]:

@@ -2,16 +2,17 @@
 
 import collections
 import dataclasses
+import math
 import re
 from collections.abc import Callable
 
 import jax
 
 from attn_jax import notices
-from attn_jax.config import Config, MeshConfig
+from attn_jax.config import Config
 from attn_jax.config.schema import replace_keys
 from attn_jax.data import load_tokenizer
-from attn_jax.errors import is_out_of_memory
+from attn_jax.errors import UserError, is_out_of_memory
 from attn_jax.models import count_parameters
 from attn_jax.ops.device import device_of
 from attn_jax.parallel import make_mesh
@@ -26,7 +27,7 @@ from attn_jax.parallel.mesh import (
 from attn_jax.parallel.slices import Slices
 from attn_jax.pipelines import load
 from attn_jax.pipelines.loading import shape_of
-from attn_jax.runner import warm_start
+from attn_jax.runner import trial, warm_start
 from attn_jax.runner.flops import model_flops
 from attn_jax.runner.run import make_program
 from attn_jax.tasks import Task
@@ -98,7 +99,7 @@ def without_data(config: Config) -> Config:
     return replace_keys(config, "model", vocab_size=config.model.vocab_size or size)
 
 
-def _plan(config: Config, arrange: MeshMaker) -> Plan:
+def _plan(config: Config, arrange: MeshMaker, *, on_trial: bool = True) -> Plan:
     mixture = Mixture(config)
     mixture.check_lengths()
     mesh = arrange(config.mesh, mixture.config.model)
@@ -107,7 +108,7 @@ def _plan(config: Config, arrange: MeshMaker) -> Plan:
             load(config.init).tokenizer if config.init else mixture.make_tokenizer()
         )
     program, chip = make_program(mixture, mesh), CHIPS.get(device_of(mesh).kind)
-    lowered, attention = program.lower()
+    lowered, attention = _lowered(mixture, mesh) if on_trial else program.lower()
     capacity, state = _capacity(mesh), program.state_bytes
     has_compiler, collectives = isinstance(mesh, jax.sharding.Mesh), collections.Counter[str]()
     needed, fits = None, False if capacity and state > capacity else None
@@ -115,6 +116,13 @@ def _plan(config: Config, arrange: MeshMaker) -> Plan:
         try:
             compiled = program.compile(lowered)
         except jax.errors.JaxRuntimeError as error:
+            if "pallas" in attention and (
+                "vmem" in str(error).lower() or not is_out_of_memory(error)
+            ):
+                notices.say(
+                    f"The pallas kernel does not compile, so a run would not take it: {error}"
+                )
+                return _plan(replace_keys(config, "model", backend="auto"), arrange, on_trial=False)
             if not is_out_of_memory(error):
                 raise
             needed, fits = _bytes_in(str(error)), False
@@ -140,6 +148,17 @@ def _plan(config: Config, arrange: MeshMaker) -> Plan:
     )
 
 
+def _lowered(mixture: Mixture, mesh: AnyMesh) -> tuple[jax.stages.Lowered, list[str]]:
+    """With the kernel that a run would put on trial, if that can take this model."""
+    if kernel := trial.candidate(mixture.config.model, mesh):
+        try:
+            return make_program(mixture.with_model(backend=kernel), mesh).lower()
+        except UserError as error:
+            notices.say(f"Planned without the {kernel} kernel. {error}")
+            mixture = mixture.with_model(backend="auto")
+    return make_program(mixture, mesh).lower()
+
+
 def _remedy(config: Config, arrange: MeshMaker, failed: Plan) -> str | None:
     """Shards the state as far as it needs, then splits the batch until the rest fits."""
     capacity, state = (
@@ -147,7 +166,7 @@ def _remedy(config: Config, arrange: MeshMaker, failed: Plan) -> str | None:
         16 * failed.parameters,
     )  # weights, gradients, two moments
     shapes = sorted(
-        possible_shapes(failed.devices, failed.slices, config.model),
+        possible_shapes(failed.devices // config.mesh.sequence, failed.slices, config.model),
         key=lambda s: (s[1] * s[2], s[2]),
     )
     shapes = [s for s in shapes if s[1] * s[2] >= failed.mesh["fsdp"] * failed.mesh["tensor"]]
@@ -158,7 +177,7 @@ def _remedy(config: Config, arrange: MeshMaker, failed: Plan) -> str | None:
     overrides = []
     if fsdp * tensor > failed.mesh["fsdp"] * failed.mesh["tensor"]:
         overrides = [as_overrides((data, fsdp, tensor))]
-        config = dataclasses.replace(config, mesh=MeshConfig(data=data, fsdp=fsdp, tensor=tensor))
+        config = replace_keys(config, "mesh", data=data, fsdp=fsdp, tensor=tensor)
     if not failed.compiled:  # nothing is known of the activations
         return overrides[0] if overrides and _plan(config, arrange).fits is None else None
     mesh = arrange(config.mesh, config.model)
@@ -177,10 +196,28 @@ def _remedy(config: Config, arrange: MeshMaker, failed: Plan) -> str | None:
             remat=remat or config.model.remat,
         )
         failed = _plan(config, arrange)
-        if failed.fits or remat:
-            return " ".join(changes) if failed.fits else None
+        if failed.fits:
+            return " ".join(changes)
+        if remat:
+            return _with_rows_split(config, arrange, failed)
         needed = max(failed.bytes_per_device or 0, int(1.5 * capacity))
     return None
+
+
+def _with_rows_split(config: Config, arrange: MeshMaker, failed: Plan) -> str | None:
+    """One row is too much for a device, so the devices of `data` share each row instead."""
+    data, fsdp, tensor, *_ = failed.mesh.values()
+    parts = math.gcd(data // math.gcd(data, failed.slices), config.data.row_length)
+    if parts == 1:
+        return None
+    data, sequence = data // parts, parts * config.mesh.sequence
+    microbatches = -(-config.train.batch_tokens // (config.data.row_length * data * fsdp))
+    config = replace_keys(config, "mesh", data=data, sequence=sequence)
+    changes = as_overrides((data, fsdp, tensor, sequence))
+    changes += f" train.microbatches={microbatches} model.remat=true"
+    notices.say(f"It does not fit. Trying {changes}")
+    config = replace_keys(config, "train", microbatches=microbatches)
+    return changes if _plan(config, arrange).fits else None
 
 
 def _capacity(mesh: AnyMesh) -> int | None:

@@ -23,7 +23,7 @@ from attn_jax.parallel.chips import CHIPS
 from attn_jax.pipelines import Pipeline, load
 from attn_jax.pipelines.loading import precision_on
 from attn_jax.pretrained import folder as model_folder
-from attn_jax.runner import record, warm_start
+from attn_jax.runner import record, trial, warm_start
 from attn_jax.runner.flops import model_flops
 from attn_jax.runner.lock import check_is_shared, locked
 from attn_jax.storage import PathLike, as_path, check_is_new_or_ours, write_whole
@@ -185,6 +185,10 @@ def _train(config: Config, folder: epath.Path, optimizer: Any, callbacks: Sequen
         given = warm_start.first_weights(mixture, tokenizer, parent)
         state = program.first_state(mixture.random_weights, given)
         del given, parent
+
+    backend = trial.backend_for(mixture, mesh, state.weights, folder, resumed=bool(saved))
+    if backend != mixture.config.model.backend:
+        program = make_program(mixture.with_model(backend=backend), mesh, optimizer)
 
     def validate(weights: dict) -> tuple[Line, float | None]:
         return mixture.validate(mixture.predictor(weights, tokenizer, mesh))

@@ -116,6 +116,9 @@ class Mixture:
             raise UserError(
                 f"data.row_length={length} is over model.max_length={limit}. Change one of them."
             )
+        parts = self.config.mesh.sequence
+        if uneven := [t.data.row_length for t in self.tasks.values() if t.data.row_length % parts]:
+            raise UserError(f"mesh.sequence={parts} must divide data.row_length={uneven[0]}.")
 
     def with_model(self, **settings: Any) -> "Mixture":
         """The same tasks and data, around a model with other `settings`."""

@@ -28,6 +28,7 @@ MESHES = {
     "fsdp": ["mesh.fsdp=8"],
     "tensor": ["mesh.tensor=8"],
     "mixed": ["mesh.fsdp=2", "mesh.tensor=2", "model.remat=true"],
+    "sequence": ["mesh.sequence=4", "mesh.fsdp=2"],
     "muon": ["mesh.fsdp=2", "mesh.tensor=2", "optimizer.kind=muon"],
 }
 SCRIPT = """

@@ -94,7 +94,14 @@ def test_without_a_compiler_the_plan_gives_what_it_can_and_says_what_it_cannot(c
 def test_a_multi_host_slice_compiles_with_splash_on_packed_rows():
     mesh = ("mesh.fsdp=4", "mesh.tensor=2")
     plan = planned(
-        "demo", *TINY, "--tpu", "v5e-16", *mesh, "model.d_model=128", "data.row_length=512"
+        "demo",
+        *TINY,
+        "--tpu",
+        "v5e-16",
+        *mesh,
+        "model.d_model=128",
+        "data.row_length=512",
+        "model.backend=splash",
     )
     assert (plan["devices"], plan["fits"], plan["attention"]) == (16, True, ["splash"])
     assert plan["collectives"]["all-gather"] > 0
@@ -126,3 +133,24 @@ def test_a_batch_that_does_not_fit_gets_a_remedy_that_does(monkeypatch):
 
 def test_an_unknown_slice_gets_the_known_ones(command):
     assert "v5e-{1,4,8,16" in command("plan", "demo", *TINY, "--tpu", "v5e-3", status=2)[1]
+
+
+@pytest.mark.usefixtures("no_compiler")
+def test_a_plan_for_a_tpu_names_our_kernel_even_with_dropout_and_a_relative_bias():
+    config = tiny("model.positions=relative", "model.attention_dropout=0.1", "mesh.tensor=2")
+    assert aj.runner.plan(config, tpu="v5e-16").attention == ["pallas"]
+
+
+@pytest.mark.long
+@pytest.mark.usefixtures("no_compiler")
+@pytest.mark.parametrize("preset", ["base", "big", "bert-base"])
+def test_the_presets_lower_with_our_kernel(preset):
+    assert aj.runner.plan(aj.load_config(preset), tpu="v5e-16").attention == ["pallas"]
+
+
+@pytest.mark.long
+def test_a_row_too_long_for_a_device_is_split_along_its_length():
+    row = ("data.row_length=1024", "train.batch_tokens=1024", "model.backend=reference")
+    capacity = "import attn_jax.runner.planning as p\np._capacity = lambda mesh: 25_000_000"
+    process = start("plan", "demo", *TINY, *row, "--json", devices=4, before=capacity)
+    assert "mesh.sequence=4" in json.loads(finish(process, status=1)[0])["suggestion"]
