@@ -77,6 +77,7 @@ class AddAndNorm(nnx.Module):
         self.norm = Norm(config)
 
     def prepare(self, x: Float[Array, "*batch d_model"]) -> Float[Array, "*batch d_model"]:
+        """The sub-layer's input."""
         return self.norm(x) if self.config.pre_norm else x
 
     @jax.named_scope("residual")
@@ -87,6 +88,7 @@ class AddAndNorm(nnx.Module):
         *,
         key: PRNGKeyArray | None = None,
     ) -> Float[Array, "*batch d_model"]:
+        """`x` with the sub-layer's output `update` added."""
         x = constrain(x + ops.dropout(update, self.config.dropout, key))
         return x if self.config.pre_norm else self.norm(x)
 

@@ -100,6 +100,7 @@ class Attention:
     """For the page's heading."""
 
     def merge_words(self) -> "Attention":
+        """The same maps between whole words, and not subwords."""
         merged: dict[str, Any] = {kind: each.merge_words() for kind, each in self._maps().items()}
         return dataclasses.replace(self, **merged)
 

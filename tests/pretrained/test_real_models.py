@@ -113,3 +113,11 @@ def test_t5s_sentinels_are_read_and_kept_when_asked_and_else_named(both, capsys)
     assert tokenizer(kept)["input_ids"][:-1] == [token for token in written if token > 1]
     assert "<extra_id" not in ours.generate(source, max_length=12)[0]
     assert "keep_special=True" in capsys.readouterr().err
+
+
+@pytest.mark.long
+def test_a_fine_tune_of_t5_lowers_with_our_tpu_kernel(both, monkeypatch):
+    both(T5)
+    monkeypatch.setattr("attn_jax.parallel.slices.has_compiler", lambda: False)
+    config = aj.load_config("base", f"init={T5}")
+    assert aj.runner.plan(config, tpu="v5e-16").attention == ["pallas"]

@@ -195,7 +195,7 @@ def test_a_task_in_one_file_trains_sharded_resumes_is_evaluated_reported_and_pre
     assert float(command("predict", run, sentence)) == pytest.approx(
         model.predict([sentence])[0], rel=1e-3
     )
-    assert "relative_miss" in command("report", run, "--out", tmp_path / "report")
+    assert "relative_miss" in command("report", run)
 
     _, errors = finish(start("predict", run, sentence), status=2)
     assert "word_count" in errors

@@ -113,7 +113,6 @@ def test_a_model_that_is_too_large_for_a_chip_exits_with_1():
     sizes = (
         "tokenizer.size=6000000",
         "model.d_model=256",
-        "model.encoder_layers=0",
         "model.tie=none",
     )
     plan = planned("demo", *TINY, "--tpu", "v5e-1", *sizes, status=1)
