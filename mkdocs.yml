@@ -32,13 +32,16 @@ plugins:
             show_source: false
 nav:
   - Start: index.md
+  - tutorial.md
   - concepts.md
   - training.md
+  - data.md
   - translating.md
   - studies.md
   - tasks.md
   - pretrained.md
   - tpu.md
+  - kernel.md
   - notebooks.md
   - results.md
   - benchmarks.md
