@@ -34,6 +34,7 @@ nav:
   - Start: index.md
   - tutorial.md
   - concepts.md
+  - variants.md
   - training.md
   - data.md
   - translating.md

@@ -54,6 +54,7 @@ def stored(splits: Any, data: DataConfig, *, as_lines: bool, name: str = "data")
             draft.mkdir()
             for split, content in files.items():
                 (draft / f"{split}.{'txt' if as_lines else 'jsonl'}").write_bytes(content)
+    notices.say(f"The rows of {name} are the lines of the files in {folder}, which count from 1.")
     return dataclasses.replace(
         data,
         path=str(folder),
