@@ -85,7 +85,8 @@ def as_in_the_docs(trained_run, corpus, tmp_path, monkeypatch):
 
 @pytest.mark.usefixtures("as_in_the_docs")
 @pytest.mark.parametrize(
-    "page", ["README.md", "CONTRIBUTING.md", "docs/concepts.md", "docs/tasks.md"]
+    "page",
+    ["README.md", *(f"docs/{name}.md" for name in ("concepts", "variants", "kernel", "tasks"))],
 )
 def test_the_python_examples_run(page):
     assert blocks(page, "python")
