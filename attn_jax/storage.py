@@ -46,8 +46,10 @@ def as_path(path: PathLike) -> epath.Path:
 
 
 def children(folder: epath.Path) -> list[epath.Path]:
-    """What is in a folder, if it exists. In a bucket, an empty object may stand for the folder itself."""
-    return sorted(path for path in folder.iterdir() if path != folder) if folder.exists() else []
+    """What is in a folder, if it exists."""
+    listed = sorted(folder.iterdir()) if folder.exists() else []
+    # In a bucket, an empty object may stand for the folder, and is listed as a child of the same name.
+    return [path for path in listed if path.name != folder.name or path.exists()]
 
 
 def copy_file(source: epath.Path, target: epath.Path) -> None:
