@@ -28,6 +28,8 @@ if "PYTEST_XDIST_WORKER" not in os.environ:  # workers inherit these
 QUICK_COMPILING = "--xla_backend_optimization_level=0 --xla_gpu_deterministic_ops=true"
 os.environ["XLA_FLAGS"] = QUICK_COMPILING
 
+LONG_NOTEBOOKS = ("4-", "5-", "6-", "7-")
+
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=60
 )
@@ -41,7 +43,8 @@ def pytest_addoption(parser):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("long") and not item.config.getoption("--long"):
+    is_long = item.get_closest_marker("long") or item.path.name.startswith(LONG_NOTEBOOKS)
+    if is_long and not item.config.getoption("--long"):
         pytest.skip("needs --long")
     if item.path.suffix == ".ipynb":
         import jax

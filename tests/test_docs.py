@@ -94,6 +94,7 @@ def test_the_python_examples_run(page):
 
 
 @pytest.mark.usefixtures("as_in_the_docs")
+@pytest.mark.long
 def test_the_commands_that_need_no_download_run(command):
     Path("dropout.toml").write_text(blocks("docs/studies.md", "toml")[0])
     small = [key for key in TINY if not key.startswith("model.dropout")] + ["decode.extra_length=0"]

@@ -103,7 +103,7 @@ def main() -> None:
             ours, theirs = zip(
                 *([seconds(f) for f in functions] for _ in range(arguments.rounds)), strict=True
             )
-            scores = int((MASKS[kind] or aj.Mask()).dense(length, length).sum())
+            scores = int((aj.Mask() & MASKS[kind]).dense(length, length).sum())
             results[f"{kind} {length}"] = {
                 "milliseconds": common.spread([1000 * each for each in ours]),
                 "speed_over_pytorch": common.ratios(theirs, ours),

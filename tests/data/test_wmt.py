@@ -97,6 +97,7 @@ def statmt(tmp_path):
         server.shutdown()
 
 
+@pytest.mark.long
 def test_wmt14_is_prepared_into_a_bucket_and_trained_on_by_another_host(statmt, store, tmp_path):
     bucket = store.environment() | {"TFDS_DATA_DIR": "gs://bucket/tfds"}
     assert "90 pairs" in statmt.run("prepare", "de", **bucket)[1]

@@ -74,6 +74,7 @@ def test_two_hosts_count_every_sentence_once(trained_run, translator, corpus):
         assert scores[name] == pytest.approx(expected[name], rel=1e-4)
 
 
+@pytest.mark.long
 def test_check_runs_on_every_host_and_names_the_one_that_fails(tmp_path):
     broken = "from attn_jax.runner.checks import kernels; kernels.reference = lambda: 1 / 0"
     first, second = together("check", "--out", tmp_path, "--json", second_runs=broken)

@@ -31,6 +31,7 @@ MESHES = {
     "sequence": ["mesh.sequence=4", "mesh.fsdp=2"],
     "muon": ["mesh.fsdp=2", "mesh.tensor=2", "optimizer.kind=muon"],
 }
+QUICK = ("fsdp", "mixed", "sequence")
 SCRIPT = """
 import json, sys, jax, attn_jax as aj
 from attn_jax.runner.run import make_program
@@ -49,16 +50,20 @@ print(json.dumps([share, model.translate(texts, max_length=6), model.score(texts
 
 
 @pytest.fixture(scope="module")
-def on_eight_devices(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("meshes")
+def on_eight_devices(tmp_path_factory, pytestconfig):
+    folder, long = tmp_path_factory.mktemp("meshes"), pytestconfig.getoption("--long")
+    meshes = {name: mesh for name, mesh in MESHES.items() if long or name in QUICK}
     aj.train(aj.load_config("demo", *RUN), folder / "one")
-    aj.train(aj.load_config("demo", *RUN, "optimizer.kind=muon"), folder / "one with muon")
-    command = [sys.executable, "-c", SCRIPT, json.dumps([str(folder), RUN, MESHES])]
+    if "muon" in meshes:
+        aj.train(aj.load_config("demo", *RUN, "optimizer.kind=muon"), folder / "one with muon")
+    command = [sys.executable, "-c", SCRIPT, json.dumps([str(folder), RUN, meshes])]
     out = subprocess.check_output(command, cwd=ROOT, env=os.environ | cpu_devices(8), timeout=600)
     return folder, *json.loads(out)
 
 
-@pytest.mark.parametrize("name", MESHES)
+@pytest.mark.parametrize(
+    "name", [n if n in QUICK else pytest.param(n, marks=pytest.mark.long) for n in MESHES]
+)
 def test_every_mesh_gives_one_devices_losses_with_dropout(on_eight_devices, name):
     folder = on_eight_devices[0]
     assert len(losses_of(folder / name)) == 20

@@ -44,6 +44,7 @@ def compare(ours, peer, tokenizer, texts):
 
 
 @pytest.mark.parametrize("name", [T5, "google/flan-t5-small"])
+@pytest.mark.long
 def test_t5(both, name):
     (ours, peer, tokenizer), texts = both(name), [PREFIX + text for text in sentences()]
     compare(ours, peer, tokenizer, texts)

@@ -68,6 +68,7 @@ def test_a_signal_saves_and_the_run_goes_on_exactly(tmp_path, tiny_run, monkeypa
     assert losses_of(tmp_path) == losses_of(tiny_run)
 
 
+@pytest.mark.long
 def test_a_failed_write_leaves_the_previous_checkpoint(tmp_path, tiny_run):
     """A limit on the size of files stands in for a full disk."""
     folder = shutil.copytree(tiny_run, tmp_path / "run")

@@ -100,6 +100,7 @@ def test_what_is_no_rows_is_refused(data, message):
         rows.stored(data, tiny().data, as_lines=False)
 
 
+@pytest.mark.long
 def test_an_optimizer_of_ones_own_makes_the_steps(tmp_path):
     def after(rate):
         run = aj.train(tiny("train.steps=1"), tmp_path / str(rate), optimizer=optax.sign_sgd(rate))
@@ -202,6 +203,7 @@ def test_a_task_in_one_file_trains_sharded_resumes_is_evaluated_reported_and_pre
     assert "--import" in errors
 
 
+@pytest.mark.long
 def test_init_keeps_a_head_of_ones_own_or_says_that_it_stays_behind(texts, tmp_path, capfd):
     counting = (*COUNTING, f"data.path={texts}")
     first = aj.train(tiny(*counting, "train.steps=4"), tmp_path / "first")

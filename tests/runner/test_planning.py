@@ -42,6 +42,7 @@ def test_the_plan_counts_the_flops_of_the_step():
 
 
 @pytest.mark.parametrize("preset", ["bert-tiny", "fine-tune"])
+@pytest.mark.long
 def test_encoder_tasks_are_planned_without_data(preset):
     shallow, deeper = (
         aj.runner.plan(aj.load_config(preset, "model.d_model=16", f"model.encoder_layers={layers}"))
@@ -53,6 +54,7 @@ def test_encoder_tasks_are_planned_without_data(preset):
 
 @pytest.mark.usefixtures("no_compiler")
 @pytest.mark.parametrize("preset", aj.config.presets())
+@pytest.mark.long
 def test_the_step_of_each_preset_lowers_for_a_v5e_slice(preset):
     text, backends = lowered_for("v5e-16", aj.load_config(preset))
     assert "mhlo.num_partitions = 16" in text
@@ -120,6 +122,7 @@ def test_a_model_that_is_too_large_for_a_chip_exits_with_1():
     assert plan["bytes_per_device"] > plan["capacity"]
 
 
+@pytest.mark.long
 def test_a_batch_that_does_not_fit_gets_a_remedy_that_does(monkeypatch):
     monkeypatch.setattr("attn_jax.runner.planning._capacity", lambda mesh: 8_000_000)
     # As on an accelerator, which takes a batch whole.

@@ -148,6 +148,7 @@ def test_init_takes_shape_and_weights_and_freezing_holds_them(tmp_path, trained_
         aj.train(tiny(f"init={trained_run}"), tmp_path / "b")
 
 
+@pytest.mark.long
 def test_frozen_word_vectors_end_as_they_began(tmp_path):
     vectors = write_lines(tmp_path / "v.txt", ["dog" + " 0.25" * 16])
     model = aj.load(
@@ -191,6 +192,7 @@ def test_a_failed_validation_loses_no_step_and_an_old_best_does_not_outlive_vali
     assert (final == last).all()
 
 
+@pytest.mark.long
 def test_a_profile_is_written_for_perfetto_and_xprof(tmp_path):
     aj.train(tiny("train.profile=3"), tmp_path)
     suffixes = {
@@ -199,6 +201,7 @@ def test_a_profile_is_written_for_perfetto_and_xprof(tmp_path):
     assert {"gz", "pb"} <= suffixes
 
 
+@pytest.mark.long
 def test_a_known_chip_gets_its_utilisation_logged(tmp_path, monkeypatch):
     monkeypatch.setattr(
         "attn_jax.runner.run.CHIPS", {jax.devices()[0].device_kind: Chip(1e12, 1, 1)}

@@ -158,6 +158,7 @@ def test_a_manifest_cannot_lead_out_of_its_study(copied):
         report(copied)
 
 
+@pytest.mark.long
 def test_table_3_has_the_papers_rows_and_differences_in_size(tmp_path):
     trials = sweep(ROOT / "experiments" / "table3-wmt14.toml", tmp_path, dry_run=True).trials
     ours = {trial.variant: trial.parameters - trials[0].parameters for trial in trials}
@@ -185,6 +186,7 @@ def test_other_data_is_scored_again_and_deleted_checkpoints_are_no_loss(
     ("kind", "data", "measure"),
     [("classification", "labels", "accuracy"), ("masked_lm", "text/train.txt", "mask_loss")],
 )
+@pytest.mark.long
 def test_studies_of_other_tasks(tmp_path, encoder_data, kind, data, measure):
     path = (
         shutil.copy(encoder_data / data, tmp_path / "all.txt")

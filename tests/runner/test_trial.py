@@ -48,6 +48,7 @@ def test_a_kernel_that_fails_differs_or_is_slower_is_left_out(
     assert "Attention: reference." in errors
 
 
+@pytest.mark.long
 def test_a_kernel_that_is_right_and_faster_trains_and_is_kept_on_resuming(
     monkeypatch, tmp_path, capfd
 ):

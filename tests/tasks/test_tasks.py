@@ -84,6 +84,7 @@ def test_accuracy_and_f1_are_those_of_the_predictions(multi_task_run, tmp_path):
         model.evaluate_file(write_lines(tmp_path / "b.tsv", ["A dog sleeps.\todd"]), task="clauses")
 
 
+@pytest.mark.long
 def test_pre_training_on_one_file_then_fine_tuning_on_pairs(tmp_path, encoder_data):
     small = (
         "model.encoder_layers=1",
@@ -135,6 +136,7 @@ class Parity(Task):
         return {"parity": Loss((each * batch.segments).sum(), batch.segments.sum())}
 
 
+@pytest.mark.long
 def test_a_task_of_ones_own_trains_beside_a_built_in_one_and_can_be_planned(tmp_path):
     config = tiny(
         "tasks.odd.kind=parity",

@@ -113,6 +113,7 @@ def test_a_head_that_is_off_has_no_effect_on_the_output(translator):
     assert 0 < effects.max() < loss(deaf) - loss(translator)
 
 
+@pytest.mark.long
 def test_an_attention_function_of_ones_own_is_trained_decoded_and_shown(tmp_path):
     @aj.models.register_attention("by_distance")
     def by_distance(q, k, v, mask, *, bias, scale):
