@@ -225,7 +225,8 @@ def register_attention(name: str) -> Callable[[Variant], Variant]:
         else:
             wanted = "the arguments (q, k, v, mask, *, bias, scale)"
             _check_call(name, wanted, variant, 4, "bias", "scale", *dropout_arguments(variant))
-        REGISTERED[name] = variant
+        # `jit` hashes a function, and a callable object may have no hash of its own.
+        REGISTERED[name] = variant if isinstance(variant, type) else functools.partial(variant)
         return variant
 
     return register

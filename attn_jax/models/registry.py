@@ -125,7 +125,7 @@ def _ignores_order(
             with jax.default_matmul_precision("highest"):
                 whole, in_steps = jax.jit(both)(q, k, v)
             return np.allclose(whole, in_steps, rtol=1e-4, atol=1e-5)
-        except (TypeError, ValueError, IndexError, AssertionError):  # it needs a square
+        except Exception:  # it needs a square, say; a fault of its own shows in the real call
             return False
 
     # A new thread is outside the caller's trace and mesh.

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from attn_jax import ops
 from attn_jax.config import ModelConfig
-from attn_jax.models.attention import KeysAndValues
+from attn_jax.models.attention import KeysAndValues, MultiHeadAttention
 from attn_jax.models.block import Block, BlockOutput, Context
 from attn_jax.models.cache import Cache, claim_slots, slot_positions
 from attn_jax.models.embeddings import InputLayer, Tokens, with_finite_padding
@@ -105,9 +105,8 @@ class Stack(nnx.Module):
         )
 
     def _takes_cache(self) -> bool:
-        return all(
-            b.self_attention.takes_cache() and b.cross_attention.takes_cache() for b in self.layers
-        )
+        layers = (a for block in self.layers for a in (block.self_attention, block.cross_attention))
+        return all(layer.takes_cache() for layer in layers if isinstance(layer, MultiHeadAttention))
 
     def _step_from_the_start(self, x: Array, cache: Cache) -> tuple[Array, Cache]:
         """Runs each beam's whole text again, as a row of its own, as training would lay it out."""

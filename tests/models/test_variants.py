@@ -1,5 +1,7 @@
 """Attentions of a user's own, and the built-in ones that take the same way in."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -115,6 +117,20 @@ def test_a_function_that_is_registered_again_replaces_the_compiled_one():
     before = logits(model, *inputs)
     register_attention("edited")(by_index)
     assert abs(logits(model, *inputs) - before).max() > 0.01
+
+
+def test_an_object_without_a_hash_serves_as_a_function():
+    @dataclasses.dataclass
+    class Sharper:
+        factor: float
+
+        def __call__(self, q, k, v, mask, *, bias, scale):
+            return aj.attention(q, k, v, mask, bias=bias, scale=self.factor * scale)
+
+    register_attention("object")(Sharper(1.0))
+    model, inputs = small_model(attention="object", max_length=32), (row(*SOURCES), row(*TARGETS))
+    assert model.decoder.layers[0].self_attention.takes_cache()
+    assert_allclose(logits(model, *inputs), logits(small_model(), *inputs), atol=1e-5)
 
 
 def test_alibi_a_cap_and_grouped_heads_equal_pytorchs_arithmetic():
