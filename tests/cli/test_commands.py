@@ -11,6 +11,7 @@ from tests.helpers import TINY, finish, generated, on_cpu_only, start, write_lin
 SOURCES = [source for source, _ in generated("val", 11)]
 
 
+@pytest.mark.long
 def test_train_prints_unseen_translations_and_their_score(command, tmp_path):
     out, errors = command(
         "train",

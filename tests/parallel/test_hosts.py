@@ -25,6 +25,7 @@ def together(*arguments, second_runs=""):
     ]
 
 
+@pytest.mark.long
 def test_two_hosts_train_validate_stop_together_and_hand_over_to_one(tmp_path, corpus):
     run = (
         *TINY,

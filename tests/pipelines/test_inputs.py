@@ -68,6 +68,7 @@ def test_each_sentence_gets_the_language_tag(translator, monkeypatch):
     assert seen == [">>fr<< The dog sleeps.", ">>fr<< A cat sings."]
 
 
+@pytest.mark.long
 def test_special_tokens_in_files_are_read_when_asked_and_else_named(tmp_path, capsys):
     write_lines(tmp_path / "train.en", ["a <mask> b"] * 40)
     write_lines(tmp_path / "train.de", ["<mask> c"] * 40)

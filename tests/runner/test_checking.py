@@ -28,6 +28,7 @@ def broken(monkeypatch):
     jax.clear_caches()
 
 
+@pytest.mark.long
 def test_all_checks_pass_on_the_devices_at_hand(command, tmp_path, run, monkeypatch):
     monkeypatch.setattr(checking, "SmallRun", lambda: run)
     result = json.loads(command("check", "--out", tmp_path, "--json")[0])

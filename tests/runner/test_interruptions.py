@@ -20,8 +20,9 @@ def wait_for(condition, process):
         time.sleep(0.002)
 
 
-def test_kills_at_random_moments_change_no_bit(tmp_path, request):
-    kills, rng = 20 if request.config.getoption("--long") else 3, random.Random(0)
+@pytest.mark.long
+def test_kills_at_random_moments_change_no_bit(tmp_path):
+    kills, rng = 20, random.Random(0)
     # The rate does not depend on the run's length, so that no kill can come after the end.
     run = (*TINY, "optimizer.schedule=paper", "train.log_every=5", "train.checkpoint_every=7")
     command, folder = ("train", "demo", *run, "--out"), tmp_path / "killed"

@@ -110,6 +110,7 @@ def test_an_optimizer_of_ones_own_makes_the_steps(tmp_path):
     assert np.abs(after(0.25) - after(0.75)).max() == pytest.approx(0.5, abs=1e-6)
 
 
+@pytest.mark.long
 def test_it_resumes_exactly_and_another_that_does_not_fit_is_refused(tmp_path):
     aj.train(tiny(KEEP_TWO), whole := tmp_path / "whole", optimizer=optax.lion(1e-3))
     shutil.rmtree((cut := shutil.copytree(whole, tmp_path / "cut")) / "checkpoints" / "12")

@@ -32,6 +32,7 @@ def planned(*arguments, status=0):
     return json.loads(finish(start("plan", *arguments, "--json"), status)[0])
 
 
+@pytest.mark.long
 def test_the_plan_counts_the_flops_of_the_step():
     plan = aj.runner.plan(tiny("train.microbatches=2"))
     tokens, d, d_ff, vocab, length = 256, 16, 32, 700, 32
@@ -81,6 +82,7 @@ def test_every_product_of_a_float32_step_is_in_float32_on_a_tpu():
 
 
 @pytest.mark.usefixtures("no_compiler")
+@pytest.mark.long
 def test_without_a_compiler_the_plan_gives_what_it_can_and_says_what_it_cannot(command):
     plan = json.loads(command("plan", "demo", *TINY, "--tpu", "2xv5e-16", "--json")[0])
     assert (plan["devices"], plan["slices"], plan["mesh"]["data"]) == (32, 2, 32)

@@ -32,6 +32,7 @@ def test_a_multi_task_run_improves_every_task(multi_task_run):
     assert last["clauses/val_accuracy"] > 0.9
 
 
+@pytest.mark.long
 def test_a_multi_task_run_resumes_exactly(multi_task_run, multi_task_config, tmp_path):
     folder = shutil.copytree(multi_task_run, tmp_path / "run")
     shutil.rmtree(folder / "checkpoints" / "160")
