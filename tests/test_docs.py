@@ -17,7 +17,7 @@ import pytest
 
 import attn_jax as aj
 from attn_jax.cli.arguments import parse
-from attn_jax.config import schema
+from attn_jax.config import model, schema
 from attn_jax.config.study import load_study
 from tests.helpers import ROOT, TINY
 
@@ -28,9 +28,9 @@ def config_page():
     lines = [
         "# Config keys",
         "",
-        "Generated from `attn_jax/config/schema.py`. The defaults are the paper's base model.",
+        "Generated from `model.py` and `schema.py` in `attn_jax/config/`. The defaults are the paper's base model.",
     ]
-    for node in ast.parse(inspect.getsource(schema)).body:
+    for node in ast.parse(inspect.getsource(model) + inspect.getsource(schema)).body:
         if not isinstance(node, ast.ClassDef):
             continue
         cls = getattr(schema, node.name)

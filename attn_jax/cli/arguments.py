@@ -51,13 +51,16 @@ def make_parser() -> Parser:
     )
     _hosts(train)
 
-    plan = command("plan", "Compile a run's step, and say whether it fits. Exits with 1 if not.")
+    plan = command(
+        "plan", "Say whether a run fits, and estimate its time. Exits with 1 if it does not fit."
+    )
     _config(plan)
     plan.add_argument(
         "--tpu",
         metavar="SLICE",
         help="such as v5e-16, or 2xv5e-16 for two (default: the devices at hand)",
     )
+    plan.add_argument("--gpu", metavar="CARDS", help="such as h100-8; none need be attached")
     _json(plan)
 
     check = command("check", "Try the devices at hand, on every host. Exits with 1 on a failure.")

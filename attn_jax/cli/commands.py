@@ -9,6 +9,7 @@ from typing import Any
 import attn_jax as aj
 from attn_jax import notices
 from attn_jax.cli import printing, process, streams
+from attn_jax.cli.plan_text import plan_text
 from attn_jax.config import MeshConfig
 from attn_jax.config.study import load_study
 from attn_jax.data.pairs import file_pairs
@@ -33,9 +34,9 @@ def train(arguments: Namespace) -> int:
 
 def plan(arguments: Namespace) -> int:
     result = aj.runner.plan(
-        aj.load_config(arguments.config, *arguments.overrides), tpu=arguments.tpu
+        aj.load_config(arguments.config, *arguments.overrides), tpu=arguments.tpu, gpu=arguments.gpu
     )
-    print(json.dumps(dataclasses.asdict(result)) if arguments.json else printing.plan(result))
+    print(json.dumps(dataclasses.asdict(result)) if arguments.json else plan_text(result))
     return 1 if result.fits is False else 0
 
 

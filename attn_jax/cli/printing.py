@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from attn_jax.pipelines import Guess, Prediction
 
 if TYPE_CHECKING:
-    from attn_jax.runner import Checkup, Plan, Trial
+    from attn_jax.runner import Checkup, Trial
 
 
 def scores(values: Mapping[str, Any]) -> str:
@@ -16,7 +16,7 @@ def scores(values: Mapping[str, Any]) -> str:
         digits = 2 if name.endswith(("bleu", "chrf", "perplexity")) else 4
         return f"{value:.{digits}f}" if isinstance(value, float) else str(value)
 
-    return _aligned({name: shown(name, value) for name, value in values.items()})
+    return aligned({name: shown(name, value) for name, value in values.items()})
 
 
 def prediction(result: Prediction | None, as_json: bool) -> str:
@@ -45,42 +45,6 @@ def guesses(results: Sequence[Guess], as_json: bool) -> str:
     return "\t".join(f"{guess.token} {guess.probability:.4f}" for guess in results)
 
 
-def plan(plan: "Plan") -> str:
-    def gib(size: int | None) -> str:
-        return "unknown" if size is None else f"{size / 2**30:.2f} GiB"
-
-    mesh = ", ".join(f"{axis} {size}" for axis, size in plan.mesh.items())
-    collectives = ", ".join(f"{count} {name}" for name, count in plan.collectives.items())
-    bound = plan.seconds_per_step
-    rows = {
-        "devices": f"{plan.devices} × {plan.device}"
-        + f" in {plan.slices} slices" * (plan.slices > 1)
-        + f" ({mesh})",
-        "parameters": f"{plan.parameters:,}",
-        "state a device": gib(plan.state_bytes_per_device),
-        "memory a device": f"{gib(plan.bytes_per_device)} of {gib(plan.capacity)}",
-        "FLOPs a step": f"{plan.flops_per_step:.3g}",
-        "collectives": collectives or ("none" if plan.fits else "unknown"),
-        "attention": ", ".join(plan.attention)
-        + ", if it passes the run's trial" * ("pallas" in plan.attention),
-        "step time": f"at least {1000 * bound:.1f} ms" if bound else "unknown for this device",
-        "fits": _verdict(plan),
-    }
-    lowered = (
-        "\n\nThe step was lowered, but not compiled: the memory of its activations, its collectives "
-        'and whether\nits kernels compile need the TPU compiler. On Linux: pip install ".[tpu]".'
-    )
-    return _aligned(rows) + lowered * (not plan.compiled)
-
-
-def _verdict(plan: "Plan") -> str:
-    if plan.fits is not False:
-        return "yes" if plan.fits else "unknown; the state does"
-    if plan.suggestion:
-        return f"no; {'it' if plan.compiled else 'the state'} does with {plan.suggestion}"
-    return "no; take more or larger chips, a smaller model, or a shorter data.row_length"
-
-
 def checkup(result: "Checkup") -> str:
     verdicts = {
         f"{'ok  ' if check.passed else 'FAIL'}  {check.name}": check.detail
@@ -88,7 +52,7 @@ def checkup(result: "Checkup") -> str:
     }
     failed = sum(not check.passed for check in result.checks)
     summary = f"{failed} of {len(verdicts)} checks failed." if failed else "All checks passed."
-    return "\n\n".join([_aligned(result.environment), _aligned(verdicts), summary])
+    return "\n\n".join([aligned(result.environment), aligned(verdicts), summary])
 
 
 def trials(results: Sequence["Trial"]) -> str:
@@ -100,6 +64,6 @@ def trials(results: Sequence["Trial"]) -> str:
     return tabulate(rows, header, disable_numparse=True, colalign=align)
 
 
-def _aligned(rows: Mapping[str, str]) -> str:
+def aligned(rows: Mapping[str, str]) -> str:
     width = max(map(len, rows), default=0)
     return "\n".join(f"{name:<{width}}  {value}" for name, value in rows.items())

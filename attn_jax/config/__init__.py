@@ -1,12 +1,12 @@
 """Experiments as nested frozen dataclasses, written as TOML."""
 
 from attn_jax.config.loading import load_config, presets
+from attn_jax.config.model import ModelConfig
 from attn_jax.config.schema import (
     Config,
     DataConfig,
     DecodeConfig,
     MeshConfig,
-    ModelConfig,
     OptimizerConfig,
     TaskConfig,
     TokenizerConfig,

@@ -31,6 +31,16 @@ class Range:
         return f"{'above' if self.open else 'at least'} {self.low}{upper}"
 
 
+Count = Annotated[int, Range(1, below=2**31)]
+Natural = Annotated[int, Range(0, below=2**31)]
+Steps = Annotated[int, Range(1)]
+Size = Annotated[int, Range(1, below=2**24)]
+Depth = Annotated[int, Range(0, below=2**11)]  # each layer is traced, so more would seem to hang
+Positive = Annotated[float, Range(0, open=True)]
+NonNegative = Annotated[float, Range(0)]
+Fraction = Annotated[float, Range(0, below=1)]
+
+
 class Trait(enum.Enum):
     """What a key says of itself, beside its type."""
 
@@ -38,6 +48,9 @@ class Trait(enum.Enum):
     FILLED_IN = "A run fills it in from its data."
     OWN = "It says how a model is trained, not what it is, so `init` does not hand it on."
     OWN_IF_SET = "It has no weights, so a run with `init` may bring its own."
+
+
+MAY_CHANGE, FILLED_IN, OWN, OWN_IF_SET = Trait
 
 
 def setting(default: Any, *traits: Trait) -> Any:

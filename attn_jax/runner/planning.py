@@ -73,7 +73,7 @@ class Plan:
     """Where it does not fit: overrides with which it was planned again, and nothing was too large."""
 
 
-def plan(config: Config, *, tpu: str | None = None) -> Plan:
+def plan(config: Config, *, tpu: str | None = None, gpu: str | None = None) -> Plan:
     """For a slice such as "v5e-16", for several as in "2xv5e-16", or for the devices at hand.
 
     No TPU need be attached. Reads no data for the built-in tasks: the vocabulary is taken to reach

@@ -1,0 +1,126 @@
+"""The keys that describe the network. The defaults are the paper's base model."""
+
+import dataclasses
+from typing import Annotated, Literal
+
+from attn_jax.config.checks import (
+    FILLED_IN,
+    MAY_CHANGE,
+    OWN,
+    OWN_IF_SET,
+    Checked,
+    Count,
+    Depth,
+    Fraction,
+    Natural,
+    Positive,
+    Range,
+    Size,
+    setting,
+)
+from attn_jax.errors import UserError
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ModelConfig(Checked, section="model"):
+    """The network."""
+
+    vocab_size: Count | None = setting(None, FILLED_IN)
+    """Rows of the embedding table. A run fills it in from its tokenizer."""
+    encoder_layers: Depth = 6
+    """N for the encoder."""
+    decoder_layers: Depth = 6
+    """N for the decoder; 0 makes an encoder alone."""
+    d_model: Size = 512
+    """Width of the embeddings and of every layer's output."""
+    d_ff: Size = 2048
+    """Inner width of the feed-forward layers."""
+    heads: Size = 8
+    """h, the number of attention heads."""
+    kv_heads: Size | None = None
+    """Heads of keys and values, each shared by a group of query heads; `heads` if unset."""
+    d_k: Size | None = None
+    """Width of a head's queries and keys; d_model / heads if unset."""
+    d_v: Size | None = None
+    """Width of a head's values; d_model / heads if unset."""
+    dropout: Fraction = setting(0.1, OWN)
+    """On the embeddings and on each sub-layer's output, as in the paper."""
+    attention_dropout: Fraction = setting(0.0, OWN)
+    """On the attention weights. Splash and cuDNN cannot apply it."""
+    activation_dropout: Fraction = setting(0.0, OWN)
+    """Inside the feed-forward layers."""
+    activation: Literal["relu", "gelu", "gelu_tanh", "silu"] = "relu"
+    """The feed-forward layers' non-linearity."""
+    gated: bool = False
+    """Multiply the activation by a second projection, as Flan-T5 does."""
+    norm: Literal["layer", "rms"] = "layer"
+    """LayerNorm or RMSNorm."""
+    pre_norm: bool = False
+    """Normalise each sub-layer's input and each stack's output, rather than each residual sum."""
+    norm_epsilon: Positive = 1e-5
+    """Added to the variance."""
+    bias: bool = True
+    """Biases in the attention and feed-forward projections."""
+    positions: Literal[
+        "sinusoidal", "sinusoidal_halves", "learned", "relative", "rotary", "alibi", "none"
+    ] = "sinusoidal"
+    """How word order comes in. `sinusoidal_halves` puts all sines before all cosines."""
+    max_length: Count = 1024
+    """The longest sequence that a trained model takes, and the size of a learned position table."""
+    relative_buckets: Annotated[int, Range(4)] = 32
+    """Size of the relative bias table."""
+    relative_distance: Size = 128
+    """Distances from this one on share one relative bias."""
+    window: Natural | None = setting(None, OWN_IF_SET)
+    """Restrict self-attention to this radius."""
+    score_cap: Positive | None = setting(None, OWN_IF_SET)
+    """Squash attention's scores to within this of 0, by cap · tanh(score / cap)."""
+    tie: Literal["all", "input", "output", "none"] = "all"
+    """Which of the source, target and output matrices are one: all, the first or last two, none."""
+    scale_embeddings: bool = True
+    """Multiply embeddings by √d_model."""
+    scale_attention: bool = True
+    """Divide scores by √d_k."""
+    scale_output: bool = False
+    """Divide the decoder's output by √d_model before the logits, as T5 does."""
+    output_bias: bool = False
+    """Add a bias to the logits."""
+    embedding_norm: bool = False
+    """Normalise the sum of embeddings and positions, as BERT and BART do."""
+    token_types: Natural = 0
+    """Number of BERT's segment embeddings."""
+    dtype: Literal["auto", "float32", "bfloat16"] = setting("auto", OWN, MAY_CHANGE)
+    """Of activations; `auto` is bfloat16 on accelerators, and float32 on a CPU. Weights are float32."""
+    attention: str = setting("softmax", OWN_IF_SET)
+    """The paper's attention, or a function or subclass given to `register_attention` under this name."""
+    backend: Literal["auto", "reference", "blockwise", "splash", "cudnn", "pallas"] = setting(
+        "auto", OWN, MAY_CHANGE
+    )
+    """Attention in training. `pallas`, which `auto` tries on a TPU, must first pass a trial."""
+    remat: bool = setting(False, OWN, MAY_CHANGE)
+    """Recompute each layer for the gradient: less memory for about a third more arithmetic."""
+
+    def _check(self) -> None:
+        if self.d_model % self.heads and None in (self.d_k, self.d_v):
+            raise UserError(
+                f"model.d_model={self.d_model} does not divide into model.heads={self.heads}. "
+                "Change one of them, or set model.d_k and model.d_v."
+            )
+        if self.heads % self.key_heads:
+            raise UserError(f"model.kv_heads={self.kv_heads} must divide model.heads={self.heads}.")
+        if self.positions == "rotary" and self.key_width % 2:
+            raise UserError(f"Rotary positions need an even model.d_k, not {self.key_width}.")
+        if self.positions == "relative" and self.relative_distance <= self.relative_buckets // 2:
+            raise UserError("model.relative_distance must be over half of model.relative_buckets.")
+
+    @property
+    def key_heads(self) -> int:
+        return self.kv_heads or self.heads
+
+    @property
+    def key_width(self) -> int:
+        return self.d_k or self.d_model // self.heads
+
+    @property
+    def value_width(self) -> int:
+        return self.d_v or self.d_model // self.heads
