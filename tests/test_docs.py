@@ -28,7 +28,7 @@ def config_page():
     lines = [
         "# Config keys",
         "",
-        "Generated from `model.py` and `schema.py` in `attn_jax/config/`. The defaults are the paper's base model.",
+        "Generated from the source in `attn_jax/config/`. The defaults are the paper's base model.",
     ]
     for node in ast.parse(inspect.getsource(model) + inspect.getsource(schema)).body:
         if not isinstance(node, ast.ClassDef):

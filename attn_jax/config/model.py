@@ -57,6 +57,10 @@ class ModelConfig(Checked, section="model"):
     """LayerNorm or RMSNorm."""
     pre_norm: bool = False
     """Normalise each sub-layer's input and each stack's output, rather than each residual sum."""
+    norm_bias: bool = True
+    """A bias in each LayerNorm."""
+    first_norm: bool = True
+    """With `pre_norm`: a norm before the first layer's attention too. ModernBERT has none."""
     norm_epsilon: Positive = 1e-5
     """Added to the variance."""
     bias: bool = True
@@ -73,6 +77,12 @@ class ModelConfig(Checked, section="model"):
     """Distances from this one on share one relative bias."""
     window: Natural | None = setting(None, OWN_IF_SET)
     """Restrict self-attention to this radius."""
+    full_every: Size | None = setting(None, OWN_IF_SET)
+    """With `window`: layer 0, and each this many layers after it, attends in full."""
+    rotary_base: Positive = 10000.0
+    """Of the wavelengths of rotary positions."""
+    window_rotary_base: Positive | None = None
+    """The same in layers that have a window; `rotary_base` if unset."""
     score_cap: Positive | None = setting(None, OWN_IF_SET)
     """Squash attention's scores to within this of 0, by cap · tanh(score / cap)."""
     tie: Literal["all", "input", "output", "none"] = "all"
@@ -99,6 +109,10 @@ class ModelConfig(Checked, section="model"):
     """Attention in training. `pallas`, which `auto` tries on a TPU, must first pass a trial."""
     remat: bool = setting(False, OWN, MAY_CHANGE)
     """Recompute each layer for the gradient: less memory for about a third more arithmetic."""
+    remat_keeps: Literal["nothing", "projections", "products"] = setting("nothing", OWN, MAY_CHANGE)
+    """With `remat`, what is not recomputed: attention's four projections, or every linear layer."""
+    scan: bool | None = setting(None, OWN, MAY_CHANGE)
+    """Run layers as a loop, which compiles faster. Unset: in training, in stacks of over 12."""
 
     def _check(self) -> None:
         if self.d_model % self.heads and None in (self.d_k, self.d_v):
@@ -108,10 +122,21 @@ class ModelConfig(Checked, section="model"):
             )
         if self.heads % self.key_heads:
             raise UserError(f"model.kv_heads={self.kv_heads} must divide model.heads={self.heads}.")
+        if self.full_every and self.window is None:
+            raise UserError("model.full_every needs a model.window for the layers between.")
         if self.positions == "rotary" and self.key_width % 2:
             raise UserError(f"Rotary positions need an even model.d_k, not {self.key_width}.")
         if self.positions == "relative" and self.relative_distance <= self.relative_buckets // 2:
             raise UserError("model.relative_distance must be over half of model.relative_buckets.")
+
+    def window_in(self, layer: int) -> int | None:
+        """The radius of that layer's self-attention, if it has one."""
+        return None if self.full_every and layer % self.full_every == 0 else self.window
+
+    def rotary_base_in(self, layer: int) -> float:
+        """The base of that layer's rotary positions."""
+        windowed = self.window_in(layer) is not None
+        return (windowed and self.window_rotary_base) or self.rotary_base
 
     @property
     def key_heads(self) -> int:

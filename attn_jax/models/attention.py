@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
@@ -28,6 +29,8 @@ from attn_jax.ops.positions import alibi_slopes
 
 Variant = TypeVar("Variant", bound=Callable[..., Any])
 Role = Literal["encoder", "decoder", "cross"]
+PROJECTION = "projection"
+"""The name under which a remat policy finds the four projections' results."""
 
 
 class KeysAndValues(NamedTuple):
@@ -59,7 +62,9 @@ class MultiHeadAttention(nnx.Module):
     def __init__(
         self, config: ModelConfig, *, role: Role = "encoder", layer: int = 0, rngs: nnx.Rngs
     ) -> None:
-        self.config, self.role, self.layer = config, role, layer
+        self.config, self.role = config, role
+        self._layer: int | None = layer
+        self._rotary_base = config.rotary_base_in(layer)
         is_function = not isinstance(registered(config.attention), type | None)
         if is_function and (config.positions == "alibi" or config.score_cap):
             raise UserError(
@@ -74,6 +79,20 @@ class MultiHeadAttention(nnx.Module):
         self.value = linear(config.d_model, config.key_heads * config.value_width)
         joined = config.heads * config.value_width
         self.output = linear(joined, config.d_model, gain=OUTPUT_GAIN, axes=("heads", "embed"))
+
+    @property
+    def layer(self) -> int:
+        """Its block's place in the stack, from 0."""
+        if self._layer is None:
+            raise UserError(
+                f"The attention {self.config.attention} reads self.layer, which one turn of a loop "
+                "over layers cannot know. Set model.scan=false."
+            )
+        return self._layer
+
+    @layer.setter
+    def layer(self, value: Any) -> None:
+        self._layer = value
 
     def score(self, scores: Float[Array, "..."], at: At) -> Float[Array, "..."]:
         """New scores, element by element. `at.query` and `at.key` count from each text's start.
@@ -108,8 +127,12 @@ class MultiHeadAttention(nnx.Module):
     ) -> KeysAndValues:
         """The keys and values of `x`. Given `positions`, the keys are rotary."""
         heads = self.config.key_heads
-        k, v = _split(self.key(x), heads, positions), _split(self.value(x), heads, None)
-        return KeysAndValues(k.swapaxes(-3, -2), v.swapaxes(-3, -2))
+        with jax.named_scope(f"{self.role}_attention"):
+            k, v = (
+                self._split(self.key(x), heads, positions),
+                self._split(self.value(x), heads, None),
+            )
+            return KeysAndValues(k.swapaxes(-3, -2), v.swapaxes(-3, -2))
 
     def __call__(
         self,
@@ -124,7 +147,7 @@ class MultiHeadAttention(nnx.Module):
         with jax.named_scope(f"{self.role}_attention"):
             q, k, v = self._inputs(x, memory, positions)
             heads = self.attend(q, k, v, self._mask(mask), **self._options(bias, key))
-            return self.output(ops.join_heads(heads))
+            return checkpoint_name(self.output(ops.join_heads(heads)), PROJECTION)
 
     def weights(
         self,
@@ -147,8 +170,14 @@ class MultiHeadAttention(nnx.Module):
         self, x: Array, memory: KeysAndValues | None, positions: Array | None
     ) -> tuple[Array, Array, Array]:
         keys, values = self.project(x, positions=positions) if memory is None else memory
-        q = _split(self.query(x), self.config.heads, positions)
+        q = self._split(self.query(x), self.config.heads, positions)
         return q, keys.swapaxes(-3, -2), values.swapaxes(-3, -2)
+
+    def _split(self, x: Array, heads: int, positions: Array | None) -> Array:
+        x = constrain(ops.split_heads(checkpoint_name(x, PROJECTION), heads), tensor_axis=-2)
+        if positions is None:
+            return x
+        return ops.rotary_positions(x, positions, base=self._rotary_base)
 
     def _defines(self, *methods: str) -> bool:
         return any(getattr(type(self), m) is not getattr(MultiHeadAttention, m) for m in methods)
@@ -237,8 +266,3 @@ def _check_call(name: str, wanted: str, function: Any, positional: int, *keyword
         inspect.signature(function).bind(*[None] * positional, **dict.fromkeys(keywords))
     except TypeError as error:
         raise UserError(f"The attention {name} must have {wanted}: {error}.") from None
-
-
-def _split(x: Array, heads: int, rotary_positions: Array | None) -> Array:
-    x = constrain(ops.split_heads(x, heads), tensor_axis=-2)
-    return x if rotary_positions is None else ops.rotary_positions(x, rotary_positions)

@@ -40,7 +40,10 @@ class Block(nnx.Module):
         self.self_attention = make_attention(
             config, "decoder" if decoder else "encoder", layer, rngs
         )
-        self.self_residual = AddAndNorm(config)
+        self.self_residual = AddAndNorm(
+            config, normed=config.first_norm or layer > 0 or not config.pre_norm
+        )
+        self.window = config.window_in(layer)
         if decoder:
             self.cross_attention = make_attention(config, "cross", layer, rngs)
             self.cross_residual = AddAndNorm(config)

@@ -53,16 +53,21 @@ class Norm(nnx.Module):
     """LayerNorm or RMSNorm, as the config says."""
 
     def __init__(self, config: ModelConfig) -> None:
-        self.epsilon = config.norm_epsilon
+        self.epsilon, self.centres = config.norm_epsilon, config.norm == "layer"
         self.scale = weight(jnp.ones(config.d_model), "embed")
-        self.bias = weight(jnp.zeros(config.d_model), "embed") if config.norm == "layer" else None
+        self.bias = (
+            weight(jnp.zeros(config.d_model), "embed")
+            if self.centres and config.norm_bias
+            else None
+        )
 
     @jax.named_scope("norm")
     def __call__(self, x: Float[Array, "*batch d_model"]) -> Float[Array, "*batch d_model"]:
         scale = per_token(self.scale[...], x)
-        if self.bias is None:
+        if not self.centres:
             return ops.rms_norm(x, scale, epsilon=self.epsilon)
-        return ops.layer_norm(x, scale, per_token(self.bias[...], x), epsilon=self.epsilon)
+        bias = 0.0 if self.bias is None else per_token(self.bias[...], x)
+        return ops.layer_norm(x, scale, bias, epsilon=self.epsilon)
 
 
 class AddAndNorm(nnx.Module):
@@ -72,13 +77,13 @@ class AddAndNorm(nnx.Module):
     x + Dropout(Sublayer(LayerNorm(x))).
     """
 
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, config: ModelConfig, *, normed: bool = True) -> None:
         self.config = config
-        self.norm = Norm(config)
+        self.norm = Norm(config) if normed else None
 
     def prepare(self, x: Float[Array, "*batch d_model"]) -> Float[Array, "*batch d_model"]:
         """The sub-layer's input."""
-        return self.norm(x) if self.config.pre_norm else x
+        return self.norm(x) if self.norm and self.config.pre_norm else x
 
     @jax.named_scope("residual")
     def add(
@@ -90,7 +95,7 @@ class AddAndNorm(nnx.Module):
     ) -> Float[Array, "*batch d_model"]:
         """`x` with the sub-layer's output `update` added."""
         x = constrain(x + ops.dropout(update, self.config.dropout, key))
-        return x if self.config.pre_norm else self.norm(x)
+        return self.norm(x) if self.norm and not self.config.pre_norm else x
 
 
 class FeedForward(nnx.Module):

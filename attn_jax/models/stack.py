@@ -1,5 +1,6 @@
 """N blocks, with what comes before the first and after the last."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,7 +10,8 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from attn_jax import ops
 from attn_jax.config import ModelConfig
-from attn_jax.models.attention import KeysAndValues, MultiHeadAttention
+from attn_jax.models import scanning
+from attn_jax.models.attention import PROJECTION, KeysAndValues, MultiHeadAttention
 from attn_jax.models.block import Block, BlockOutput, Context
 from attn_jax.models.cache import Cache, claim_slots, slot_positions
 from attn_jax.models.embeddings import InputLayer, Tokens, with_finite_padding
@@ -17,6 +19,11 @@ from attn_jax.models.layers import Norm, random_weights
 from attn_jax.ops.dropout import split_key
 
 AttentionWeights = dict[str, Float[Array, "layer *batch head query key"]]
+_REMAT_POLICIES = {
+    "nothing": None,
+    "projections": jax.checkpoint_policies.save_only_these_names(PROJECTION),
+    "products": jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
+}
 
 
 class Stack(nnx.Module):
@@ -48,20 +55,30 @@ class Stack(nnx.Module):
         """The output and, if asked for, the weights of "self" and of "cross" attention."""
         if memory is not None and memory_segments is not None:
             memory = with_finite_padding(memory, memory_segments)
-        context = self._context(tokens, memory_segments)
+        config = self.config
+        contexts = self._by_window(self._context(tokens, memory_segments), ops.window_mask)
 
         def apply(block: Block, x: Array, key: PRNGKeyArray | None) -> BlockOutput:
             projected = None if memory is None else block.cross_attention.project(memory)
-            return block(x, context, memory=projected, key=key, return_weights=return_weights)
+            return block(
+                x, contexts[block.window], memory=projected, key=key, return_weights=return_weights
+            )
 
-        input_key, *layer_keys = split_key(key, 1 + len(self.layers))
+        if config.remat:
+            apply = jax.checkpoint(apply, policy=_REMAT_POLICIES[config.remat_keeps])
+        input_key, *keys = split_key(key, 1 + len(self.layers))
         x, layers = self.input(x, tokens, key=input_key), list[AttentionWeights]()
-        for block, layer_key in zip(self.layers, layer_keys, strict=True):
-            with jax.named_scope(f"{'decoder' if self.causal else 'encoder'}_{len(layers)}"):
-                x, _, weights = (jax.checkpoint(apply) if self.config.remat else apply)(
-                    block, x, layer_key
+        blocks, name = list(self.layers), "decoder" if self.causal else "encoder"
+        if not return_weights and scanning.is_wanted(config, blocks, training=key is not None):
+            with jax.named_scope(f"{name}_layers"):
+                x = scanning.scan_blocks(
+                    lambda *each: apply(*each).x, blocks, x, keys, period=config.full_every or 1
                 )
-            layers.append(weights)
+        else:
+            for block, layer_key in zip(blocks, keys, strict=True):
+                with jax.named_scope(f"{name}_{len(layers)}"):
+                    x, _, weights = apply(block, x, layer_key)
+                layers.append(weights)
         stacked = jax.tree.map(lambda *each: jnp.stack(each), *layers) if layers else {}
         return x if self.final_norm is None else self.final_norm(x), stacked
 
@@ -73,21 +90,20 @@ class Stack(nnx.Module):
         if not self._takes_cache():
             return self._step_from_the_start(x, cache)
         now = jnp.full(x.shape[-2], cache.steps)
-        mask = cache.history
-        if self.config.window is not None:
-            mask &= cache.steps - slot_positions(cache) <= self.config.window
         context = Context(
-            mask=_placed(now, slot_positions(cache)) & mask[:, None],
+            mask=_placed(now, slot_positions(cache)) & cache.history[:, None],
             memory_mask=_placed(now, _positions_in(cache.memory_valid))
             & ops.padding_mask(cache.memory_valid),
             bias=self._bias(cache.steps[None], slot_positions(cache)),
             rotary_positions=self._rotary(tokens),
             cache_slot=cache.steps * cache.beams,
         )
+        ages = (cache.steps - slot_positions(cache))[None]
+        contexts = self._by_window(context, lambda radius: ages <= radius)
         written: list[KeysAndValues] = []
         for block, memory, past in zip(self.layers, cache.memory, cache.past, strict=True):
             with jax.named_scope(f"decoder_{len(written)}"):
-                x, past, _ = block(x, context, memory=memory, cache=past)
+                x, past, _ = block(x, contexts[block.window], memory=memory, cache=past)
             written.append(past)
         x = x if self.final_norm is None else self.final_norm(x)
         return x, cache._replace(past=tuple(written), steps=cache.steps + 1)
@@ -123,9 +139,9 @@ class Stack(nnx.Module):
         memories, valid = jax.tree.map(
             lambda array: jnp.repeat(array, beams, axis=0), (cache.memory, cache.memory_valid)
         )
-        context = self._context(tokens, valid.astype(jnp.int32))
+        contexts = self._by_window(self._context(tokens, valid.astype(jnp.int32)), ops.window_mask)
         for block, memory in zip(self.layers, memories, strict=True):
-            x = block(x, context, memory=memory).x
+            x = block(x, contexts[block.window], memory=memory).x
         x = x[:, cache.steps].reshape(rows, beams, -1)
         x = x if self.final_norm is None else self.final_norm(x)
         return x, cache._replace(past=(inputs, *cache.past[1:]), steps=cache.steps + 1)
@@ -134,8 +150,6 @@ class Stack(nnx.Module):
         mask = ops.segment_mask(tokens.segments)
         if self.causal:
             mask &= ops.causal_mask()
-        if self.config.window is not None:
-            mask &= ops.window_mask(self.config.window)
         # A sequence lies in one piece, so distances in the row are distances in the sequence.
         places, own = jnp.arange(tokens.segments.shape[-1]), tokens.positions
         others = own if memory_segments is None else _positions_in(memory_segments)
@@ -145,6 +159,15 @@ class Stack(nnx.Module):
             bias=self._bias(places, places),
             rotary_positions=self._rotary(tokens),
         )
+
+    def _by_window(
+        self, context: Context, within: Callable[[int], Any]
+    ) -> dict[int | None, Context]:
+        """`context` for a block of each radius, which sees only the keys `within` that."""
+        radii = {block.window for block in self.layers} - {None}
+        return {None: context} | {
+            radius: context._replace(mask=context.mask & within(radius)) for radius in radii
+        }
 
     def _bias(self, queries: Array, keys: Array) -> Array | None:
         if self.config.positions != "relative":

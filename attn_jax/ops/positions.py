@@ -41,18 +41,22 @@ def learned_positions(
 
 
 def rotary_positions(
-    x: Float[Array, "*batch length heads dim"], positions: Int[ArrayLike, "*#batch length"]
+    x: Float[Array, "*batch length heads dim"],
+    positions: Int[ArrayLike, "*#batch length"],
+    *,
+    base: float = 10000.0,
 ) -> Float[Array, "*batch length heads dim"]:
     """Turns queries or keys by their position, so that their products depend on distance alone.
 
-    Channel i is paired with channel i + dim / 2 (Su et al., 2021).
+    Channel i is paired with channel i + dim / 2, and turns by position / base^(2i / dim)
+    (Su et al., 2021).
 
     >>> rotary_positions(jnp.ones((1, 1, 2)), jnp.array([0])).tolist()
     [[[1.0, 1.0]]]
     """
     if x.shape[-1] % 2:
         raise ValueError(f"Rotary positions turn pairs of channels; {x.shape[-1]} is odd.")
-    angles = _angles(positions, x.shape[-1])[..., None, :]
+    angles = _angles(positions, x.shape[-1], base)[..., None, :]
     sin, cos = jnp.sin(angles), jnp.cos(angles)
     a, b = jnp.split(x, 2, axis=-1)
     return jnp.concatenate([a * cos - b * sin, a * sin + b * cos], axis=-1).astype(x.dtype)
@@ -91,9 +95,9 @@ def relative_bias(
     return jnp.moveaxis(jnp.asarray(table)[bucket], -1, -3)
 
 
-def _angles(positions: ArrayLike, width: int) -> Float[Array, "... half"]:
+def _angles(positions: ArrayLike, width: int, base: float = 10000.0) -> Float[Array, "... half"]:
     """Always float32: bfloat16 cannot tell position 256 from 257."""
-    frequencies = 10000.0 ** (-np.arange(0, width, 2) / width)
+    frequencies = base ** (-np.arange(0, width, 2) / width)
     return jnp.asarray(positions, jnp.float32)[..., None] * frequencies.astype(np.float32)
 
 

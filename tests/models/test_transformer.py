@@ -17,7 +17,12 @@ VARIANTS = {
     "paper": {},
     "learned, untied": {"positions": "learned", "tie": "none", "d_k": 4, "d_v": 6},
     "relative, RMS": {"positions": "relative", "norm": "rms", "pre_norm": True, "gated": True},
-    "rotary, window": {"positions": "rotary", "window": 2},
+    "rotary, window": {
+        "positions": "rotary",
+        "window": 2,
+        "full_every": 2,
+        "window_rotary_base": 9,
+    },
 }
 forward = jax.jit(lambda model, source, target: model(source, target))
 SOURCE, TARGET = np.random.default_rng(0).integers(23, size=(2, 2, 8))
@@ -97,19 +102,68 @@ def test_positions_beyond_the_row_get_their_own_sinusoids():
     assert_allclose(x, aj.sinusoidal_positions(positions, 16), atol=1e-5)
 
 
-def test_remat_changes_no_gradient_and_bfloat16_changes_little():
+def gradient_of(**settings):
     tokens, key = Tokens.padded(SOURCE), jax.random.key(0)
-    gradient = jax.jit(
-        jax.value_and_grad(lambda model: model.loss(tokens, tokens, TARGET, key=key))
-    )
+    gradient = jax.value_and_grad(lambda model: model.loss(tokens, tokens, TARGET, key=key))
+    return jax.jit(gradient).trace(model := small_model(**settings)), model
+
+
+def values_of(**settings):
+    traced, model = gradient_of(**settings)
+    return jax.tree.leaves(traced.lower().compile()(model))
+
+
+def test_remat_changes_no_gradient_and_bfloat16_changes_little():
     plain, remat, half = (
-        jax.tree.leaves(gradient(small_model(encoder_layers=1, decoder_layers=1, **s)))
-        for s in ({}, {"remat": True}, {"dtype": "bfloat16"})
+        values_of(encoder_layers=1, decoder_layers=1, **s)
+        for s in ({}, {"remat": True, "remat_keeps": "projections"}, {"dtype": "bfloat16"})
     )
     jax.tree.map(lambda a, b: assert_allclose(a, b, atol=1e-4), plain, remat)
     assert half[0] != plain[0]
     assert_allclose(half[0], plain[0], rtol=0.02)
     assert {leaf.dtype for leaf in half} == {np.dtype("float32")}
+
+
+def products_in(**settings):
+    return str(gradient_of(**settings)[0].lower().as_text()).count("stablehlo.dot_general")
+
+
+@pytest.mark.long
+def test_the_more_remat_keeps_the_less_it_recomputes():
+    kept = ("nothing", "projections", "products")
+    counts = [products_in(remat=True, remat_keeps=each) for each in kept] + [products_in()]
+    assert counts[0] > counts[1] > counts[2] > counts[3]
+
+
+MODERN = {
+    "positions": "rotary",
+    "window": 2,
+    "full_every": 2,
+    "pre_norm": True,
+    "first_norm": False,
+}
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"encoder_layers": 0},
+        pytest.param({"positions": "relative", "remat": True}, marks=pytest.mark.long),
+        pytest.param(
+            MODERN | {"encoder_layers": 6, "decoder_layers": 1, "window_rotary_base": 9},
+            marks=pytest.mark.long,
+        ),
+    ],
+)
+def test_a_loop_over_layers_gives_the_same_loss_and_gradients_with_dropout(settings):
+    unrolled, scanned = (values_of(scan=scan, **settings) for scan in (False, True))
+    jax.tree.map(lambda a, b: assert_allclose(a, b, atol=1e-4), unrolled, scanned)
+
+
+@pytest.mark.parametrize("settings", [{}, pytest.param(MODERN, marks=pytest.mark.long)])
+def test_a_deep_stack_trains_as_a_loop_whatever_its_depth(settings):
+    deep, deeper = (products_in(encoder_layers=n, decoder_layers=1, **settings) for n in (13, 17))
+    assert deep == deeper
 
 
 @pytest.mark.parametrize(("preset", "d", "d_ff"), [("base", 512, 2048), ("big", 1024, 4096)])

@@ -1,0 +1,70 @@
+"""Runs layers that are alike as one loop, so that a deep stack compiles as fast as a shallow one.
+
+This is `for block in blocks: x = apply(block, x, key)`, and is tested against it. The weights are
+stacked on the way in, so each keeps its own name and shape everywhere else.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PRNGKeyArray
+
+from attn_jax.config import ModelConfig
+from attn_jax.models.attention import MultiHeadAttention
+from attn_jax.models.block import Block
+
+Apply = Callable[[Block, Array, PRNGKeyArray | None], Array]
+
+_DEEPEST_UNROLLED = 12
+
+
+def is_wanted(config: ModelConfig, blocks: Sequence[Block], *, training: bool) -> bool:
+    """Stacking copies the weights, which only a training step does enough work to hide."""
+    if config.scan is not None:
+        return config.scan
+    ours = all(type(layer) is MultiHeadAttention for block in blocks for layer in _attention(block))
+    return training and ours and len(blocks) > _DEEPEST_UNROLLED
+
+
+def scan_blocks(
+    apply: Apply, blocks: Sequence[Block], x: Array, keys: Sequence[Any], *, period: int = 1
+) -> Array:
+    """A turn of a loop takes `period` blocks. A block that repeats no other runs by itself."""
+    layers = list(zip(map(_unnumbered, blocks), keys, strict=True))
+    forms = [_form(layer) for layer in layers]
+
+    def turn(x: Array, group: Any) -> tuple[Array, None]:
+        for block, key in group:
+            x = apply(block, x, key)
+        return x, None
+
+    start = 0
+    while start < len(layers):
+        end = start + period
+        while len(forms) >= end + period and forms[end : end + period] == forms[start:][:period]:
+            end += period
+        if end == start + period:
+            x, start = apply(blocks[start], x, keys[start]), start + 1
+            continue
+        groups = [layers[at : at + period] for at in range(start, end, period)]
+        stacked = jax.tree.map(lambda *each: jnp.stack(each), *groups)
+        x, start = jax.lax.scan(turn, x, stacked)[0], end
+    return x
+
+
+def _attention(block: Block) -> list[MultiHeadAttention]:
+    return [part for part in vars(block).values() if isinstance(part, MultiHeadAttention)]
+
+
+def _unnumbered(block: Block) -> Block:
+    copy = jax.tree.map(lambda array: array, block)
+    for layer in _attention(copy):
+        layer.layer = None
+    return copy
+
+
+def _form(layer: Any) -> tuple[Any, list[Any]]:
+    leaves, structure = jax.tree.flatten(layer)
+    return structure, [(leaf.shape, leaf.dtype) for leaf in leaves]
