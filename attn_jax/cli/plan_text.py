@@ -26,14 +26,36 @@ def plan_text(plan: "Plan") -> str:
         "collectives": collectives or ("none" if plan.fits else "unknown"),
         "attention": ", ".join(plan.attention)
         + ", if it passes the run's trial" * ("pallas" in plan.attention),
-        "step time": f"at least {1000 * bound:.1f} ms" if bound else "unknown for this device",
         "fits": _verdict(plan),
+        "step time": f"at least {1000 * bound:.1f} ms" if bound else "unknown for this device",
     }
+    if plan.estimated_seconds_per_step and plan.estimated_seconds_by_part:
+        rows |= _estimate(plan, plan.estimated_seconds_per_step, plan.estimated_seconds_by_part)
+    extra, done = ("tpu", "lowered") if plan.device.startswith("TPU") else ("cuda", "traced")
     lowered = (
-        "\n\nThe step was lowered, but not compiled: the memory of its activations, its collectives "
-        'and whether\nits kernels compile need the TPU compiler. On Linux: pip install ".[tpu]".'
+        f"\n\nThe step was {done}, but not compiled: the memory of its activations, its collectives "
+        f'and whether\nits kernels compile need the compiler. On Linux: pip install ".[{extra}]".'
     )
-    return aligned(rows) + lowered * (not plan.compiled)
+    unchecked = (
+        "\n\nThe time is an estimate, from a roofline, and unchecked on any chip. A run logs its real "
+        "step beside it."
+    )
+    return aligned(rows) + unchecked * ("estimated step" in rows) + lowered * (not plan.compiled)
+
+
+def _estimate(plan: "Plan", seconds: float, by_part: dict[str, float]) -> dict[str, str]:
+    rows = {
+        "estimated step": f"{1000 * seconds:.1f} ms, {plan.estimated_share_of_peak:.0%} of peak"
+    }
+    rows |= {
+        f"  {part.replace('_', '-')}": f"{1000 * each:.1f} ms" for part, each in by_part.items()
+    }
+    if plan.estimated_hours is None:
+        return rows | {"estimated run": "unknown; set train.steps in place of train.epochs"}
+    chip_hours = plan.estimated_hours * plan.devices
+    return rows | {
+        "estimated run": f"{plan.estimated_hours:,.2f} hours, {chip_hours:,.1f} device-hours"
+    }
 
 
 def _verdict(plan: "Plan") -> str:

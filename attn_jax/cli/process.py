@@ -29,8 +29,8 @@ def set_up(arguments: argparse.Namespace) -> None:
         sys.stdout.reconfigure(encoding="utf-8")  # whatever the locale, as for output files
     for name in ("absl", "asyncio"):  # Orbax logs each error that it raises, once for each array
         logging.getLogger(name).setLevel(logging.CRITICAL)
-    if getattr(arguments, "tpu", None):
-        jax.config.update("jax_platforms", "cpu")  # or JAX would look for the TPU
+    if getattr(arguments, "tpu", None) or getattr(arguments, "gpu", None):
+        jax.config.update("jax_platforms", "cpu")  # or JAX would look for those devices
     elif hasattr(arguments, "coordinator"):
         connect(
             coordinator=arguments.coordinator,

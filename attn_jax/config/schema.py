@@ -135,8 +135,8 @@ class TrainConfig(Checked, section="train"):
     """Token slots a side in one step, over all devices and microbatches, for each task."""
     microbatches: Annotated[int, Range(1, below=2**16)] = setting(1, MAY_CHANGE)
     """Accumulate each step's gradient over this many parts of the batch, to save memory."""
-    reduce_dtype: Literal["float32", "bfloat16"] = setting("float32", MAY_CHANGE)
-    """In which the devices add up their gradients. `bfloat16` halves that traffic."""
+    reduce_dtype: Literal["auto", "float32", "bfloat16"] = setting("auto", MAY_CHANGE)
+    """In which devices add up gradients. `auto`: layers' as their activations, embeddings' in float32."""
     seed: Annotated[int, Range(0, below=2**32)] = 0
     """Fixes the first weights, the order of the data and dropout."""
     log_every: Steps = setting(100, MAY_CHANGE)

@@ -12,7 +12,7 @@ from attn_jax import ops
 from attn_jax.config import ModelConfig
 from attn_jax.models.weights import Axes, weight
 from attn_jax.ops.layout import constrain
-from attn_jax.ops.products import affine, per_token
+from attn_jax.ops.products import affine, normalised
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "relu": jax.nn.relu,
@@ -63,11 +63,8 @@ class Norm(nnx.Module):
 
     @jax.named_scope("norm")
     def __call__(self, x: Float[Array, "*batch d_model"]) -> Float[Array, "*batch d_model"]:
-        scale = per_token(self.scale[...], x)
-        if not self.centres:
-            return ops.rms_norm(x, scale, epsilon=self.epsilon)
-        bias = 0.0 if self.bias is None else per_token(self.bias[...], x)
-        return ops.layer_norm(x, scale, bias, epsilon=self.epsilon)
+        bias = None if self.bias is None else self.bias[...]
+        return normalised(x, self.scale[...], bias, centre=self.centres, epsilon=self.epsilon)
 
 
 class AddAndNorm(nnx.Module):

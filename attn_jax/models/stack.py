@@ -164,7 +164,7 @@ class Stack(nnx.Module):
         self, context: Context, within: Callable[[int], Any]
     ) -> dict[int | None, Context]:
         """`context` for a block of each radius, which sees only the keys `within` that."""
-        radii = {block.window for block in self.layers} - {None}
+        radii = {block.window for block in self.layers if block.window is not None}
         return {None: context} | {
             radius: context._replace(mask=context.mask & within(radius)) for radius in radii
         }

@@ -30,6 +30,8 @@ class Device:
     """With fewer queries, XLA's own fusion does as well."""
     attention_tile: int = 2**24
     """Scores, over all examples and heads, that the blockwise back end computes in one go at most."""
+    product_tile: int = 1
+    """A product costs as much as if its weights' sides were multiples of this."""
     kernel_on_trial: str | None = None
     """The back end that a run takes once it has proved right and faster on this device."""
     shares_host_memory: bool = False
@@ -59,6 +61,7 @@ class Device:
 _PLATFORMS = {
     "tpu": Device(
         platform="tpu",
+        product_tile=128,
         kernel_on_trial="pallas",
         attention_kernel="splash",
         attention_kernel_from=512,

@@ -1,4 +1,4 @@
-"""Matrix products as the device is best at them. In float32 they are float32, on every device."""
+"""The layers' products and sums, as the device is best at them. Float32 is float32 on every device."""
 
 import contextlib
 import math
@@ -13,6 +13,9 @@ from attn_jax.ops import layout
 from attn_jax.ops.chunked_loss import projected_cross_entropy
 from attn_jax.ops.device import current_device
 from attn_jax.ops.losses import cross_entropy
+from attn_jax.ops.narrow_loss import narrow_cross_entropy
+from attn_jax.ops.narrow_norm import narrow_norm
+from attn_jax.ops.norms import layer_norm, rms_norm
 
 
 def affine(
@@ -34,6 +37,18 @@ def per_token(vector: Array, x: Array) -> Array:
         return vector
     ones = jnp.ones((math.prod(x.shape[:-1]), 1), vector.dtype)
     return (ones @ vector[None]).reshape(x.shape)
+
+
+def normalised(
+    x: Array, scale: Array, bias: Array | None, *, centre: bool, epsilon: float
+) -> Array:
+    """`layer_norm` or, without `centre`, `rms_norm`."""
+    scale, shift = per_token(scale, x), 0.0 if bias is None else per_token(bias, x)
+    if x.dtype == jnp.bfloat16:
+        return narrow_norm(x, scale, shift, centre=centre, epsilon=epsilon)
+    if centre:
+        return layer_norm(x, scale, shift, epsilon=epsilon)
+    return rms_norm(x, scale, epsilon=epsilon)
 
 
 def left_product(rows: Array, x: Array) -> Array:
@@ -73,9 +88,11 @@ def summed_loss(
         return projected_cross_entropy(
             x, table, bias, labels, weights, smoothing=smoothing, chunk=chunk
         )
-    return jnp.where(
-        counted, cross_entropy(logits(x, table, bias), labels, smoothing=smoothing), 0
-    ).sum()
+    if x.dtype == jnp.bfloat16:
+        each = narrow_cross_entropy(x, table, bias, labels, smoothing=smoothing)
+    else:
+        each = cross_entropy(logits(x, table, bias), labels, smoothing=smoothing)
+    return jnp.where(counted, each, 0).sum()
 
 
 def einsum(subscripts: str, x: Array, y: Array, dtype: Any = None) -> Array:

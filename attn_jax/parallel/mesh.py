@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 from jax.experimental import mesh_utils
-from jax.sharding import AxisType, Mesh
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh
 
 from attn_jax.config import MeshConfig, ModelConfig
 from attn_jax.errors import UserError
@@ -37,6 +37,15 @@ def make_mesh(
     return Mesh(grid, axis_names(shape), axis_types=(AxisType.Auto,) * len(shape))
 
 
+def abstract_mesh(
+    config: MeshConfig, model: ModelConfig, device: AbstractDevice, count: int, slices: int = 1
+) -> AbstractMesh:
+    """For devices that there is no compiler for."""
+    shape = mesh_shape(config, model, count, slices)
+    auto = (AxisType.Auto,) * len(shape)
+    return AbstractMesh(shape, axis_names(shape), auto, abstract_device=device)
+
+
 def axis_names(shape: Sequence[int]) -> tuple[str, ...]:
     return (*MESH_AXES, SEQUENCE_AXIS)[: len(shape)]
 
@@ -62,6 +71,12 @@ def count_slices(devices: Sequence[Any]) -> int:
     """Of a TPU. JAX orders GPUs by host, which already keeps `tensor` within one."""
     tpus = (device for device in devices if getattr(device, "platform", None) == "tpu")
     return len({getattr(device, "slice_index", 0) for device in tpus}) or 1
+
+
+def count_islands(devices: Sequence[Any]) -> int:
+    """Groups of devices with fast links among them: slices of a TPU, or hosts of GPUs."""
+    on_tpu = devices[0].platform == "tpu"
+    return count_slices(devices) if on_tpu else len({each.process_index for each in devices})
 
 
 def possible_shapes(count: int, slices: int, model: ModelConfig) -> list[Shape]:

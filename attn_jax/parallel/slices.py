@@ -9,11 +9,11 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from jax.experimental import topologies
-from jax.sharding import AbstractDevice, AbstractMesh, AxisType
+from jax.sharding import AbstractDevice
 
 from attn_jax.config import MeshConfig, ModelConfig
 from attn_jax.errors import UserError
-from attn_jax.parallel.mesh import AnyMesh, axis_names, make_mesh, mesh_shape
+from attn_jax.parallel.mesh import AnyMesh, abstract_mesh, make_mesh
 
 
 class _Generation(NamedTuple):
@@ -82,9 +82,7 @@ class Slices(NamedTuple):
         generation = GENERATIONS[self.generation]
         chips = math.prod(map(int, generation.shapes[self.size].split("x")))
         count = self.count * chips * generation.devices_a_chip
-        shape = mesh_shape(config, model, count, self.count)
-        auto = (AxisType.Auto,) * len(shape)
-        return AbstractMesh(shape, axis_names(shape), auto, abstract_device=generation.device)
+        return abstract_mesh(config, model, generation.device, count, self.count)
 
     def _devices(self) -> list[Any]:
         options: dict[str, Any] = {"num_slices": self.count} if self.count > 1 else {}

@@ -69,6 +69,7 @@ def _checks(out: PathLike | None) -> Iterator[tuple[str, Callable[[], str]]]:
             yield f"steps: {mesh}, {dtype}", functools.partial(run.steps, mesh, dtype)
     yield "checkpoint", functools.partial(run.checkpoint, out)
     yield "decoding", run.decoding
+    yield "step time", run.step_time
 
 
 def _on_every_host(name: str, action: Callable[[], str]) -> Check:

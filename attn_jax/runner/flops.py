@@ -4,14 +4,13 @@ XLA's own count takes a loop's body once and a kernel as nothing, so it misses m
 chunked loss and fused attention.
 """
 
-import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend import core
 from jax.sharding import Mesh
 
+from attn_jax.estimates.traced import products_in
 from attn_jax.models import named_weights
 from attn_jax.tasks.mixture import Mixture
 
@@ -20,7 +19,7 @@ def model_flops(mixture: Mixture, mesh: Mesh) -> int:
     """Of one step, by the usual convention: what is recomputed or fused counts as if it were not."""
     config = mixture.config
     backend: Any = "reference" if config.model.window is None else "blockwise"
-    plain = mixture.with_model(remat=False, backend=backend)
+    plain = mixture.with_model(remat=False, backend=backend, dtype="float32")
     objective = plain.objective()
 
     def loss(weights: dict, batch: dict) -> jax.Array:
@@ -32,16 +31,4 @@ def model_flops(mixture: Mixture, mesh: Mesh) -> int:
     traced = jax.make_jaxpr(jax.grad(loss))(
         named_weights(plain.skeleton), plain.feed(mesh).shapes()
     )
-    return config.train.microbatches * _count(traced.jaxpr)
-
-
-def _count(jaxpr: Any) -> int:
-    total = 0
-    for equation in jaxpr.eqns:
-        if equation.primitive.name == "dot_general":
-            (contracted, _), _ = equation.params["dimension_numbers"]
-            depth = math.prod(equation.invars[0].aval.shape[axis] for axis in contracted)
-            total += 2 * depth * math.prod(equation.outvars[0].aval.shape)
-        repeats = equation.params["length"] if equation.primitive.name == "scan" else 1
-        total += repeats * sum(map(_count, core.jaxprs_in_params(equation.params)))
-    return total
+    return config.train.microbatches * int(products_in(traced.jaxpr))

@@ -1,10 +1,12 @@
 """Lowers and compiles the real training step, to see what it needs before paying for devices."""
 
 import collections
+import contextlib
 import dataclasses
 import math
 import re
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 
@@ -13,13 +15,17 @@ from attn_jax.config import Config
 from attn_jax.config.schema import replace_keys
 from attn_jax.data import load_tokenizer
 from attn_jax.errors import UserError, is_out_of_memory
+from attn_jax.estimates.compiled import COLLECTIVES
 from attn_jax.models import count_parameters
+from attn_jax.ops import backends
 from attn_jax.ops.device import device_of
 from attn_jax.parallel import make_mesh
+from attn_jax.parallel.cards import Cards
 from attn_jax.parallel.chips import CHIPS, memory_bytes
 from attn_jax.parallel.mesh import (
     AnyMesh,
     as_overrides,
+    count_islands,
     count_slices,
     possible_shapes,
     whole_rows,
@@ -28,19 +34,24 @@ from attn_jax.parallel.slices import Slices
 from attn_jax.pipelines import load
 from attn_jax.pipelines.loading import shape_of
 from attn_jax.runner import trial, warm_start
+from attn_jax.runner.estimating import estimate
 from attn_jax.runner.flops import model_flops
 from attn_jax.runner.run import make_program
 from attn_jax.tasks import Task
 from attn_jax.tasks.mixture import Mixture
-from attn_jax.training.program import bytes_needed
+from attn_jax.training.program import Program, bytes_needed
 
-MeshMaker = Callable[..., AnyMesh]
 
-_COLLECTIVE = re.compile(
-    r" (all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)(?:-start)?\("
-)
+class _Target(NamedTuple):
+    arrange: Callable[..., AnyMesh]
+    slices: int
+    islands: int
+
+
+_COLLECTIVE = re.compile(rf" ({'|'.join(COLLECTIVES)})(?:-start)?\(")
 _UNITS = {"": 1, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 _ATTEMPTS = 3
+_TAKEN_OF_A_GPU = 0.75  # by JAX, unless XLA_PYTHON_CLIENT_MEM_FRACTION says otherwise
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -53,7 +64,7 @@ class Plan:
     mesh: dict[str, int]
     parameters: int
     compiled: bool = True
-    """False where there is no compiler for the device, and the step was only lowered."""
+    """False where there is no compiler for the device, and the step was only lowered or traced."""
     state_bytes_per_device: int | None = None
     """Of the weights and the optimizer's state."""
     bytes_per_device: int | None
@@ -69,24 +80,43 @@ class Plan:
     attention: list[str]
     seconds_per_step: float | None
     """A lower bound: the arithmetic at the chips' peak rate, or one pass over the state."""
+    estimated_seconds_per_step: float | None = None
+    """From a roofline over the program's kernels. It has not been checked against a chip."""
+    estimated_seconds_by_part: dict[str, float] | None = None
+    """Of "attention", "feed_forward", "vocabulary", "optimizer", "collectives" and the "rest"."""
+    estimated_share_of_peak: float | None = None
+    """The time of `flops_per_step` at the chips' peak rate, over the estimate."""
+    estimated_hours: float | None = None
+    """Of the whole run's steps, where `train.steps` or `train.minutes` gives its length."""
     suggestion: str | None = None
     """Where it does not fit: overrides with which it was planned again, and nothing was too large."""
 
 
 def plan(config: Config, *, tpu: str | None = None, gpu: str | None = None) -> Plan:
-    """For a slice such as "v5e-16", for several as in "2xv5e-16", or for the devices at hand.
+    """For the devices at hand, or for others, which need not be attached.
 
-    No TPU need be attached. Reads no data for the built-in tasks: the vocabulary is taken to reach
-    `tokenizer.size`.
+    Reads no data for the built-in tasks: the vocabulary is taken to reach `tokenizer.size`.
+
+    Args:
+        tpu: A slice such as "v5e-16", or several, as in "2xv5e-16".
+        gpu: A card and how many, such as "h100-8".
     """
-    target = None if tpu is None else Slices.named(tpu)
-    arrange = make_mesh if target is None else target.mesh
-    slices = count_slices(jax.devices()) if target is None else target.count
-    config = without_data(config)
-    result = dataclasses.replace(_plan(config, arrange), slices=slices)
-    if result.fits is False:
-        result = dataclasses.replace(result, suggestion=_remedy(config, arrange, result))
-    return result
+    if tpu is not None and gpu is not None:
+        raise UserError("A plan is for a TPU or for GPUs. Name only one of them.")
+    with contextlib.ExitStack() as stack:
+        if tpu is not None:
+            slices = Slices.named(tpu)
+            target = _Target(slices.mesh, slices.count, slices.count)
+        elif gpu is not None:
+            cards = Cards.named(gpu)
+            target = _Target(cards.mesh, 1, cards.hosts)
+            stack.enter_context(cards.as_if_attached())
+        else:
+            target = _Target(make_mesh, count_slices(jax.devices()), count_islands(jax.devices()))
+        result = _plan(config := without_data(config), target)
+        if result.fits is False:
+            return dataclasses.replace(result, suggestion=_remedy(config, target, result))
+        return result
 
 
 def without_data(config: Config) -> Config:
@@ -99,67 +129,87 @@ def without_data(config: Config) -> Config:
     return replace_keys(config, "model", vocab_size=config.model.vocab_size or size)
 
 
-def _plan(config: Config, arrange: MeshMaker, *, on_trial: bool = True) -> Plan:
+def _plan(config: Config, target: _Target) -> Plan:
     mixture = Mixture(config)
     mixture.check_lengths()
-    mesh = arrange(config.mesh, mixture.config.model)
+    mesh = target.arrange(config.mesh, mixture.config.model)
     if any(type(task).blank is Task.blank for task in mixture.tasks.values()):
         mixture = mixture.prepared(
             load(config.init).tokenizer if config.init else mixture.make_tokenizer()
         )
-    program, chip = make_program(mixture, mesh), CHIPS.get(device_of(mesh).kind)
-    lowered, attention = _lowered(mixture, mesh) if on_trial else program.lower()
-    capacity, state = _capacity(mesh), program.state_bytes
-    has_compiler, collectives = isinstance(mesh, jax.sharding.Mesh), collections.Counter[str]()
+    if empty := mixture.feed(mesh).note_on_empty_rows():
+        notices.say(empty)
+    program, attention, outcome = _built(mixture, mesh)
+    capacity, state, chip = _capacity(mesh), program.state_bytes, CHIPS.get(device_of(mesh).kind)
+    step = outcome if isinstance(outcome, jax.stages.Compiled) else None
     needed, fits = None, False if capacity and state > capacity else None
-    if has_compiler:
-        try:
-            compiled = program.compile(lowered)
-        except jax.errors.JaxRuntimeError as error:
-            if "pallas" in attention and (
-                "vmem" in str(error).lower() or not is_out_of_memory(error)
-            ):
-                notices.say(
-                    f"The pallas kernel does not compile, so a run would not take it: {error}"
-                )
-                return _plan(replace_keys(config, "model", backend="auto"), arrange, on_trial=False)
-            if not is_out_of_memory(error):
-                raise
-            needed, fits = _bytes_in(str(error)), False
-        else:
-            needed = bytes_needed(compiled)
-            fits = capacity is None or needed <= capacity
-            collectives.update(_COLLECTIVE.findall(compiled.as_text() or ""))
+    if step:
+        needed = bytes_needed(step)
+        fits = capacity is None or needed <= capacity
+    elif outcome:
+        needed, fits = _bytes_in(str(outcome)), False
     flops = model_flops(mixture, mesh)
-    return Plan(
+    result = Plan(
         device=device_of(mesh).kind,
         devices=mesh.size,
+        slices=target.slices,
         mesh=dict(mesh.shape),
         parameters=count_parameters(mixture.skeleton),
-        compiled=has_compiler,
+        compiled=outcome is not None,
         state_bytes_per_device=state,
         bytes_per_device=needed,
         capacity=capacity,
         fits=fits,
         flops_per_step=flops,
-        collectives=dict(collectives),
+        collectives=dict(collections.Counter(_COLLECTIVE.findall((step and step.as_text()) or ""))),
         attention=attention,
         seconds_per_step=chip and max(flops / mesh.size / chip.flops, 2 * state / chip.bandwidth),
     )
+    if not (chip and (found := estimate(program, step, target.islands))):
+        return result
+    train = program.config.train
+    lengths = [(train.steps or math.inf) * found.seconds, 60 * (train.minutes or math.inf)]
+    return dataclasses.replace(
+        result,
+        estimated_seconds_per_step=found.seconds,
+        estimated_seconds_by_part=found.by_part,
+        estimated_share_of_peak=flops / mesh.size / chip.flops / found.seconds,
+        estimated_hours=min(lengths) / 3600 if math.isfinite(min(lengths)) else None,
+    )
 
 
-def _lowered(mixture: Mixture, mesh: AnyMesh) -> tuple[jax.stages.Lowered, list[str]]:
+_Built = tuple[Program, list[str], jax.stages.Compiled | Exception | None]
+"""With its back ends, and the compiled step: or why it does not fit, or None with no compiler."""
+
+
+def _built(mixture: Mixture, mesh: AnyMesh) -> _Built:
     """With the kernel that a run would put on trial, if that can take this model."""
     if kernel := trial.candidate(mixture.config.model, mesh):
         try:
-            return make_program(mixture.with_model(backend=kernel), mesh).lower()
-        except UserError as error:
-            notices.say(f"Planned without the {kernel} kernel. {error}")
+            return _compiled(make_program(mixture.with_model(backend=kernel), mesh))
+        except (UserError, jax.errors.JaxRuntimeError) as error:
+            notices.say(f"Planned without the {kernel} kernel, as a run would go. {error}")
             mixture = mixture.with_model(backend="auto")
-    return make_program(mixture, mesh).lower()
+    return _compiled(make_program(mixture, mesh))
 
 
-def _remedy(config: Config, arrange: MeshMaker, failed: Plan) -> str | None:
+def _compiled(program: Program) -> _Built:
+    has_compiler = isinstance(program.mesh, jax.sharding.Mesh)
+    if not has_compiler and device_of(program.mesh).platform == "gpu":  # cuDNN's call needs devices
+        return program, sorted(backends.used_in(program.traced.jaxpr)), None
+    lowered, attention = program.lower()
+    if not has_compiler:
+        return program, attention, None
+    try:
+        return program, attention, program.compile(lowered)
+    except jax.errors.JaxRuntimeError as error:
+        of_the_kernel = "pallas" in attention and "vmem" in str(error).lower()
+        if of_the_kernel or not is_out_of_memory(error):
+            raise
+        return program, attention, error
+
+
+def _remedy(config: Config, target: _Target, failed: Plan) -> str | None:
     """Shards the state as far as it needs, then splits the batch until the rest fits."""
     capacity, state = (
         failed.capacity or 0,
@@ -179,8 +229,8 @@ def _remedy(config: Config, arrange: MeshMaker, failed: Plan) -> str | None:
         overrides = [as_overrides((data, fsdp, tensor))]
         config = replace_keys(config, "mesh", data=data, fsdp=fsdp, tensor=tensor)
     if not failed.compiled:  # nothing is known of the activations
-        return overrides[0] if overrides and _plan(config, arrange).fits is None else None
-    mesh = arrange(config.mesh, config.model)
+        return overrides[0] if overrides and _plan(config, target).fits is None else None
+    mesh = target.arrange(config.mesh, config.model)
     most = -(-config.train.batch_tokens // config.data.row_length // whole_rows(1, mesh))
     needed, parts = failed.bytes_per_device or 4 * capacity, config.train.microbatches
     for _ in range(_ATTEMPTS):
@@ -195,16 +245,16 @@ def _remedy(config: Config, arrange: MeshMaker, failed: Plan) -> str | None:
             "model",
             remat=remat or config.model.remat,
         )
-        failed = _plan(config, arrange)
+        failed = _plan(config, target)
         if failed.fits:
             return " ".join(changes)
         if remat:
-            return _with_rows_split(config, arrange, failed)
+            return _with_rows_split(config, target, failed)
         needed = max(failed.bytes_per_device or 0, int(1.5 * capacity))
     return None
 
 
-def _with_rows_split(config: Config, arrange: MeshMaker, failed: Plan) -> str | None:
+def _with_rows_split(config: Config, target: _Target, failed: Plan) -> str | None:
     """One row is too much for a device, so the devices of `data` share each row instead."""
     data, fsdp, tensor, *_ = failed.mesh.values()
     parts = math.gcd(data // math.gcd(data, failed.slices), config.data.row_length)
@@ -217,16 +267,19 @@ def _with_rows_split(config: Config, arrange: MeshMaker, failed: Plan) -> str | 
     changes += f" train.microbatches={microbatches} model.remat=true"
     notices.say(f"It does not fit. Trying {changes}")
     config = replace_keys(config, "train", microbatches=microbatches)
-    return changes if _plan(config, arrange).fits else None
+    return changes if _plan(config, target).fits else None
 
 
 def _capacity(mesh: AnyMesh) -> int | None:
     device = device_of(mesh)
     if device.shares_host_memory:
         return (size := memory_bytes()) and size // mesh.size
-    if device.platform != "tpu":
-        return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
-    return chip.memory if (chip := CHIPS.get(device.kind)) else None
+    at_hand, chip = jax.local_devices()[0], CHIPS.get(device.kind)
+    if device.platform == "tpu":
+        return chip and chip.memory
+    if device.kind == at_hand.device_kind:
+        return (at_hand.memory_stats() or {}).get("bytes_limit")
+    return chip and int(_TAKEN_OF_A_GPU * chip.memory)
 
 
 def _bytes_in(message: str) -> int | None:

@@ -7,11 +7,11 @@ import platform
 
 from etils import epath
 
-from attn_jax import __version__
+from attn_jax import __version__, notices
 from attn_jax.config import Config
 from attn_jax.config.checks import Trait
 from attn_jax.config.loading import FORMAT
-from attn_jax.config.schema import named_tasks, with_tasks
+from attn_jax.config.schema import named_tasks, replace_keys, with_tasks
 from attn_jax.config.tables import flatten, has_trait, to_table
 from attn_jax.data import Tokenizer
 from attn_jax.errors import UserError
@@ -20,16 +20,27 @@ from attn_jax.pretrained.folder import RECORD
 from attn_jax.storage import children, write_whole
 
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "sentencepiece")
+_FORMER_BATCHES = {(25_600, 24_576)}  # then and now, of `base` and `big`
 
 
-def with_labels(config: Config, stored: Config) -> Config:
-    """A run goes on with the classes that it began with, whatever its data would give today."""
+def with_former_presets(config: Config, stored: Config) -> Config:
+    """A run goes on with the batch that its preset had when it began, unless the command sets one."""
+    before, now = stored.train.batch_tokens, config.train.batch_tokens
+    if (before, now) not in _FORMER_BATCHES or "train.batch_tokens" in config.overridden:
+        return config
+    return replace_keys(config, "train", batch_tokens=before)
+
+
+def as_begun(config: Config, stored: Config) -> Config:
+    """With the run's own batch and classes, whatever a preset or its data would give today."""
+    if (kept := with_former_presets(config, stored)) is not config:
+        notices.say(f"This run keeps its train.batch_tokens={kept.train.batch_tokens}.")
     began = {name: task.labels for name, task in named_tasks(stored).items()}
     tasks = {
         name: dataclasses.replace(task, labels=task.labels or began.get(name, ()))
         for name, task in named_tasks(config).items()
     }
-    return with_tasks(config, tasks)
+    return with_tasks(kept, tasks)
 
 
 def changes(stored: Config, config: Config, folder: epath.Path) -> list[str]:

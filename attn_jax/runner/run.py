@@ -20,10 +20,12 @@ from attn_jax.models import count_parameters, named_weights, weight_axes
 from attn_jax.ops.device import device_of
 from attn_jax.parallel import connect, hosts, launchers, machine, make_mesh
 from attn_jax.parallel.chips import CHIPS
+from attn_jax.parallel.mesh import count_islands
 from attn_jax.pipelines import Pipeline, load
 from attn_jax.pipelines.loading import precision_on
 from attn_jax.pretrained import folder as model_folder
 from attn_jax.runner import record, trial, warm_start
+from attn_jax.runner.estimating import estimate
 from attn_jax.runner.flops import model_flops
 from attn_jax.runner.lock import check_is_shared, locked
 from attn_jax.storage import PathLike, as_path, check_is_new_or_ours, write_whole
@@ -195,13 +197,17 @@ def _train(config: Config, folder: epath.Path, optimizer: Any, callbacks: Sequen
 
     chip = CHIPS.get(device_of(mesh).kind)
     ideal = model_flops(mixture, mesh) / (mesh.size * chip.flops) if chip else None
+    feed, islands = mixture.feed(mesh), count_islands(list(mesh.devices.flat))
+    if chip and (empty := feed.note_on_empty_rows()):
+        notices.say(empty)
     loop = Loop(
         program,
-        mixture.feed(mesh),
+        feed,
         validate,
         folder,
         ledger,
         ideal_seconds=ideal,
+        estimate=lambda step: (found := estimate(program, step, islands)) and found.seconds,
         callbacks=callbacks,
     )
     loop.run(state)
@@ -255,7 +261,7 @@ def _prepared_as_recorded(mixture: Mixture, tokenizer: Tokenizer, folder: epath.
 def _resume(config: Config, folder: epath.Path) -> tuple[Mixture, Tokenizer, Mesh]:
     stored, tokenizer = model_folder.read_config(folder), load_tokenizer(folder)
     config = warm_start.inherit(config, stored) if config.init and stored.init else config
-    mixture = Mixture(record.with_labels(config, stored))
+    mixture = Mixture(record.as_begun(config, stored))
     changes = record.changes(stored, mixture.config, folder)
     mesh = make_mesh(config.mesh, mixture.config.model)
     mixture = hosts.on_every_host(lambda: _prepared_as_recorded(mixture, tokenizer, folder))

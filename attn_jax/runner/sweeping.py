@@ -150,6 +150,7 @@ def _is_done(config: Config, run: epath.Path, data: scoring.Digests | None) -> b
     if not (scoring.is_finished(run) or checkpoints.saved_steps(run / "checkpoints")):
         return False
     stored = model_folder.read_config(run)
+    config = record.with_former_presets(config, stored)
     now = Mixture(warm_start.inherit(config, stored) if config.init else config).config
     before, after = (
         [length or math.inf for length in (c.train.steps, c.train.minutes, c.train.epochs)]

@@ -26,6 +26,9 @@ class Display:
         extras = [f"{name} {value:.4g}" for name, value in line.items() if "val_" in name]
         if "flop_utilisation" in line:
             extras.insert(0, f"MFU {line['flop_utilisation']:.1%}")
+        if "estimated_seconds_per_step" in line:
+            measured, estimated = line["seconds_per_step"], line["estimated_seconds_per_step"]
+            extras.insert(0, f"{1000 * measured:.1f} ms a step (estimated {1000 * estimated:.1f})")
         if self._bar.disable or any("val_" in name for name in line):
             notices.say("  ".join([self._status(), *extras]))
 

@@ -15,6 +15,7 @@ from attn_jax.parallel.mesh import whole_rows
 from attn_jax.parallel.rules import batch_sharding
 
 _AHEAD = 4
+_EMPTY_WORTH_SAYING = 0.02
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +42,18 @@ class Feed:
             )
 
         return {name: shapes_of(source) for name, source in self.sources.items()}
+
+    def note_on_empty_rows(self) -> str | None:
+        """What the devices would compute for nothing, and the cure."""
+        each = whole_rows(1, self.mesh) * self.microbatches
+        for source in self.sources.values():
+            rows, slots = source.rows_per_step, self._numbers(source).size
+            if slots - rows > slots * _EMPTY_WORTH_SAYING:
+                return (
+                    f"{slots - rows} of a step's {slots} rows are empty. To fill them, make "
+                    f"train.batch_tokens a multiple of {each} × data.row_length."
+                )
+        return None
 
     def batches(self, first_step: int) -> Generator[dict[str, Any], None, None]:
         def load(step: int) -> dict[str, Any]:

@@ -52,7 +52,11 @@ def accumulate(
     *,
     across_devices: Callable[[Any], Any] = lambda sums: sums,
 ) -> tuple[Losses, Weights]:
-    """The losses of the `parts` along axis 0, and the gradient of the weighted sum of their means."""
+    """The losses of the `parts` along axis 0, and the gradient of the weighted sum of their means.
+
+    `across_devices` adds up the divisors, where other devices have other parts. The results are
+    still those of this device alone.
+    """
     count = len(jax.tree.leaves(parts)[0])
 
     def take(index: Any) -> Any:
@@ -73,7 +77,7 @@ def accumulate(
         return jax.grad(mean_loss, has_aux=True)(weights)[::-1]
 
     if count == 1:
-        return across_devices(gradient(take(0), None))
+        return gradient(take(0), None)
     # The divisors come first. Nothing else of this pass is used, so the model drops out of it.
     losses_of = jax.jit(losses_of, inline=True)
     each = jax.lax.map(
@@ -87,4 +91,4 @@ def accumulate(
         return jax.tree.map(jnp.add, sums, gradient(part, divisors)), take(index + 1)
 
     zeros = jax.tree.map(jnp.zeros_like, ({n: Loss(d, d) for n, d in divisors.items()}, weights))
-    return across_devices(jax.lax.fori_loop(0, count, add, (zeros, take(0)))[0])
+    return jax.lax.fori_loop(0, count, add, (zeros, take(0)))[0]

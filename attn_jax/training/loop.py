@@ -4,6 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import math
+import statistics
 import time
 from collections.abc import Callable, Sequence
 
@@ -44,12 +45,14 @@ class Loop:
         ledger: Ledger,
         *,
         ideal_seconds: float | None = None,
+        estimate: Callable[[jax.stages.Compiled], float | None] = lambda step: None,
         callbacks: Sequence[Callable[[Line], object]] = (),
     ) -> None:
         self.program, self.feed, self.validate = program, feed, validate
         self.folder, self.ledger, self.train = folder, ledger, program.config.train
         self.ideal_seconds = ideal_seconds
         """What a step's arithmetic would take at the chips' peak rate, where that is known."""
+        self._estimate, self._durations = estimate, list[float]()
         self.stopped_by = 0
         """The signal that ended the loop early, if one did."""
         self._callbacks, self._failure = callbacks if hosts.is_first() else (), list[Exception]()
@@ -63,6 +66,7 @@ class Loop:
         notices.say(
             f"Compiled the step. Attention: {', '.join(backends) or self.program.config.model.attention}."
         )
+        self._estimated = self._estimate(step_function)
         with contextlib.ExitStack() as stack:
             request = stack.enter_context(StopRequest())
             self._checkpoints = CheckpointWriter(self.folder / "checkpoints")
@@ -156,7 +160,8 @@ class Loop:
         self.ledger.add(report)
         # Never behind the fastest host's clock, so that a finished run stays finished.
         agreed = float(report.signals.time_used) * 60 * (self.train.minutes or 0)
-        self.ledger.seconds = max(self._seconds(), agreed)
+        before, self.ledger.seconds = self.ledger.seconds, max(self._seconds(), agreed)
+        self._durations.append(self.ledger.seconds - before)
         self._out_of_time |= bool(report.signals.time_used >= 1)
         self.stopped_by = self.stopped_by or int(report.signals.stop)
         self._display.update()
@@ -187,6 +192,11 @@ class Loop:
         }
         if self.ideal_seconds is not None:
             line["flop_utilisation"] = self.ideal_seconds * (ledger.step - before.step) / elapsed
+        durations, self._durations = self._durations, []
+        if self._estimated is not None:
+            # The median leaves out the steps that waited for a validation or a checkpoint.
+            line["seconds_per_step"] = statistics.median(durations)
+            line["estimated_seconds_per_step"] = self._estimated
         return line
 
     def _write(self, line: Line) -> None:

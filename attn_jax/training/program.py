@@ -1,23 +1,25 @@
 """The step laid out on a mesh and compiled, and the state that it starts from."""
 
+import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
+from attn_jax import notices
 from attn_jax.config import Config
-from attn_jax.errors import MEMORY_ADVICE, UserError
+from attn_jax.errors import MEMORY_ADVICE, UserError, first_line
 from attn_jax.models.weights import Axes, Weights
 from attn_jax.ops import backends
 from attn_jax.ops.device import device_of
 from attn_jax.ops.products import true_float32
 from attn_jax.parallel.chips import GIB, memory_bytes
-from attn_jax.parallel.compiling import compiler_options
+from attn_jax.parallel.compiling import compiler_options, overlap_options
 from attn_jax.parallel.mesh import AnyMesh
 from attn_jax.parallel.rules import (
     batch_sharding,
@@ -68,8 +70,8 @@ class Program:
             for leaf in leaves
         )
 
-    def lower(self) -> tuple[jax.stages.Lowered, list[str]]:
-        """The step, and the attention back ends in it."""
+    @functools.cached_property
+    def traced(self) -> jax.stages.Traced:
         state_shardings = jax.tree.map(lambda leaf: leaf.sharding, self.state_shapes)
         step = jax.jit(
             functools.partial(train_step, self.config, self.objective, self.optimizer),
@@ -78,20 +80,38 @@ class Program:
         )
         batch = described(self.batch_shapes, batch_sharding(self.mesh, axis=1))
         signals = described([np.zeros(self.mesh.size, t) for t in _SIGNAL_TYPES], self._each)
-        abstract = isinstance(self.mesh, AbstractMesh)
-        with (
-            (jax.sharding.use_abstract_mesh if abstract else jax.set_mesh)(self.mesh),
-            true_float32(self.config.model.dtype == "float32"),
-        ):
-            traced = step.trace(self.state_shapes, batch, Signals(*signals))
-            platforms = (device_of(self.mesh).platform,) if abstract else None
+        with self._on_its_mesh():
+            return step.trace(self.state_shapes, batch, Signals(*signals))
+
+    def lower(self) -> tuple[jax.stages.Lowered, list[str]]:
+        """The step, and the attention back ends in it."""
+        traced, platform = self.traced, device_of(self.mesh).platform
+        platforms = (platform,) if isinstance(self.mesh, AbstractMesh) else None
+        with self._on_its_mesh():
             return traced.lower(lowering_platforms=platforms), sorted(
                 backends.used_in(traced.jaxpr)
             )
 
     def compile(self, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
         """Compiled ahead of time, a step can never compile again unnoticed."""
-        return lowered.compile(compiler_options(self.mesh))
+        options = compiler_options(self.mesh)
+        if overlap := overlap_options(self.mesh):
+            try:
+                return lowered.compile(options | overlap)
+            except jax.errors.JaxRuntimeError as error:  # some chips refuse them only now
+                notices.say(
+                    f"Compiling again, without overlapping collectives. {first_line(error)}"
+                )
+        return lowered.compile(options)
+
+    @contextlib.contextmanager
+    def _on_its_mesh(self) -> Iterator[None]:
+        abstract = isinstance(self.mesh, AbstractMesh)
+        with (
+            (jax.sharding.use_abstract_mesh if abstract else jax.set_mesh)(self.mesh),
+            true_float32(self.config.model.dtype == "float32"),
+        ):
+            yield
 
     def check_fits(self, step: jax.stages.Compiled | None = None) -> None:
         if not device_of(self.mesh).shares_host_memory or not (capacity := memory_bytes()):

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int, UInt32
 
 from attn_jax.config import Config
 from attn_jax.models.weights import Weights
-from attn_jax.training import cpu_gradient
+from attn_jax.training import local_gradient
 from attn_jax.training.gradients import Losses, Objective, batch_gradient
 from attn_jax.training.optimizer import Optimizer, learning_rate, trainable_names
 
@@ -64,22 +64,25 @@ def train_step(
     trainable = {name: state.weights[name] for name in names}
     frozen = {name: weight for name, weight in state.weights.items() if name not in trainable}
     gradient: Callable[..., tuple[Losses, Weights]] = batch_gradient
-    if cpu_gradient.applies(objective):
-        gradient = functools.partial(cpu_gradient.batch_gradient, width=config.model.d_model)
+    if local_gradient.applies(objective, asked := config.train.reduce_dtype):
+        width, dtype = config.model.d_model, "float32" if asked == "auto" else asked
+        gradient = functools.partial(local_gradient.batch_gradient, width=width, dtype=dtype)
     losses, gradients = gradient(objective, trainable, frozen, batch, key)
     value = sum(
         objective.factor(n) * loss.total / jnp.maximum(loss.weight, 1e-9)
         for n, loss in losses.items()
     )
-    updates, moments = optax.with_extra_args_support(optimizer.rule).update(
-        gradients, state.optimizer, trainable, value=value
-    )
-    rate = None
-    if optimizer.scheduled:
-        rate = learning_rate(config, jnp.float32(signals.step), signals.steps, signals.time_used)
-        updates = {name: -rate * updates[name] for name in names}
-    updated = optax.apply_updates(trainable, updates)
-    report = Report(
-        losses, objective.count_tokens(batch), optax.tree.norm(gradients), rate, signals
-    )
+    with jax.named_scope("optimizer"):
+        updates, moments = optax.with_extra_args_support(optimizer.rule).update(
+            gradients, state.optimizer, trainable, value=value
+        )
+        rate = None
+        if optimizer.scheduled:
+            rate = learning_rate(
+                config, jnp.float32(signals.step), signals.steps, signals.time_used
+            )
+            updates = {name: -rate * updates[name] for name in names}
+        updated = optax.apply_updates(trainable, updates)
+        norm = optax.tree.norm(gradients)
+    report = Report(losses, objective.count_tokens(batch), norm, rate, signals)
     return State(state.weights | updated, moments), report

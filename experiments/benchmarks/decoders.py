@@ -17,9 +17,9 @@ BATCH = int(os.environ.get("PEER_BATCH", "128"))
 
 def ours(folder: str, bulk: bool, shortlist: str | None = None) -> Translate:
     import attn_jax as aj
-    from attn_jax.cli import process
+    from attn_jax.cli import compilation_cache, process
 
-    process.cache_compilations()
+    compilation_cache.switch_on()
     if bulk:  # as `attn-jax translate` does for a file
         process.give_each_core_a_device()
     model = aj.load(folder)

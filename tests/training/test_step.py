@@ -9,7 +9,7 @@ import attn_jax as aj
 from attn_jax.config import OptimizerConfig
 from attn_jax.parallel import make_mesh
 from attn_jax.tasks.mixture import Mixture
-from attn_jax.training import cpu_gradient
+from attn_jax.training import local_gradient
 from attn_jax.training.gradients import Loss, Objective, batch_gradient
 from attn_jax.training.optimizer import learning_rate, make_optimizer
 from attn_jax.training.step import Signals, initial_state, train_step
@@ -44,7 +44,7 @@ def test_microbatches_of_unequal_weight_give_the_whole_batchs_gradient():
 @pytest.mark.parametrize("setting", ["model.attention_dropout=0.2", "task.consistency=2"])
 def test_the_cpus_fast_path_gives_the_plain_gradient_dropout_included(setting):
     inputs = prepared(setting)
-    fast = functools.partial(cpu_gradient.batch_gradient, width=16)
+    fast = functools.partial(local_gradient.batch_gradient, width=16)
     assert_close(gradient(fast, *inputs, 1), gradient(batch_gradient, *inputs, 1))
 
 

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import tempfile
+import time
 import uuid
 from typing import Any, NamedTuple
 
@@ -13,12 +14,15 @@ from jax.sharding import Mesh
 
 from attn_jax import decoding, ops
 from attn_jax.config import MeshConfig, load_config
+from attn_jax.config.schema import replace_keys
 from attn_jax.data import Tokenizer
 from attn_jax.models import Tokens, Transformer, named_weights
-from attn_jax.ops.device import current_device
+from attn_jax.ops.device import current_device, device_of
 from attn_jax.parallel import hosts, make_mesh
-from attn_jax.parallel.mesh import count_slices, possible_shapes
+from attn_jax.parallel.chips import CHIPS
+from attn_jax.parallel.mesh import count_islands, count_slices, possible_shapes
 from attn_jax.runner.checks import Failure, compare
+from attn_jax.runner.estimating import estimate
 from attn_jax.runner.run import make_program
 from attn_jax.storage import PathLike, as_path, write_whole
 from attn_jax.tasks.mixture import Mixture
@@ -35,6 +39,9 @@ _SETTINGS = (
     *("data.train=val", "data.test=none", "train.validate_every=0", f"train.steps={_STEPS}"),
     *("optimizer.learning_rate=0.001", "optimizer.epsilon=1e-6"),
 )
+_TIMED_TOKENS, _TIMED_STEPS = 8192, 10  # on each device
+_TIMED_MODEL = {"encoder_layers": 2, "decoder_layers": 2, "d_model": 512, "d_ff": 2048, "heads": 8}
+_TIMED_MODEL |= {"vocab_size": 37000}
 
 
 class Trained(NamedTuple):
@@ -43,6 +50,9 @@ class Trained(NamedTuple):
     numbers: np.ndarray
     """Each step's loss and gradient norm."""
     backends: list[str]
+    step: jax.stages.Compiled
+    seconds: float
+    """Of the fastest step."""
 
 
 class SmallRun:
@@ -106,12 +116,28 @@ class SmallRun:
     def decoding(self) -> str:
         mesh = list(self.meshes.values())[-1]
         weights = self._trained(mesh, "float32", "auto").state.weights
-        predictor = self._mixture.predictor(weights, self._tokenizer, mesh)
+        predictor = self._prepared.predictor(weights, self._tokenizer, mesh)
         ids = np.random.default_rng(0).integers(5, self._tokenizer.size, (8, 16), np.int32)
         valid = np.arange(16) < np.arange(9, 17)[:, None]
         cached, plain = predictor.call(_scores_both_ways, ids, valid, end=self._tokenizer.end)
         error = compare(cached, plain, 1e-4, "the scores of a beam search")
         return f"beam search with the cache is within {error:.0e} of the model without it"
+
+    def step_time(self) -> str:
+        """On a known chip, of `base` with two layers a side. A slow step is no failure."""
+        mesh, mixture = self.meshes["data"], self._prepared
+        if device_of(mesh).kind not in CHIPS:
+            trained = self._trained(mesh, "float32", "auto")
+        else:
+            tokens = _TIMED_TOKENS * mesh.size
+            config = replace_keys(mixture.config, "train", batch_tokens=tokens)
+            mixture = Mixture(config, like=mixture).with_model(dtype="auto", **_TIMED_MODEL)
+            trained = _train(mixture, mesh, _TIMED_STEPS)
+        measured = f"{1000 * trained.seconds:.1f} ms measured"
+        found = estimate(trained.program, trained.step, count_islands(jax.devices()))
+        if found is None:
+            return f"{measured}; no estimate, since this device's rates are not known"
+        return f"{measured}, {1000 * found.seconds:.1f} ms estimated, for base with 2 + 2 layers"
 
     def precisions(self) -> list[str]:
         """Those that `model.dtype=auto` and float32 give here."""
@@ -119,22 +145,29 @@ class SmallRun:
 
     @functools.cached_property
     def _tokenizer(self) -> Tokenizer:
-        self._mixture = self._mixture.prepared(tokenizer := self._mixture.make_tokenizer())
-        return tokenizer
+        return self._mixture.make_tokenizer()
+
+    @functools.cached_property
+    def _prepared(self) -> Mixture:
+        return self._mixture.prepared(self._tokenizer)
 
     def _train(self, mesh: Mesh, dtype: Any, backend: Any) -> Trained:
-        assert self._tokenizer
-        mixture = self._mixture.with_model(dtype=dtype, backend=backend)
-        program, numbers = make_program(mixture, mesh), []
-        lowered, backends = program.lower()
-        step, state = program.compile(lowered), program.first_state(mixture.random_weights, {})
-        with contextlib.closing(mixture.feed(mesh).batches(1)) as batches:
-            for number, batch in enumerate(itertools.islice(batches, _STEPS), 1):
-                state, report = step(state, batch, program.signals(number, seconds=0, stop=0))
-                report = jax.device_get(report)
-                ((total, weight),) = report.losses.values()
-                numbers.append([total / weight, report.gradient_norm])
-        return Trained(program, state, np.array(numbers), backends)
+        return _train(self._prepared.with_model(dtype=dtype, backend=backend), mesh, _STEPS)
+
+
+def _train(mixture: Mixture, mesh: Mesh, steps: int) -> Trained:
+    program, numbers, seconds = make_program(mixture, mesh), [], []
+    lowered, backends = program.lower()
+    step, state = program.compile(lowered), program.first_state(mixture.random_weights, {})
+    with contextlib.closing(mixture.feed(mesh).batches(1)) as batches:
+        for number, batch in enumerate(list(itertools.islice(batches, steps)), 1):
+            signals, start = program.signals(number, seconds=0, stop=0), time.perf_counter()
+            state, report = jax.block_until_ready(step(state, batch, signals))
+            seconds.append(time.perf_counter() - start)
+            report = jax.device_get(report)
+            ((total, weight),) = report.losses.values()
+            numbers.append([total / weight, report.gradient_norm])
+    return Trained(program, state, np.array(numbers), backends, step, min(seconds))
 
 
 def _scores_both_ways(model: Transformer, ids: Any, valid: Any, *, end: int) -> tuple[Any, Any]:

@@ -1,7 +1,7 @@
-"""`batch_gradient` as a CPU is fastest at it, with the same result.
+"""`batch_gradient` where each device works through its own rows, and they all meet once a step.
 
-Rows are taken a few at a time, so that their activations stay in the cache. Where each core is a
-device, it works through its own rows, and the cores meet once a step rather than in every product.
+That is how a CPU is fastest, with its rows taken a few at a time so that their activations stay in
+the cache. On any device, it is how the precision of that one sum can be chosen.
 """
 
 import functools
@@ -10,22 +10,28 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax.sharding import PartitionSpec
+from jax.typing import DTypeLike
 from jaxtyping import PRNGKeyArray
 
+from attn_jax.errors import UserError
 from attn_jax.models.weights import Weights
 from attn_jax.ops.device import current_device
 from attn_jax.ops.dropout import for_part_of_batch
 from attn_jax.training.gradients import Losses, Objective, accumulate
 
 
-def applies(objective: Objective) -> bool:
+def applies(objective: Objective, reduce_dtype: str) -> bool:
     mesh = jax.sharding.get_abstract_mesh()
-    return (
-        bool(current_device().cache_tokens)
-        and objective.separable
-        and mesh.size == mesh.shape.get("data")
-    )
+    possible = objective.separable and mesh.size == mesh.shape.get("data")
+    asked = reduce_dtype != "auto" and mesh.size > 1
+    if asked and not possible:
+        raise UserError(
+            f"train.reduce_dtype={reduce_dtype} needs every device on mesh.data, and tasks whose "
+            "rows do not depend on each other. Set train.reduce_dtype=auto."
+        )
+    return possible and (asked or bool(current_device().cache_tokens))
 
 
 def batch_gradient(
@@ -36,10 +42,11 @@ def batch_gradient(
     key: PRNGKeyArray,
     *,
     width: int,
+    dtype: DTypeLike = jnp.float32,
 ) -> tuple[Losses, Weights]:
     devices = jax.sharding.get_abstract_mesh().size
     # Fewer tokens than this, and reading the weights and adding up gradients would take over.
-    tokens = max(current_device().cache_tokens or 0, width) * (2 if devices == 1 else 1)
+    tokens = max(current_device().cache_tokens or 2**31, width) * (2 if devices == 1 else 1)
 
     def on_one_device(trainable: Weights, frozen: Weights, batch: Any, key: PRNGKeyArray) -> Any:
         shapes = [array.shape for array in jax.tree.leaves(batch)]
@@ -56,9 +63,11 @@ def batch_gradient(
             return objective.losses(frozen | trainable, rows, for_part_of_batch(key, number))
 
         total = functools.partial(jax.lax.psum, axis_name="data")
-        return accumulate(
+        losses, gradients = accumulate(
             losses_of, objective.factor, trainable, (parts, keys, numbers), across_devices=total
         )
+        summed = total(optax.tree.cast(gradients, dtype))
+        return total(losses), optax.tree.cast(summed, jnp.float32)
 
     whole, by_rows = PartitionSpec(), PartitionSpec(None, "data")
     return jax.shard_map(

@@ -1,0 +1,31 @@
+"""The norms of `ops/norms.py` for bfloat16, in fewer passes over memory. Tested against those."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+
+def narrow_norm(
+    x: Float[Array, "*batch width"],
+    scale: Array,
+    bias: Array | float,
+    *,
+    centre: bool,
+    epsilon: float,
+) -> Float[Array, "*batch width"]:
+    """LayerNorm or, without `centre`, RMSNorm."""
+    precise = x.astype(jnp.float32)
+    mean = precise.mean(axis=-1, keepdims=True) if centre else jnp.float32(0)
+    # Both moments come from one pass. What the difference loses, bfloat16 never had.
+    variance = jnp.maximum(jnp.square(precise).mean(axis=-1, keepdims=True) - mean**2, 0)
+    mean, factor = _kept_for_the_gradient((mean, jax.lax.rsqrt(variance + epsilon)))
+    return ((precise - mean) * factor * scale + bias).astype(x.dtype)
+
+
+@jax.custom_jvp
+def _kept_for_the_gradient(moments: tuple[Array, Array]) -> tuple[Array, Array]:
+    """So that its kernels normalise as they read. XLA would else store that result in float32."""
+    return moments
+
+
+_kept_for_the_gradient.defjvp(lambda *both: jax.jvp(jax.lax.optimization_barrier, *both))

@@ -1,0 +1,118 @@
+"""GPUs to plan for without having one: with their compiler, or else as an abstract mesh."""
+
+import contextlib
+import importlib.util
+import re
+from typing import Any, NamedTuple
+from unittest import mock
+
+from jax.experimental import topologies
+from jax.sharding import AbstractDevice
+
+from attn_jax.config import MeshConfig, ModelConfig
+from attn_jax.errors import UserError
+from attn_jax.parallel.chips import CHIPS
+from attn_jax.parallel.mesh import AnyMesh, abstract_mesh, make_mesh
+
+
+class _Card(NamedTuple):
+    kind: str
+    capability: int
+    cores: int
+    gigahertz: float
+    shared_kib: int
+    cache_mib: int
+
+
+CARDS = {
+    "a100": _Card("NVIDIA A100-SXM4-80GB", 8, 108, 1.41, 164, 40),
+    "h100": _Card("NVIDIA H100 80GB HBM3", 9, 132, 1.98, 228, 50),
+    "h200": _Card("NVIDIA H200", 9, 132, 1.98, 228, 50),
+    "b200": _Card("NVIDIA B200", 10, 148, 1.96, 228, 126),
+}
+_A_HOST, _MOST = 8, 1024
+_CUDNN = 9, 10
+
+
+class Cards(NamedTuple):
+    name: str
+    size: int
+
+    @classmethod
+    def named(cls, name: str) -> "Cards":
+        """
+        >>> Cards.named("H100-8"), Cards.named("a100")
+        (Cards(name='h100', size=8), Cards(name='a100', size=1))
+        """
+        match = re.fullmatch(r"(\w+)(?:-([1-9]\d{0,3}))?", name.lower())
+        found = cls(match[1], int(match[2] or 1)) if match else cls("", 0)
+        whole_hosts = found.size <= _A_HOST or found.size % _A_HOST == 0
+        if found.name not in CARDS or found.size > _MOST or not whole_hosts:
+            raise UserError(
+                f"Unknown GPUs {name}. Write a card ({', '.join(CARDS)}) and how many, as in h100-8: "
+                f"up to {_A_HOST}, or a multiple of that up to {_MOST:,}."
+            )
+        return found
+
+    @property
+    def hosts(self) -> int:
+        return max(1, self.size // _A_HOST)
+
+    def mesh(self, config: MeshConfig, model: ModelConfig) -> AnyMesh:
+        """A program can be compiled for it if JAX's CUDA plugin is installed, and else only traced."""
+        card = CARDS[self.name]
+        if not has_compiler():
+            device = AbstractDevice(card.kind, card.cores, "cuda")
+            return abstract_mesh(config, model, device, self.size)
+        topology = f"1x{self.hosts}x{self.size // self.hosts}"
+        found = topologies.get_topology_desc(
+            self.name, "cuda", target_config=_description(card), topology=topology
+        )
+        return make_mesh(config, model, devices=found.devices)
+
+    def as_if_attached(self) -> contextlib.AbstractContextManager[Any]:
+        """JAX's wrapper of cuDNN asks a local GPU what it is, and has no argument for that."""
+        capability = CARDS[self.name].capability
+        return mock.patch.multiple(
+            "jax._src.cudnn.fused_attention_stablehlo",
+            check_cudnn_version=lambda: 10000 * _CUDNN[0] + 100 * _CUDNN[1],
+            check_compute_capability=lambda least: capability >= float(least),
+            is_cuda_compute_capability_equal=lambda other: capability == float(other),
+        )
+
+
+def has_compiler() -> bool:
+    return any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13))
+
+
+def _description(card: _Card) -> str:
+    """XLA's `GpuTargetConfigProto`, as text."""
+    chip, newer = CHIPS[card.kind], card.capability >= 9
+    sizes = {
+        "core_count": card.cores,
+        "fpus_per_core": 128 if newer else 64,
+        "clock_rate_ghz": card.gigahertz,
+        "threads_per_warp": 32,
+        "threads_per_block_limit": 1024,
+        "threads_per_core_limit": 2048,
+        "registers_per_core_limit": 2**16,
+        "registers_per_block_limit": 2**16,
+        "shared_memory_per_block": 48 * 1024,
+        "shared_memory_per_block_optin": (card.shared_kib - 1) * 1024,
+        "shared_memory_per_core": card.shared_kib * 1024,
+        "block_dim_limit_x": 2**31 - 1,
+        "block_dim_limit_y": 2**16 - 1,
+        "block_dim_limit_z": 2**16 - 1,
+        "device_memory_size": chip.memory,
+        "memory_bandwidth": int(chip.bandwidth),
+        "l2_cache_size": card.cache_mib * 2**20,
+    }
+    features = "feature_extension: ACCELERATED_FEATURES" * newer
+    return f"""
+        gpu_device_info {{
+            {" ".join(f"{name}: {value}" for name, value in sizes.items())}
+            cuda_compute_capability {{ major: {card.capability} {features} }}
+        }}
+        platform_name: "CUDA" device_description_str: "{card.kind}"
+        dnn_version_info {{ major: {_CUDNN[0]} minor: {_CUDNN[1]} }}
+    """
