@@ -4,6 +4,7 @@ Elementwise operations are taken to fuse. An array is stored only where a produc
 or a sum needs it, or where working it out again would read much more.
 """
 
+import collections
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
@@ -23,7 +24,8 @@ _SLICES = {"slice", "dynamic_slice", "gather", "split"}
 _WHOLE_PASSES = ("reduce_", "arg", "cum", "scatter", "sort", "top_k")
 _EXCHANGES = {"psum": "all-reduce", "all_gather": "all-gather", "reduce_scatter": "reduce-scatter"}
 _EXCHANGES |= {"all_to_all": "all-to-all", "ppermute": "collective-permute"}
-_MOST_REREAD = 4  # times an array's own size
+# What may be read in place of an array, in times its size: by a product, and by anything else.
+_MOST_FUSED_IN, _MOST_REREAD = 2.1, 4
 
 
 @dataclasses.dataclass(eq=False)
@@ -44,7 +46,14 @@ def traced_work(jaxpr: Any, share: Share, devices: int, *, tile: int = 1) -> lis
     live = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0]
     walk = _Walk([], share, 1 / devices, tile)
     walk.body(live)
-    return walk.found
+    # A compiler joins the sums over devices, of which a trace has one for each array.
+    sums, others = collections.Counter[tuple[int, float]](), list[Work | Exchange]()
+    for item in walk.found:
+        if isinstance(item, Exchange) and item.kind == "all-reduce":
+            sums[item.devices, item.times] += int(item.size)
+        else:
+            others.append(item)
+    return others + [Exchange("all-reduce", size, *how) for how, size in sums.items()]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,7 +107,8 @@ class _Walk:
             self._kernel(part, 0, inputs, outputs)
         elif flops := _arithmetic(equation, self.tile):
             for each in inputs:
-                self._store(each)
+                if name != "dot_general" or _total(each.reads) > _MOST_FUSED_IN * each.size:
+                    self._store(each)
             self._kernel(part, flops * self.flops_share, inputs, outputs, name != "dot_general")
         elif kind := _EXCHANGES.get(name.removesuffix("_invariant")):
             self._exchange(kind, equation, inputs, outputs)

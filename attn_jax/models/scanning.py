@@ -4,6 +4,7 @@ This is `for block in blocks: x = apply(block, x, key)`, and is tested against i
 stacked on the way in, so each keeps its own name and shape everywhere else.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
+from attn_jax import notices
 from attn_jax.config import ModelConfig
 from attn_jax.models.attention import MultiHeadAttention
 from attn_jax.models.block import Block
@@ -18,6 +20,19 @@ from attn_jax.models.block import Block
 Apply = Callable[[Block, Array, PRNGKeyArray | None], Array]
 
 _DEEPEST_UNROLLED = 12
+_CHEAP = {
+    *("add", "sub", "mul", "div", "neg", "max", "min", "square", "integer_pow", "select_n"),
+    *("exp", "erf", "erfc", "tanh", "logistic", "sin", "cos", "eq", "ne", "ge", "gt", "le", "lt"),
+    *("and", "or", "not", "xor", "shift_right_logical", "iota", "convert_element_type", "name"),
+    *(
+        "broadcast_in_dim",
+        "reshape",
+        "squeeze",
+        "transpose",
+        "sharding_constraint",
+        "custom_jvp_call",
+    ),
+}
 
 
 def is_wanted(config: ModelConfig, blocks: Sequence[Block], *, training: bool) -> bool:
@@ -25,7 +40,17 @@ def is_wanted(config: ModelConfig, blocks: Sequence[Block], *, training: bool) -
     if config.scan is not None:
         return config.scan
     ours = all(type(layer) is MultiHeadAttention for block in blocks for layer in _attention(block))
-    return training and ours and len(blocks) > _DEEPEST_UNROLLED
+    if wanted := training and ours and len(blocks) > _DEEPEST_UNROLLED:
+        _say_once()
+    return wanted
+
+
+@functools.cache
+def _say_once() -> None:
+    notices.say(
+        f"A stack of over {_DEEPEST_UNROLLED} layers trains as a loop. With model.scan=false it "
+        "takes longer to compile, and its steps may be faster."
+    )
 
 
 def scan_blocks(
@@ -40,6 +65,7 @@ def scan_blocks(
             x = apply(block, x, key)
         return x, None
 
+    looped = jax.checkpoint(turn, policy=_is_worth_keeping, prevent_cse=False)
     start = 0
     while start < len(layers):
         end = start + period
@@ -50,8 +76,13 @@ def scan_blocks(
             continue
         groups = [layers[at : at + period] for at in range(start, end, period)]
         stacked = jax.tree.map(lambda *each: jnp.stack(each), *groups)
-        x, start = jax.lax.scan(turn, x, stacked)[0], end
+        x, start = jax.lax.scan(looped, x, stacked)[0], end
     return x
+
+
+def _is_worth_keeping(primitive: Any, *_: Any, **__: Any) -> bool:
+    """A loop stores all that its gradient needs, where unrolled layers redo the cheap steps."""
+    return primitive.name not in _CHEAP
 
 
 def _attention(block: Block) -> list[MultiHeadAttention]:

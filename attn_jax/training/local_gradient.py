@@ -4,7 +4,6 @@ That is how a CPU is fastest, with its rows taken a few at a time so that their 
 the cache. On any device, it is how the precision of that one sum can be chosen.
 """
 
-import functools
 import math
 from typing import Any
 
@@ -48,6 +47,9 @@ def batch_gradient(
     # Fewer tokens than this, and reading the weights and adding up gradients would take over.
     tokens = max(current_device().cache_tokens or 2**31, width) * (2 if devices == 1 else 1)
 
+    def total(sums: Any) -> Any:
+        return sums if devices == 1 else jax.lax.psum(sums, "data")  # which would copy them
+
     def on_one_device(trainable: Weights, frozen: Weights, batch: Any, key: PRNGKeyArray) -> Any:
         shapes = [array.shape for array in jax.tree.leaves(batch)]
         rows, slots = math.gcd(*(s[1] for s in shapes)), max(math.prod(s[1:3]) for s in shapes)
@@ -62,7 +64,6 @@ def batch_gradient(
             rows, key, number = part
             return objective.losses(frozen | trainable, rows, for_part_of_batch(key, number))
 
-        total = functools.partial(jax.lax.psum, axis_name="data")
         losses, gradients = accumulate(
             losses_of, objective.factor, trainable, (parts, keys, numbers), across_devices=total
         )

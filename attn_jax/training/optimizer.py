@@ -14,6 +14,7 @@ from attn_jax.config import Config, OptimizerConfig
 from attn_jax.errors import UserError, suggestion
 from attn_jax.models.weights import Axes
 from attn_jax.ops import paper_schedule
+from attn_jax.ops.device import current_device
 from attn_jax.training import muon
 
 _LONGEST_WARMUP = 0.25  # of a run
@@ -38,7 +39,7 @@ def make_optimizer(config: OptimizerConfig, axes: Mapping[str, Axes]) -> Optimiz
     rule = optax.named_chain(
         (
             "clip",
-            optax.clip_by_global_norm(config.clip_norm) if config.clip_norm else optax.identity(),
+            _clipped(config.clip_norm) if config.clip_norm else optax.identity(),
         ),
         (config.kind, direction),
         ("decay", optax.add_decayed_weights(config.weight_decay, _matrices)),
@@ -83,6 +84,20 @@ def trainable_names(names: Iterable[str], freeze: Sequence[str]) -> list[str]:
     if len(frozen) == len(names):
         raise UserError("train.freeze leaves nothing to train.")
     return [name for name in names if name not in frozen]
+
+
+def global_norm(gradients: optax.Updates) -> Float[Array, ""]:
+    if current_device().flat_products and jax.sharding.get_abstract_mesh().size <= 1:
+        # As products: for a sum, a CPU would write out every square.
+        return jnp.sqrt(sum(jnp.vdot(each, each) for each in jax.tree.leaves(gradients)))
+    return optax.tree.norm(gradients)
+
+
+def _clipped(most: float) -> optax.GradientTransformation:
+    """`optax.clip_by_global_norm` as one factor, which XLA fuses into the update."""
+    return optax.stateless(
+        lambda updates, _: optax.tree.scale(jnp.minimum(1, most / global_norm(updates)), updates)
+    )
 
 
 def _matrices(weights: optax.Params) -> optax.Params:

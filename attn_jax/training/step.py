@@ -13,7 +13,7 @@ from attn_jax.config import Config
 from attn_jax.models.weights import Weights
 from attn_jax.training import local_gradient
 from attn_jax.training.gradients import Losses, Objective, batch_gradient
-from attn_jax.training.optimizer import Optimizer, learning_rate, trainable_names
+from attn_jax.training.optimizer import Optimizer, global_norm, learning_rate, trainable_names
 
 
 class State(NamedTuple):
@@ -83,6 +83,6 @@ def train_step(
             )
             updates = {name: -rate * updates[name] for name in names}
         updated = optax.apply_updates(trainable, updates)
-        norm = optax.tree.norm(gradients)
+        norm = global_norm(gradients)
     report = Report(losses, objective.count_tokens(batch), norm, rate, signals)
     return State(state.weights | updated, moments), report

@@ -22,7 +22,7 @@ def ours(folder: str, bulk: bool, shortlist: str | None = None) -> Translate:
     compilation_cache.switch_on()
     if bulk:  # as `attn-jax translate` does for a file
         process.give_each_core_a_device()
-    model = aj.load(folder)
+    model = aj.load(folder, dtype="auto")  # as Transformers below: bfloat16 on a GPU
     if shortlist:
         model = model.with_shortlist(aj.data.read_lines(f"{folder}/shortlist"))
     return lambda texts, beam: model.translate(

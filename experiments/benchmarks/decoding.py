@@ -17,7 +17,6 @@ import tempfile
 import time
 from pathlib import Path
 
-import ctranslate2
 import sacrebleu
 from tokenizers import Tokenizer
 
@@ -25,6 +24,7 @@ import attn_jax as aj
 from attn_jax.data import read_lines
 from attn_jax.data.tokenizers.base import start_token
 from attn_jax.models import named_weights
+from attn_jax.pipelines import Pipeline
 from experiments.benchmarks import common
 
 PEERS = ["ctranslate2-float32", "ctranslate2-int8", "transformers"]
@@ -39,10 +39,9 @@ def amend(path: str, **keys: object) -> None:
     Path(path).write_text(json.dumps(json.loads(Path(path).read_text()) | keys))
 
 
-def export(name: str, folder: str) -> tuple[int, int]:
-    """Gives all the same weights. Returns the FLOPs of a source token and of an output token."""
-    model = aj.load(name)
-    model.save(folder, format="huggingface")
+def convert_for_ctranslate2(model: Pipeline, folder: str) -> None:
+    import ctranslate2
+
     # For the family that pre-norm models are exported as, the converter needs two keys that
     # Transformers has dropped, and assumes another start token.
     if model.config.model.pre_norm:
@@ -50,6 +49,14 @@ def export(name: str, folder: str) -> tuple[int, int]:
     ctranslate2.converters.TransformersConverter(folder).convert(f"{folder}/ct2")
     (start,) = model.tokenizer.pieces([start_token(model.config.decode, model.tokenizer)])
     amend(f"{folder}/ct2/config.json", decoder_start_token=start)
+
+
+def export(name: str, folder: str, libraries: set[str]) -> tuple[int, int]:
+    """Gives all the same weights. Returns the FLOPs of a source token and of an output token."""
+    model = aj.load(name)
+    model.save(folder, format="huggingface")
+    if "ctranslate2" in libraries:
+        convert_for_ctranslate2(model, folder)
     sizes = {name: weight.size for name, weight in named_weights(model.model).items()}
     once = ("cross_attention.key.kernel", "cross_attention.value.kernel")
     source = sum(
@@ -76,8 +83,13 @@ def main() -> None:
     arguments, results = parser.parse_args(), {}
     texts = [arguments.prefix + line for line in read_lines(arguments.file)][: arguments.sentences]
 
+    libraries = {peer.partition("-")[0] for peer in arguments.peers}
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
-        costs, processes, limit = export(arguments.model, folder), {}, common.matmul_rate()
+        costs, processes, limit = (
+            export(arguments.model, folder, libraries),
+            {},
+            common.matmul_rate(),
+        )
         tokenizer = Tokenizer.from_file(f"{folder}/tokenizer.json")
         own = ["ours", "ours-shortlist"] if arguments.shortlist else ["ours"]
         if arguments.shortlist:
@@ -133,9 +145,7 @@ def main() -> None:
             results[f"ours, beam {beam}"]["matmul_share"] = round(
                 flops / statistics.median(seconds["ours"]) / limit, 2
             )
-    common.report(
-        results | {"matmul_gflops": round(limit / 1e9)}, "ctranslate2", "transformers", "torch"
-    )
+    common.report(results | {"matmul_gflops": round(limit / 1e9)}, *sorted(libraries), "torch")
 
 
 if __name__ == "__main__":

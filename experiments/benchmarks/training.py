@@ -131,6 +131,10 @@ def main() -> None:
         last = ours.lines()[-1]
         achieved = flops * statistics.median(ours.rates) * last["step"] / last["target_tokens"]
         results["matmul"] = {"gflops": round(limit / 1e9), "our_share": round(achieved / limit, 2)}
+        if "estimated_seconds_per_step" in last:
+            lines = ours.lines()[_WARM_UP_LINES:]
+            for name in ("seconds_per_step", "estimated_seconds_per_step", "flop_utilisation"):
+                results["ours"][name] = statistics.median(line[name] for line in lines)
         common.report(results | {"steps": count * arguments.log_every}, "torch")
 
 

@@ -184,3 +184,10 @@ class WithoutOptions(MultiHeadAttention):
 def test_what_cannot_work_is_refused_when_it_is_registered(variant, message):
     with pytest.raises(aj.UserError, match=message):
         register_attention("broken")(variant)
+
+
+def test_a_variant_that_reads_its_layer_is_not_scanned():
+    tokens = Tokens.padded(np.ones((1, 4), int))
+    model = small_model(attention="learned_table", scan=True)
+    with pytest.raises(aj.UserError, match=r"model\.scan=false"):
+        jax.eval_shape(lambda: model.encode(tokens))

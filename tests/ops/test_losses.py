@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose
 from attn_jax import ops
 from attn_jax.ops.chunked_loss import projected_cross_entropy
 from attn_jax.ops.losses import symmetric_divergence
+from attn_jax.ops.narrow_loss import narrow_cross_entropy
 from tests.helpers import torch
 
 rng = np.random.default_rng(0)
@@ -45,3 +46,26 @@ def test_the_symmetric_divergence_matches_pytorch():
         torch.distributions.kl_divergence(p, q) + torch.distributions.kl_divergence(q, p)
     ) / 2
     assert_allclose(symmetric_divergence(*logits), expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize("vocab", [37, 128])
+def test_the_narrow_loss_and_its_gradients_are_pytorchs_to_within_bfloat16(vocab):
+    rng = np.random.default_rng(0)
+    x, table = (jnp.bfloat16(rng.normal(size=(n, 16))) for n in (24, vocab))
+    bias, labels = np.float32(rng.normal(size=vocab) - 30), rng.integers(vocab, size=24)
+    labels[0] = -100
+
+    def loss(x, table, bias):
+        return narrow_cross_entropy(x, table, bias, labels, smoothing=0.1).sum()
+
+    ours, gradients = jax.jit(jax.value_and_grad(loss, (0, 1, 2)))(x, jnp.float32(table), bias)
+    tensors = [torch.tensor(np.array(a, np.float32), requires_grad=True) for a in (x, table, bias)]
+    logits = torch.nn.functional.linear(*tensors)
+    theirs = torch.nn.functional.cross_entropy(
+        logits, torch.tensor(labels), label_smoothing=0.1, reduction="sum"
+    )
+    theirs.backward()
+    assert float(ours) == pytest.approx(theirs.item(), rel=2e-3)
+    for found, tensor in zip(gradients, tensors, strict=True):
+        assert np.linalg.norm(np.float32(found) - tensor.grad.numpy()) < 0.02 * tensor.grad.norm()
+    assert np.isnan(narrow_cross_entropy(x[:1], table, None, np.array([vocab]))).all()

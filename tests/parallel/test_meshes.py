@@ -29,6 +29,7 @@ MESHES = {
     "tensor": ["mesh.tensor=8"],
     "mixed": ["mesh.fsdp=2", "mesh.tensor=2", "model.remat=true"],
     "sequence": ["mesh.sequence=4", "mesh.fsdp=2"],
+    "narrow sums": ["train.reduce_dtype=bfloat16"],
     "muon": ["mesh.fsdp=2", "mesh.tensor=2", "optimizer.kind=muon"],
 }
 QUICK = ("fsdp", "mixed", "sequence")
@@ -68,7 +69,8 @@ def test_every_mesh_gives_one_devices_losses_with_dropout(on_eight_devices, name
     folder = on_eight_devices[0]
     assert len(losses_of(folder / name)) == 20
     alone = folder / ("one with muon" if name == "muon" else "one")
-    assert_allclose(losses_of(folder / name), losses_of(alone), rtol=0, atol=1e-4)
+    error = np.abs(np.subtract(losses_of(folder / name), losses_of(alone))).max()
+    assert 1e-5 < error < 1e-2 if name == "narrow sums" else error <= 1e-4
 
 
 def test_fsdp_leaves_each_device_about_an_eighth(on_eight_devices):

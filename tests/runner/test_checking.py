@@ -1,6 +1,7 @@
 """`check` passes here, and each of its checks fails when what it guards is broken."""
 
 import json
+import re
 
 import jax
 import pytest
@@ -34,7 +35,7 @@ def test_all_checks_pass_on_the_devices_at_hand(command, tmp_path, run, monkeypa
     result = json.loads(command("check", "--out", tmp_path, "--json")[0])
     assert result["passed"]
     assert {check["name"].partition(":")[0] for check in result["checks"]} == {
-        *("matrix product", "attention", "steps", "checkpoint", "decoding")
+        *("matrix product", "attention", "steps", "checkpoint", "decoding", "step time")
     }
     assert result["environment"]["jax"] == jax.__version__
     assert not any(tmp_path.iterdir())
@@ -48,8 +49,17 @@ def test_a_failure_exits_with_1_and_the_other_checks_still_run(command, monkeypa
     assert "ok    second  fine" in out
 
 
+@pytest.mark.long
+def test_a_known_chip_gets_its_step_time_beside_the_estimate(run, monkeypatch):
+    monkeypatch.setitem(CHIPS, jax.devices()[0].device_kind, Chip(1e11, 1, 1e10, 1e11, 1e9))
+    monkeypatch.setattr(training, "_TIMED_TOKENS", 128)
+    measured, estimated = map(float, re.findall(r"([\d.]+) ms", run.step_time()))
+    assert measured > 0
+    assert estimated > 1000 * 6 * 128 * 33e6 / 1e11  # its 33M weights, at the peak rate
+
+
 def test_a_slow_device_fails(monkeypatch):
-    monkeypatch.setitem(CHIPS, jax.devices()[0].device_kind, Chip(1e20, 1, 1))
+    monkeypatch.setitem(CHIPS, jax.devices()[0].device_kind, Chip(1e20, 1, 1, 1, 1))
     with pytest.raises(Failure, match="0% of the peak"):
         kernels.product()
 

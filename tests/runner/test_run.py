@@ -9,7 +9,8 @@ from etils import epath
 
 import attn_jax as aj
 from attn_jax.models import named_weights
-from attn_jax.parallel.chips import Chip
+from attn_jax.parallel.chips import CHIPS, Chip
+from attn_jax.runner import record
 from attn_jax.runner.lock import locked
 from attn_jax.tasks import Loss, register_task
 from attn_jax.tasks.translation import Translation
@@ -202,10 +203,19 @@ def test_a_profile_is_written_for_perfetto_and_xprof(tmp_path):
 
 
 @pytest.mark.long
-def test_a_known_chip_gets_its_utilisation_logged(tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        "attn_jax.runner.run.CHIPS", {jax.devices()[0].device_kind: Chip(1e12, 1, 1)}
-    )
+def test_a_known_chip_gets_its_utilisation_and_its_estimate_logged(tmp_path, monkeypatch):
+    monkeypatch.setitem(CHIPS, jax.devices()[0].device_kind, Chip(1e12, 2**30, 1e9, 1e12, 1))
     first = aj.train(tiny(), tmp_path).metrics[0]
-    flops = 2 * aj.runner.plan(aj.load_config(tmp_path / "config.toml")).flops_per_step
+    plan = aj.runner.plan(aj.load_config(tmp_path / "config.toml"))
+    flops = 2 * plan.flops_per_step
+    assert first["estimated_seconds_per_step"] == pytest.approx(plan.estimated_seconds_per_step)
+    assert first["seconds_per_step"] == pytest.approx(first["seconds"] / 2, abs=1e-3)
     assert first["flop_utilisation"] == pytest.approx(flops / first["seconds"] / 1e12, rel=0.1)
+
+
+def test_a_run_keeps_the_batch_that_its_preset_had_unless_the_command_names_one():
+    began = aj.load_config("big", "train.batch_tokens=25600")
+    assert not record.changes(began, record.as_begun(aj.load_config("big"), began), "run")
+    asked = record.as_begun(aj.load_config("big", "train.batch_tokens=24576"), began)
+    with pytest.raises(aj.UserError, match="batch_tokens was 25600"):
+        record.changes(began, asked, "run")

@@ -3,6 +3,7 @@ import functools
 import jax
 import numpy as np
 import pytest
+from jax.sharding import AbstractMesh
 from numpy.testing import assert_allclose
 
 import attn_jax as aj
@@ -130,3 +131,9 @@ def test_the_consistency_loss_is_what_dropout_alone_causes():
         < 1
         < losses("task.consistency=1")["consistency"].total
     )
+
+
+def test_a_precision_for_the_sum_is_refused_where_the_compiler_does_that_sum():
+    objective, mesh = Objective(None, None, None, True), AbstractMesh((2, 2), ("data", "fsdp"))
+    with jax.sharding.use_abstract_mesh(mesh), pytest.raises(aj.UserError, match="every device"):
+        local_gradient.applies(objective, "bfloat16")
