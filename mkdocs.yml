@@ -40,6 +40,7 @@ nav:
   - translating.md
   - studies.md
   - tasks.md
+  - encoders.md
   - pretrained.md
   - tpu.md
   - kernel.md

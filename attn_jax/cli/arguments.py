@@ -123,7 +123,7 @@ def make_parser() -> Parser:
     search.add_argument("--seed", type=int, help="for sampling (default: 0)")
 
     evaluate = command(
-        "evaluate", "Score a model: BLEU, chrF and perplexity; accuracy and F1; or masked loss."
+        "evaluate", "Score a model by its task's own measures, such as BLEU, accuracy or F1."
     )
     _model(evaluate, several=True)
     evaluate.add_argument("--source", metavar="FILE", help="the text to translate")
@@ -151,18 +151,52 @@ def make_parser() -> Parser:
     _split_sentences(_search(evaluate))
 
     classify = command("classify", "Label each line. A tab separates the two texts of a pair.")
-    _model(classify)
-    classify.add_argument("texts", nargs="*", metavar="TEXT", help="in place of --input")
-    _lines(classify)
+    _texts(classify)
     _json(classify)
 
     predict = command(
         "predict", "Answer each line as the model's task does, a task of your own too."
     )
-    _model(predict)
-    predict.add_argument("texts", nargs="*", metavar="TEXT", help="in place of --input")
-    _lines(predict)
+    _texts(predict)
     _json(predict)
+
+    tag = command("tag", "Find the entities in each line, or tag each of its words.")
+    _texts(tag)
+    tag.add_argument(
+        "--words", action="store_true", help="spaces part the words, and offsets count them"
+    )
+    _json(tag)
+
+    answer = command(
+        "answer",
+        "Answer each line: a question, a tab and its context; or JSON with those two keys.",
+    )
+    _texts(answer)
+    context = answer.add_mutually_exclusive_group()
+    context.add_argument(
+        "--context", metavar="TEXT", help="for all lines, which are then only questions"
+    )
+    context.add_argument("--context-file", metavar="FILE", help="likewise, of any length")
+    answer.add_argument(
+        "--may-abstain",
+        action=argparse.BooleanOptionalAction,
+        help="whether an empty answer may be given (default: if the model was trained to)",
+    )
+    _json(answer)
+
+    embed = command(
+        "embed", "Write a vector for each line: as JSON Lines, or to an --output that ends in .npy."
+    )
+    _texts(embed)
+    embed.add_argument(
+        "--pooling",
+        choices=("model", "mean", "first"),
+        default="model",
+        help="(default: the model's own recipe)",
+    )
+    embed.add_argument(
+        "--prompt", metavar="NAME", help="one of the recipe's prompts, such as query"
+    )
 
     fill = command("fill-mask", "Guess the [MASK] in each line.")
     _model(fill)
@@ -181,7 +215,9 @@ def make_parser() -> Parser:
         help=".html for a page; .png, .svg or .pdf for a plot",
     )
     attention.add_argument(
-        "--target", metavar="TEXT", help="in place of the model's own translation"
+        "--target",
+        metavar="TEXT",
+        help="in place of the model's own translation; for an encoder, the second text of a pair",
     )
     attention.add_argument("--words", action="store_true", help="merge subwords into words")
     attention.add_argument(
@@ -260,6 +296,13 @@ def _hosts(parser: Parser) -> Any:
     )
     group.add_argument("--process-id", type=int, metavar="I", help="which one this is, from 0")
     return group
+
+
+def _texts(parser: Parser) -> None:
+    """For a command that answers each of some texts with a model."""
+    _model(parser)
+    parser.add_argument("texts", nargs="*", metavar="TEXT", help="in place of --input")
+    _lines(parser)
 
 
 def _lines(parser: Parser) -> None:

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 from argparse import Namespace
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import PurePath
 from typing import Any
 
@@ -13,6 +14,7 @@ from attn_jax.cli.plan_text import plan_text
 from attn_jax.config import MeshConfig
 from attn_jax.config.study import load_study
 from attn_jax.data.pairs import file_pairs
+from attn_jax.data.questions import asked_in
 from attn_jax.data.text import read_texts
 from attn_jax.errors import UserError
 from attn_jax.parallel import hosts
@@ -91,9 +93,7 @@ def report(arguments: Namespace) -> None:
 
 
 def translate(arguments: Namespace) -> None:
-    if streams.is_bulk(arguments.input) and arguments.fsdp == arguments.tensor == 1:
-        process.give_each_core_a_device()
-    streams.check_files(arguments)
+    _prepare_for_lines(arguments)
     model, line, listing = _load(arguments), 1, arguments.n_best is not None
     groups = streams.input_groups(arguments)
     with streams.output_lines(arguments) as write:
@@ -137,31 +137,72 @@ def evaluate(arguments: Namespace) -> None:
 
 
 def classify(arguments: Namespace) -> None:
-    streams.check_files(arguments)
-    model, line = _load(arguments), 1
-    with streams.output_lines(arguments) as write:
-        for lines in streams.input_groups(arguments):
-            texts: list[Any] = [text.split("\t", 1) for text in lines]
-            predictions = model.classify(texts, task=arguments.task, first_line=line)
-            write(
-                printing.prediction(prediction if text.strip() else None, arguments.json)
-                for text, prediction in zip(lines, predictions, strict=True)
-            )
-            line += len(lines)
+    def respond(model: Pipeline, lines: list[str], first: int) -> Iterator[str]:
+        texts: list[Any] = [text.split("\t", 1) for text in lines]
+        found = model.classify(texts, task=arguments.task, first_line=first)
+        for text, each in zip(lines, found, strict=True):
+            yield printing.prediction(each if text.strip() else None, arguments.json)
+
+    _filter(arguments, respond)
 
 
 def predict(arguments: Namespace) -> None:
-    streams.check_files(arguments)
-    model = _load(arguments)
-    with streams.output_lines(arguments) as write:
+    def respond(model: Pipeline, lines: list[str], first: int) -> Iterator[str]:
+        pairs = all(
+            task.takes_pairs for name, task in model.tasks.items() if arguments.task in (None, name)
+        )
+        texts: list[Any] = [
+            line.split("\t", 1) if pairs else line for line in lines if line.strip()
+        ]
+        found = iter(model.predict(texts, task=arguments.task))
+        return (
+            printing.result(next(found) if line.strip() else None, arguments.json) for line in lines
+        )
+
+    _filter(arguments, respond)
+
+
+def tag(arguments: Namespace) -> None:
+    def respond(model: Pipeline, lines: list[str], first: int) -> Iterator[str]:
+        texts = [line.split() if arguments.words else line for line in lines]
+        return (
+            printing.entities(each, arguments.json)
+            for each in model.tag(texts, task=arguments.task)
+        )
+
+    _filter(arguments, respond)
+
+
+def answer(arguments: Namespace) -> None:
+    context = arguments.context
+    if arguments.context_file:
+        context = "\n".join(read_texts(arguments.context_file, encoding=arguments.encoding))
+
+    def respond(model: Pipeline, lines: list[str], first: int) -> Iterator[str]:
+        pairs = [
+            asked_in(line, context, f"line {n}")
+            for n, line in enumerate(lines, first)
+            if line.strip()
+        ]
+        questions, contexts = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+        found = iter(
+            model.answer(questions, contexts, no_answer=arguments.may_abstain, task=arguments.task)
+        )
+        return (
+            printing.answer(next(found) if line.strip() else None, arguments.json) for line in lines
+        )
+
+    _filter(arguments, respond)
+
+
+def embed(arguments: Namespace) -> None:
+    _prepare_for_lines(arguments)
+    model, line = _load(arguments), 1
+    options = {name: getattr(arguments, name) for name in ("pooling", "prompt", "task")}
+    with streams.output_vectors(arguments, model.embed([], **options).shape[1]) as write:
         for lines in streams.input_groups(arguments):
-            found = iter(
-                model.predict([line for line in lines if line.strip()], task=arguments.task)
-            )
-            write(
-                printing.result(next(found) if line.strip() else None, arguments.json)
-                for line in lines
-            )
+            write(model.embed(lines, first_line=line, **options))
+            line += len(lines)
 
 
 def fill_mask(arguments: Namespace) -> None:
@@ -182,7 +223,10 @@ def fill_mask(arguments: Namespace) -> None:
 
 
 def attention(arguments: Namespace) -> None:
-    found = _load(arguments).attention(arguments.text, arguments.target, **_options(arguments))
+    model, text, target = _load(arguments), arguments.text, arguments.target
+    if target is not None and not model.config.model.decoder_layers:
+        text, target = (text, target), None
+    found = model.attention(text, target, **_options(arguments))
     found = found.merge_words() if arguments.words else found
     if hosts.is_first():
         found.save(arguments.out, kind=arguments.kind, layer=arguments.layer, head=arguments.head)
@@ -192,6 +236,24 @@ def attention(arguments: Namespace) -> None:
 
 def export(arguments: Namespace) -> None:
     _load(arguments).save(arguments.out, format=arguments.format)
+
+
+def _prepare_for_lines(arguments: Namespace) -> None:
+    if streams.is_bulk(arguments.input) and arguments.fsdp == arguments.tensor == 1:
+        process.give_each_core_a_device()
+    streams.check_files(arguments)
+
+
+def _filter(
+    arguments: Namespace, respond: Callable[[Pipeline, list[str], int], Iterable[str]]
+) -> None:
+    """A line out for each line in. `respond` gets a group of lines, and the number of its first."""
+    _prepare_for_lines(arguments)
+    model, line = _load(arguments), 1
+    with streams.output_lines(arguments) as write:
+        for lines in streams.input_groups(arguments):
+            write(respond(model, lines, line))
+            line += len(lines)
 
 
 def _load(arguments: Namespace) -> Pipeline:

@@ -5,7 +5,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from attn_jax.pipelines import Guess, Prediction
+from attn_jax.pipelines import Answer, Entity, Guess, Labels, Prediction
 
 if TYPE_CHECKING:
     from attn_jax.runner import Checkup, Trial
@@ -19,18 +19,40 @@ def scores(values: Mapping[str, Any]) -> str:
     return aligned({name: shown(name, value) for name, value in values.items()})
 
 
-def prediction(result: Prediction | None, as_json: bool) -> str:
+def prediction(result: Prediction | Labels | None, as_json: bool) -> str:
     if as_json:
         return json.dumps(result and result._asdict(), ensure_ascii=False)
-    return f"{result.label}\t{result.probability:.4f}" if result else ""
+    labels = (
+        [] if result is None else result.labels if isinstance(result, Labels) else [result.label]
+    )
+    return "\t".join(f"{label}\t{result.probabilities[label]:.4f}" for label in labels if result)
+
+
+def entities(results: Sequence[Entity], as_json: bool) -> str:
+    if as_json:
+        return result(results, as_json)
+    return "\t".join(f"{each.label}: {_on_one_line(each.text)}" for each in results)
+
+
+def answer(found: Answer | None, as_json: bool) -> str:
+    if as_json or found is None:
+        return result(found, as_json)
+    return f"{_on_one_line(found.text)}\t{found.probability:.4f}"
+
+
+def _on_one_line(text: str) -> str:
+    return " ".join(text.split())
 
 
 def result(value: Any, as_json: bool) -> str:
     """Whatever a task predicts, on one line."""
     if not as_json and (value is None or (isinstance(value, str) and len(value.splitlines()) <= 1)):
         return (value or "").rstrip("\r\n")
+    named = isinstance(value, list) and all(isinstance(item, Entity) for item in value)
     fields = value._asdict() if hasattr(value, "_asdict") else value
-    return json.dumps(fields, ensure_ascii=False, default=_plain)
+    return json.dumps(
+        [item._asdict() for item in value] if named else fields, ensure_ascii=False, default=_plain
+    )
 
 
 def _plain(value: Any) -> Any:

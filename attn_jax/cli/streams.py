@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
 from attn_jax.data.sequences import in_chunks
 from attn_jax.data.text import PACKERS, line_groups, open_bytes, read_texts
@@ -83,6 +84,41 @@ def output_lines(arguments: argparse.Namespace) -> Iterator[Callable[[Iterable[s
             file.flush()
 
         yield write
+
+
+@contextlib.contextmanager
+def output_vectors(
+    arguments: argparse.Namespace, width: int
+) -> Iterator[Callable[[np.ndarray], None]]:
+    """A function that writes rows of float32: to a `.npy` file, or else as a JSON array a line."""
+    name = _named(arguments.output) or ""
+    if ".np" in name.lower()[-8:] and not name.lower().endswith(".npy"):
+        raise UserError(f"{name} cannot be written as it goes. End its name in .npy, or in .jsonl.")
+    if not (name.lower().endswith(".npy") and hosts.is_first()):
+        with output_lines(arguments) as write:
+            yield lambda rows: write(map(_as_json, rows))
+        return
+    with contextlib.ExitStack() as stack:
+        file = _open_output(name, stack)
+        if not file.seekable():
+            raise UserError(
+                f"{name} is a pipe, and a .npy file's header is written last. Use JSON Lines."
+            )
+
+        def write_header(count: int) -> int:  # NumPy leaves room in it for any count
+            file.seek(0)
+            about = {"descr": "<f4", "fortran_order": False, "shape": (count, width)}
+            np.lib.format.write_array_header_1_0(file, about)
+            return file.tell()
+
+        start = write_header(0)
+        yield lambda rows: file.write(rows.astype("<f4").tobytes())
+        write_header((file.tell() - start) // (4 * width))
+
+
+def _as_json(row: np.ndarray) -> str:
+    """Nine digits give each float32 back exactly."""
+    return "[" + ", ".join(["%.9g"] * len(row)) % tuple(row.tolist()) + "]"
 
 
 def _open_output(name: str | None, stack: contextlib.ExitStack) -> Any:

@@ -28,7 +28,7 @@ class DataConfig(Checked, section="data"):
     """Where the text comes from: `path` if set, else `tfds`, else `corpus`."""
 
     path: str | None = setting(None, MAY_CHANGE)
-    """A folder of text files, plain or compressed; for masked LM and classification, or a file."""
+    """A folder of text files, plain or compressed; for any task but translation, or a file."""
     tfds: str | None = setting(None, MAY_CHANGE)
     """A TensorFlow Datasets name, such as `wmt14_translate/de-en`, or a prepared folder."""
     corpus: Literal["multi30k", "generated"] | None = setting(None, MAY_CHANGE)
@@ -78,7 +78,7 @@ class TaskConfig(Checked, section="task"):
     """What is learned."""
 
     kind: str = "translation"
-    """`translation`, `masked_lm`, `classification`, or a name given to `register_task`."""
+    """`translation`, `masked_lm`, [a job for an encoder](encoders.md), or a name given to `register_task`."""
     weight: Positive = 1.0
     """The factor on this task's losses in a multi-task run."""
     label_smoothing: Fraction = 0.1
@@ -91,8 +91,18 @@ class TaskConfig(Checked, section="task"):
     """For classification: how a text becomes one vector."""
     pooler_activation: Literal["tanh", "relu"] = "tanh"
     """For classification: the non-linearity between that vector and the logits."""
+    head_norm: bool = False
+    """ModernBERT's head: a hidden layer with the model's own activation, and then a norm."""
     labels: tuple[str, ...] = setting((), FILLED_IN)
-    """For classification: the classes, in order. A run fills them in from its training data."""
+    """The classes or the tags, in order. A run fills them in from its training data."""
+    window: Annotated[int, Range(8)] | None = setting(None, FILLED_IN)
+    """For tagging and answering: tokens that are read at once. A run fills in `data.row_length`."""
+    no_answer: bool | None = setting(None, FILLED_IN)
+    """For answering: whether "no answer" is one. A run sets it if its data has such questions."""
+    longest_answer: Count = setting(30, MAY_CHANGE)
+    """For answering: in tokens."""
+    temperature: Positive = 0.05
+    """For contrastive training: cosines are divided by this before the softmax."""
     data: DataConfig | None = None
     """In a multi-task run: this task's data keys, laid over the top-level ones."""
 
@@ -184,6 +194,54 @@ class DecodeConfig(Checked, section="decode"):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class EmbedConfig(Checked, section="embed"):
+    """A `contrastive` model's recipe for a text's vector. A run takes it from an `init` that has one."""
+
+    pooling: tuple[Literal["mean", "first", "last", "max", "weighted_mean", "sqrt_mean"], ...] = (
+        "mean",
+    )
+    """How the tokens become one vector; several are joined end to end."""
+    dense: tuple[Count, ...] = ()
+    """The widths of the dense layers that follow."""
+    dense_activations: tuple[Literal["identity", "tanh", "relu", "gelu", "silu"], ...] = ()
+    """One for each of those layers; unset, they are linear."""
+    normalize: bool = True
+    """Scale the vector to length 1."""
+    max_length: Annotated[int, Range(4)] | None = setting(None, MAY_CHANGE)
+    """Tokens that are read of a text; the model's limit if unset."""
+    lower_case: bool = False
+    """Lower a text's case before it is tokenised."""
+    prompts: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """Texts to put before a text, by name. Training puts `query` and `document` before a pair's sides."""
+    default_prompt: str | None = None
+    """The name of the prompt to use where none is chosen."""
+    pool_prompt: bool = True
+    """Whether the prompt's own tokens are pooled too."""
+
+    def _check(self) -> None:
+        if not self.pooling:
+            raise UserError("embed.pooling is empty. Name at least one, such as mean.")
+        if len(self.dense_activations) not in (0, len(self.dense)):
+            raise UserError("embed.dense_activations needs one entry for each of embed.dense.")
+        if self.default_prompt not in (None, *self.prompts):
+            raise UserError(
+                f"embed.default_prompt={self.default_prompt} is not among embed.prompts."
+            )
+
+    @property
+    def activations(self) -> tuple[str, ...]:
+        return self.dense_activations or ("identity",) * len(self.dense)
+
+    def widths(self, d_model: int) -> tuple[int, ...]:
+        """Of the pooled vector, and after each dense layer."""
+        return (len(self.pooling) * d_model, *self.dense)
+
+    def limit(self, most: int) -> int:
+        """`max_length`, where there is room for `most` tokens."""
+        return min(self.max_length or most, most)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class MeshConfig(Checked, section="mesh"):
     """How the devices are arranged. The sizes multiply to the number of devices."""
 
@@ -212,6 +270,7 @@ class Config(Checked, section=""):
     optimizer: OptimizerConfig = dataclasses.field(default_factory=OptimizerConfig)
     train: TrainConfig = dataclasses.field(default_factory=TrainConfig)
     decode: DecodeConfig = dataclasses.field(default_factory=DecodeConfig)
+    embed: EmbedConfig = dataclasses.field(default_factory=EmbedConfig)
     mesh: MeshConfig = dataclasses.field(default_factory=MeshConfig)
     # No key: which keys came as overrides, and so are surely what the user means.
     overridden: frozenset[str] = dataclasses.field(default=frozenset(), repr=False, compare=False)

@@ -24,8 +24,8 @@ def refuse_conll(path: PathLike, encoding: str | None, labels: Collection[str]) 
     if set(tags).isdisjoint(labels) and (_mark_entities(tags) or _are_tagged(sentences)):
         raise UserError(
             f"{path} looks like a CoNLL file, with a word and its tag on each line. Classification "
-            "needs a whole text and its label on each. To classify single words all the same, "
-            "list the tags in task.labels."
+            "needs a whole text and its label on each. To tag words, set task.kind=tagging. To "
+            "classify single words all the same, list the tags in task.labels."
         )
 
 

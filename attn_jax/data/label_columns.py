@@ -31,7 +31,7 @@ def label_column(table: Table, texts: Collection[int], labels: Sequence[str]) ->
     """The only column that can be it. `labels` are the model's, if they are known yet."""
     texts, filled = texts or _named_texts(table), _filled(table)
     others = [column for column in filled if column not in texts]
-    sure, likely = (_named(table, names, texts) for names in (_SURE_NAMES, _LIKELY_NAMES))
+    sure, likely = (named_columns(table, names, texts) for names in (_SURE_NAMES, _LIKELY_NAMES))
     tests: list[Callable[[int], bool]] = [lambda c: _holds_labels(table.cells(c), labels)]
     if sure:
         columns = sure
@@ -61,20 +61,22 @@ def label_column(table: Table, texts: Collection[int], labels: Sequence[str]) ->
     return columns[0]
 
 
-def text_columns(table: Table, label: int) -> list[int]:
+def text_columns(table: Table, label: int, more_labels: Collection[int] = ()) -> list[int]:
     if (named := _named_texts(table)) and label not in named:
         return named
     columns = [
         column
         for column in _filled(table)
-        if column != label
+        if column not in (label, *more_labels)
         and not _is_named_id(table, column)
         and any(as_number(cell) is None for cell in table.cells(column))
     ]
     columns = [column for column in columns if not _are_ids(table.cells(column))] or columns
     # Beside sentences, a word or a topic may be half of a pair, or only a fact about the text.
     alike = len({_are_words(table.cells(c)) or _could_be_labels(table, c) for c in columns}) == 1
-    if len(columns) == 1 or (len(columns) == 2 == len(_filled(table)) - 1 and alike):
+    if len(columns) == 1 or (
+        len(columns) == 2 == len({*_filled(table)} - {label, *more_labels}) and alike
+    ):
         return columns
     choices = (
         f": it could be in {table.listing(columns, 'or')}"
@@ -84,11 +86,22 @@ def text_columns(table: Table, label: int) -> list[int]:
     raise UserError(f"It is not clear which columns of {table.path} are the text{choices}. {CURE}")
 
 
+def unnamed_targets(table: Table, texts: Collection[int]) -> list[int]:
+    """The columns that are neither known to be texts nor to be ids."""
+
+    def counts_rows(cells: list[str]) -> bool:
+        return len(cells) > 2 and cells in ([str(n + k) for n in range(len(cells))] for k in (0, 1))
+
+    texts = texts or _named_texts(table)
+    others = [c for c in _filled(table) if c not in texts and not _is_named_id(table, c)]
+    return [c for c in others if not (c == 0 and counts_rows(table.cells(c)))]
+
+
 def _filled(table: Table) -> list[int]:
     return [column for column in range(table.width) if table.cells(column)]
 
 
-def _named(table: Table, names: Sequence[str], taken: Collection[int]) -> list[int]:
+def named_columns(table: Table, names: Sequence[str], taken: Collection[int]) -> list[int]:
     return sorted({c for c in map(table.find, names) if c is not None and c not in taken})
 
 

@@ -1,6 +1,7 @@
 """Texts or pairs of texts with a label, from a table or from TFDS."""
 
 import collections
+import functools
 from collections.abc import Iterator, Sequence
 
 from attn_jax.config import DataConfig
@@ -8,7 +9,7 @@ from attn_jax.data import tfds
 from attn_jax.data.conll import refuse_conll
 from attn_jax.data.label_columns import CURE, TEXT_NAMES, USUAL_NAMES, label_column, text_columns
 from attn_jax.data.labels import as_number, known_classes, unlabelled
-from attn_jax.data.matching import Columns, by_training_names, could_be_name, training_columns
+from attn_jax.data.matching import Columns, as_in_training, could_be_name
 from attn_jax.data.splits import Split, find_split
 from attn_jax.data.tables import TABLE_SUFFIXES, Table
 from attn_jax.errors import UserError
@@ -37,12 +38,12 @@ def file_labelled(
     path: PathLike, data: DataConfig, labels: Sequence[str], *, trained_on: DataConfig | None
 ) -> Split:
     """A table to score, whose columns are named like those of `trained_on` or else found anew."""
-    model = training_columns(
-        trained_on, _SUFFIXES, path, lambda file, own: _columns(file, own, labels, training=True)
+    scoring, training = (
+        functools.partial(_columns, labels=labels, training=t) for t in (False, True)
     )
-    if model and model.table.header and (found := by_training_names(path, data, model)):
-        return _records(found)
-    return _records(_columns(path, data, labels, training=False))
+    return _records(
+        as_in_training(path, data, trained_on, _SUFFIXES, scoring, choose_for_training=training)
+    )
 
 
 def _records(found: Columns) -> Split:

@@ -53,8 +53,9 @@ def find_labels(counts: Counts, source: str, *, guessed: bool) -> tuple[str, ...
     examples = ", ".join(label[:40] for label in list(commonest.values())[:3])
     if _are_scores(commonest):
         raise UserError(
-            f"{found}, such as {examples}, which look like scores and not like classes. Round or "
-            "group them, choose another column with data.label, or list them all in task.labels."
+            f"{found}, such as {examples}, which look like scores and not like classes. To learn "
+            "them, set task.kind=regression. Or round or group them, choose another column with "
+            "data.label, or list them all in task.labels."
         )
     if guessed and rows > 10 and len(labels) > 0.9 * rows:
         raise UserError(

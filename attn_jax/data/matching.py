@@ -43,6 +43,24 @@ def training_columns(
     return None
 
 
+def as_in_training(
+    path: PathLike,
+    data: DataConfig,
+    trained_on: DataConfig | None,
+    suffixes: Sequence[str],
+    choose: Callable[[PathLike, DataConfig], Columns],
+    *,
+    choose_for_training: Callable[[PathLike, DataConfig], Columns] | None = None,
+) -> Columns:
+    """The columns that are named like those of `trained_on`, or else those that `choose` finds."""
+    model = training_columns(trained_on, suffixes, path, choose_for_training or choose)
+    if model and model.table.path == path:
+        return model
+    return (
+        by_training_names(path, data, model) if model and model.table.header else None
+    ) or choose(path, data)
+
+
 def by_training_names(path: PathLike, data: DataConfig, model: Columns) -> Columns | None:
     """None if the table's first row does not have those names."""
     if model.table.header is None and not all(map(could_be_name, model.names)):

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from etils import epath
 
@@ -26,14 +27,14 @@ class Split:
 
     name: str
     """Where they come from, for messages."""
-    read: Callable[[], Iterator[tuple[str, ...]]]
+    read: Callable[[], Iterator[tuple[Any, ...]]]
     files: Sequence[epath.Path] = ()
     settings: object = None
     """Whatever, beside the files' bytes, decides the records."""
     notes: Sequence[str] = ()
     """How the files were understood, for whoever reads them first to say."""
 
-    def __iter__(self) -> Iterator[tuple[str, ...]]:
+    def __iter__(self) -> Iterator[tuple[Any, ...]]:
         return self.read()
 
     def announced(self) -> "Split":
@@ -62,6 +63,8 @@ def spellings(split: str) -> list[str]:
 
 
 def data_path(data: DataConfig) -> epath.Path:
+    if data.path is None and data.tfds:
+        raise UserError("This task reads files, and not data.tfds. Set data.path to a folder.")
     if data.path is None:
         raise UserError("No data is named. Set data.path to a folder, or data.tfds to a data set.")
     path = as_path(data.path)

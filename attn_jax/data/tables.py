@@ -131,8 +131,8 @@ class Table:
         cells = [row[column].strip() for row in self.sample if column < len(row)]
         return bool(cells) and all(cell.isdecimal() for cell in cells)
 
-    def select(self, columns: Sequence[int]) -> Iterator[Row]:
-        """These columns of each row below the header."""
+    def select(self, columns: Sequence[int], *, listing: Collection[int] = ()) -> Iterator[Row]:
+        """These columns of each row below the header. Only those of `listing` may hold JSON's lists."""
         for line, cells in itertools.islice(_rows(self.path, self.encoding), self._skipped, None):
             if len(cells) <= max(columns) or any(cell.strip() for cell in cells[self.width :]):
                 raise UserError(
@@ -140,7 +140,8 @@ class Table:
                     f"{self.width}. Look for a stray or missing separator."
                 )
             chosen = [cells[column] for column in columns]
-            if lists := [cell for cell in chosen if isinstance(cell, _JsonList)]:
+            texts = (cells[column] for column in columns if column not in listing)
+            if lists := [cell for cell in texts if isinstance(cell, _JsonList)]:
                 raise UserError(
                     f"{self.path}, line {line}, has the list {lists[0][:40]} where one text is due. "
                     "Join its words, or give each text a record of its own."
@@ -166,16 +167,32 @@ def _rows(path: PathLike, encoding: str | None) -> Iterator[Row]:
     sample = list(itertools.islice(lines, _SAMPLE))
     lines = itertools.chain(sample, lines)
     filled = [line for line in sample if line.strip()]
-    mostly_tabs = 2 * sum("\t" in line for line in filled) > len(filled)
-    start = "".join("".join(line[:100] for line in filled[:3]).split())
-    if "json" in suffix or (not mostly_tabs and start.startswith(('{"', '[{"'))):
+    if start := _json_start(path, filled):
         whole = start.startswith(("[{", "[[")) or (start[:1] == "{" and "}" not in filled[0])
         rows = _json_rows(_json_document(lines, path) if whole else _json_lines(lines), path)
-    elif suffix != ".csv" and (mostly_tabs or suffix == ".tsv") and not _all_quoted(filled):
-        rows = ((n, list(map(_unquoted, line.split("\t")))) for n, line in enumerate(lines, 1))
+    elif (
+        suffix != ".csv" and (_mostly_tabs(filled) or suffix == ".tsv") and not _all_quoted(filled)
+    ):
+        rows = ((n, list(map(unquoted, line.split("\t")))) for n, line in enumerate(lines, 1))
     else:
-        rows = _csv_rows(lines, sample, path)
+        rows = csv_rows(lines, sample, path)
     return (row for row in rows if any(cell.strip() for cell in row[1]))
+
+
+def is_json(path: PathLike, encoding: str | None) -> bool:
+    sample = itertools.islice(table_lines(path, encoding), _SAMPLE)
+    return bool(_json_start(path, [line for line in sample if line.strip()]))
+
+
+def _json_start(path: PathLike, filled: list[str]) -> str:
+    """The first characters of a JSON file, without spaces; of any other file, none."""
+    start = "".join("".join(line[:100] for line in filled[:3]).split())
+    unnamed = not _mostly_tabs(filled) and start.startswith(('{"', '[{"'))
+    return start if "json" in _suffix(path) or unnamed else ""
+
+
+def _mostly_tabs(lines: list[str]) -> bool:
+    return 2 * sum("\t" in line for line in lines) > len(lines)
 
 
 def _all_quoted(lines: list[str]) -> bool:
@@ -184,11 +201,11 @@ def _all_quoted(lines: list[str]) -> bool:
     return len(cells) > 1 and all(re.fullmatch(r'"(?:[^"]|"")*"', cell) for cell in cells)
 
 
-def _unquoted(cell: str) -> str:
+def unquoted(cell: str) -> str:
     return cell[1:-1].replace('""', '"') if _REQUOTED.fullmatch(cell) else cell
 
 
-def _csv_rows(lines: Iterator[str], sample: list[str], path: PathLike) -> Iterator[Row]:
+def csv_rows(lines: Iterator[str], sample: list[str], path: PathLike) -> Iterator[Row]:
     def evenness(separator: str) -> int:
         rows = csv.reader(
             (line.replace("\r", " ") for line in sample), delimiter=separator, skipinitialspace=True

@@ -10,9 +10,9 @@ import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 
 from attn_jax.config import Config
-from attn_jax.data import Sequences, Tokenizer
-from attn_jax.inference.batches import per_example, warn_of_cut
-from attn_jax.inference.encoding import encode_texts, fill_tokens
+from attn_jax.data import Rows, Sequences, Tokenizer
+from attn_jax.inference.batches import computed_ahead, per_example, warn_of_cut
+from attn_jax.inference.encoding import Framed, encode_texts, fill_tokens
 from attn_jax.ops.products import true_float32
 from attn_jax.parallel.compiling import compiler_options
 from attn_jax.parallel.mesh import whole_rows
@@ -35,9 +35,18 @@ class Predictor:
 
         Each `function` and each shape is compiled once, so define it outside the method that calls.
         """
-        count, placed = len(jax.tree.leaves(batch)[0]), put(batch, self.mesh)
-        results = run(self, _everywhere, placed, function=function, static=tuple(static.items()))
+        count, results = len(jax.tree.leaves(batch)[0]), self._start(function, batch, static)
         return jax.tree.map(lambda array: array[:count], jax.device_get(results))
+
+    def _start(self, function: Callable[..., Any], batch: tuple, static: dict[str, Any]) -> Any:
+        """Returns before the devices are done."""
+        return run(
+            self,
+            _everywhere,
+            put(batch, self.mesh),
+            function=function,
+            static=tuple(static.items()),
+        )
 
     def per_text(
         self,
@@ -59,12 +68,40 @@ class Predictor:
         for line, text in enumerate(framed, first_line):
             if text.full_length > limit:
                 warn_of_cut(line, text.full_length, limit)
-        sequences = Sequences.of([text.ids for text in framed])
-        starts = np.array([text.second_start for text in framed])
-        return per_example(
-            [sequences],
-            lambda rows: self.call(function, fill_tokens(rows, sequences, starts), **static),
-            self.mesh,
+        return self.per_framed(framed, function, **static)
+
+    def per_framed(
+        self, texts: Sequence[Framed], function: Callable[..., Any], **static: Any
+    ) -> np.ndarray:
+        """As `per_text`, for texts that are tokenised and framed already."""
+        sequences, compute = self._computing(texts, function, static)
+        return per_example([sequences], compute, self.mesh)
+
+    def per_token(
+        self, texts: Sequence[Framed], function: Callable[..., Any], **static: Any
+    ) -> list[np.ndarray]:
+        """As `per_framed`, where `function` gives `[row, token, ...]`: a `[token, ...]` for each text."""
+        sequences, compute = self._computing(texts, function, static)
+        results = dict[int, np.ndarray]()
+        for rows, computed in computed_ahead([sequences], compute, self.mesh) if texts else ():
+            segments = rows.fill(sequences)[1]
+            ends = np.cumsum([len(texts[example].ids) for example in rows.examples])
+            results.update(
+                zip(
+                    rows.examples.tolist(),
+                    np.split(computed[: len(segments)][segments != 0], ends[:-1]),
+                    strict=True,
+                )
+            )
+        return [results[example] for example in range(len(texts))]
+
+    def _computing(
+        self, texts: Sequence[Framed], function: Callable[..., Any], static: dict[str, Any]
+    ) -> tuple[Sequences, Callable[[Rows], Any]]:
+        sequences = Sequences.of([text.ids for text in texts])
+        starts = np.array([text.second_start for text in texts])
+        return sequences, lambda rows: self._start(
+            function, (fill_tokens(rows, sequences, starts),), static
         )
 
 

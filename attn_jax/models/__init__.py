@@ -4,7 +4,7 @@ from attn_jax.models.attention import KeysAndValues, MultiHeadAttention, registe
 from attn_jax.models.block import Block, BlockOutput, Context
 from attn_jax.models.cache import Cache
 from attn_jax.models.embeddings import Embedding, Tokens
-from attn_jax.models.heads import ClassificationHead, MaskedLMHead, pool
+from attn_jax.models.heads import ClassificationHead, EmbeddingHead, MaskedLMHead, TokenHead, pool
 from attn_jax.models.layers import AddAndNorm, FeedForward, Linear, Norm
 from attn_jax.models.stack import Stack
 from attn_jax.models.transformer import Encoder, Transformer
@@ -24,6 +24,7 @@ __all__ = [
     "ClassificationHead",
     "Context",
     "Embedding",
+    "EmbeddingHead",
     "Encoder",
     "FeedForward",
     "KeysAndValues",
@@ -32,6 +33,7 @@ __all__ = [
     "MultiHeadAttention",
     "Norm",
     "Stack",
+    "TokenHead",
     "Tokens",
     "Transformer",
     "count_parameters",

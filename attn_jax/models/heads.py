@@ -1,15 +1,18 @@
 """What tasks put on top of the encoder."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from attn_jax import ops
-from attn_jax.config import ModelConfig, TaskConfig
+from attn_jax.config import EmbedConfig, ModelConfig, TaskConfig
 from attn_jax.models.embeddings import Tokens
 from attn_jax.models.layers import ACTIVATIONS, Linear, Norm
 from attn_jax.models.weights import weight
+from attn_jax.ops.products import einsum
 
 
 def pool(
@@ -42,15 +45,13 @@ class ClassificationHead(nnx.Module):
     def __init__(
         self, config: ModelConfig, task: TaskConfig, classes: int, *, rngs: nnx.Rngs
     ) -> None:
-        self.rate, self.pooling, self.activation = (
-            config.dropout,
-            task.pooling,
-            task.pooler_activation,
-        )
+        self.rate, self.pooling = config.dropout, task.pooling
+        self.activation = config.activation if task.head_norm else task.pooler_activation
         self.query = (
             weight(jnp.zeros(config.d_model), "embed") if task.pooling == "attention" else None
         )
         self.pooler = Linear(config.d_model, config.d_model, gain=0.5, rngs=rngs)
+        self.norm = Norm(config) if task.head_norm else None
         self.classifier = Linear(config.d_model, classes, gain=0.25, rngs=rngs)
 
     @jax.named_scope("classification_head")
@@ -66,7 +67,77 @@ class ClassificationHead(nnx.Module):
         query = None if self.query is None else self.query[...]
         pooled = pool(x, tokens.segments, count, query=query, first=self.pooling == "first")
         hidden = ACTIVATIONS[self.activation](self.pooler(pooled))
+        hidden = hidden if self.norm is None else self.norm(hidden)
         return self.classifier(ops.dropout(hidden, self.rate, key).astype(jnp.float32))
+
+
+class TokenHead(nnx.Module):
+    """Logits for each token: those of its tags, or of an answer's starting and ending there."""
+
+    def __init__(
+        self, config: ModelConfig, task: TaskConfig, outputs: int, *, rngs: nnx.Rngs
+    ) -> None:
+        self.rate, self.activation, width = config.dropout, config.activation, config.d_model
+        self.transform = Linear(width, width, rngs=rngs) if task.head_norm else None
+        self.norm = Norm(config) if task.head_norm else None
+        self.classifier = Linear(width, outputs, gain=0.25, rngs=rngs)
+
+    @jax.named_scope("token_head")
+    def __call__(
+        self, x: Float[Array, "batch length d_model"], *, key: PRNGKeyArray | None = None
+    ) -> Float[Array, "batch length outputs"]:
+        if self.transform is not None and self.norm is not None:
+            x = self.norm(ACTIVATIONS[self.activation](self.transform(x)))
+        return self.classifier(ops.dropout(x, self.rate, key).astype(jnp.float32))
+
+
+class EmbeddingHead(nnx.Module):
+    """A text's vector by a recipe: pooling, dense layers, and scaling to length 1."""
+
+    def __init__(self, config: ModelConfig, recipe: EmbedConfig, *, rngs: nnx.Rngs) -> None:
+        self.pooling, self.activations, self.normalize = (
+            recipe.pooling,
+            recipe.activations,
+            recipe.normalize,
+        )
+        sizes = itertools.pairwise(recipe.widths(config.d_model))
+        self.dense = nnx.List([Linear(*size, axes=(None, None), rngs=rngs) for size in sizes])
+
+    @jax.named_scope("embedding_head")
+    def __call__(
+        self,
+        x: Float[Array, "batch length d_model"],
+        tokens: Tokens,
+        count: int,
+        *,
+        skipped: Int[Array, "batch 1"] | int = 0,
+    ) -> Float[Array, "batch count width"]:
+        """Of each of a row's first `count` sequences, without its first `skipped` tokens."""
+        segments = jnp.where(tokens.positions >= skipped, tokens.segments, 0)
+        x = x.astype(jnp.float32)
+        x = jnp.concatenate(
+            [_pooled(x, segments, tokens.positions, count, way) for way in self.pooling], axis=-1
+        )
+        for layer, activation in zip(self.dense, self.activations, strict=True):
+            x = layer(x) if activation == "identity" else ACTIVATIONS[activation](layer(x))
+        return unit_length(x) if self.normalize else x
+
+
+def _pooled(x: Array, segments: Array, positions: Array, count: int, way: str) -> Array:
+    own = segments[:, None, :] == jnp.arange(1, count + 1)[:, None]
+    if way == "max":
+        largest = jax.vmap(lambda row, ids: jax.ops.segment_max(row, ids - 1, count))(x, segments)
+        return jnp.where(own.any(axis=-1, keepdims=True), largest, 0)
+    ranks, sizes = own.cumsum(axis=-1), own.sum(axis=-1, keepdims=True)
+    ways = {"first": ranks == 1, "last": ranks == sizes, "weighted_mean": positions[:, None] + 1}
+    shares = (own * ways.get(way, 1)).astype(x.dtype)
+    total = jnp.maximum(shares.sum(axis=-1, keepdims=True), 1)
+    return einsum("bcl,bld->bcd", shares / (jnp.sqrt(total) if way == "sqrt_mean" else total), x)
+
+
+def unit_length(x: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
+    """A vector of zeros stays one, with a finite gradient."""
+    return x * jax.lax.rsqrt(jnp.maximum(jnp.square(x).sum(axis=-1, keepdims=True), 1e-24))
 
 
 class MaskedLMHead(nnx.Module):

@@ -3,7 +3,20 @@
 from attn_jax.inference.translating import Candidate
 from attn_jax.pipelines.loading import load
 from attn_jax.pipelines.pipeline import Options, Pipeline
+from attn_jax.tasks.answering import Answer
 from attn_jax.tasks.classification import Prediction
 from attn_jax.tasks.masked_lm import Guess
+from attn_jax.tasks.multi_label import Labels
+from attn_jax.tasks.tagging import Entity
 
-__all__ = ["Candidate", "Guess", "Options", "Pipeline", "Prediction", "load"]
+__all__ = [
+    "Answer",
+    "Candidate",
+    "Entity",
+    "Guess",
+    "Labels",
+    "Options",
+    "Pipeline",
+    "Prediction",
+    "load",
+]

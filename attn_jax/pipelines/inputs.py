@@ -25,10 +25,23 @@ def grouped(groups: Any) -> Iterator[list[str]]:
         yield listed(_iterable(group, name, "a list of strings"), name)
 
 
-def paired(sources: Any, targets: Any, name: str = "targets") -> list[tuple[str, str]]:
-    sources, targets = listed(sources, "sources"), listed(targets, name)
+def texts_or_words(texts: Any) -> list[Any]:
+    items = [texts] if isinstance(texts, str) else _iterable(texts, "texts", "a list of texts")
+    wanted = "a string or a list of words"
+    return [
+        item
+        if isinstance(item, str)
+        else listed(_iterable(item, f"texts[{n}]", wanted), f"texts[{n}]")
+        for n, item in enumerate(items)
+    ]
+
+
+def paired(
+    sources: Any, targets: Any, name: str = "targets", *, first: str = "sources"
+) -> list[tuple[str, str]]:
+    sources, targets = listed(sources, first), listed(targets, name)
     if len(sources) != len(targets):
-        raise UserError(f"There are {len(sources):,} sources and {len(targets):,} {name}.")
+        raise UserError(f"There are {len(sources):,} {first} and {len(targets):,} {name}.")
     return list(zip(sources, targets, strict=True))
 
 

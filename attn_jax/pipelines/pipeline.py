@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
+from attn_jax import notices
 from attn_jax.data.sequences import in_chunks
 from attn_jax.errors import UserError, suggestion
 from attn_jax.inference.encoding import pooled
@@ -21,11 +22,14 @@ from attn_jax.pretrained.folder import StoredModel
 from attn_jax.pretrained.saving import save_model
 from attn_jax.storage import PathLike
 from attn_jax.tasks import Predictor, Task
+from attn_jax.tasks.answering import Answer
 from attn_jax.tasks.base import KINDS, Metrics, defines, prepare_for_evaluating
-from attn_jax.tasks.classification import Prediction
 from attn_jax.tasks.masked_lm import Guess
 from attn_jax.tasks.mixture import Mixture
+from attn_jax.tasks.tagging import Entity
 from attn_jax.viz import Attention
+
+_JOBS = ("generate", "classify", "tag", "answer", "fill_mask", "predict")
 
 
 class Options(TypedDict, total=False):
@@ -62,7 +66,7 @@ class Pipeline:
     """
 
     def __init__(self, mixture: Mixture, predictor: Predictor, name: str | None = None) -> None:
-        self._mixture, self._name = mixture, name
+        self._mixture, self._name, self._told_of_recipe = mixture, name, False
         self.model, self.tokenizer, self.config = (
             predictor.model,
             predictor.tokenizer,
@@ -217,8 +221,11 @@ class Pipeline:
         *,
         task: str | None = None,
         first_line: int = 1,
-    ) -> list[Prediction]:
-        """The label of each text, or pair of texts. Warnings number the texts from `first_line`."""
+    ) -> list[Any]:
+        """A `Prediction` for each text, or pair of texts; from a multi-label model, `Labels`.
+
+        Warnings number the texts from `first_line`.
+        """
         chosen, _ = self._task("classify", {"task": task}, "classify")
         return chosen.classify(
             self.predictor, inputs.listed(texts, pairs=True), first_line=first_line
@@ -231,15 +238,73 @@ class Pipeline:
         chosen, _ = self._task("fill_mask", {"task": task}, "fill masks")
         return chosen.fill_mask(self.predictor, inputs.one_text(text, "text"), top_k)
 
+    def tag(
+        self, texts: Iterable[str | Sequence[str]], *, task: str | None = None
+    ) -> list[list[Entity]]:
+        """The entities of each text, however long. A text is a string, or a list of words."""
+        chosen, _ = self._task("tag", {"task": task}, "tag")
+        return chosen.tag(self.predictor, inputs.texts_or_words(texts))
+
+    def answer(
+        self,
+        questions: Iterable[str],
+        contexts: Iterable[str],
+        *,
+        no_answer: bool | None = None,
+        task: str | None = None,
+    ) -> list[Answer]:
+        """The span of each context, however long, that answers its question.
+
+        Args:
+            contexts: One for each question, or a single string for all.
+            no_answer: Whether an empty answer may be given; by default, if it was trained to.
+        """
+        chosen, _ = self._task("answer", {"task": task}, "answer")
+        questions = inputs.listed(questions, "questions")
+        contexts = [contexts] * len(questions) if isinstance(contexts, str) else contexts
+        pairs = inputs.paired(questions, contexts, "contexts", first="questions")
+        return chosen.answer(self.predictor, pairs, no_answer=no_answer)
+
     def embed(
-        self, texts: Iterable[str], *, pooling: Literal["mean", "first"] = "mean"
-    ) -> Float[np.ndarray, "texts d_model"]:
-        """One vector a text, from the encoder's output."""
-        if pooling not in ("mean", "first"):
-            raise UserError(f"pooling is mean or first, not {pooling!r}.")
-        if not (texts := inputs.listed(texts, pairs=True)):
+        self,
+        texts: Iterable[str],
+        *,
+        pooling: Literal["mean", "first", "model"] = "mean",
+        prompt: str | None = None,
+        task: str | None = None,
+        first_line: int = 1,
+    ) -> Float[np.ndarray, "texts width"]:
+        """One vector a text. Warnings number the texts from `first_line`.
+
+        Args:
+            pooling: The mean of the encoder's output, or its first token's; or the "model"'s own
+                recipe, which is what sentence-transformers gives.
+            prompt: With "model": the name of one of the recipe's prompts, such as "query".
+        """
+        if pooling not in ("mean", "first", "model"):
+            raise UserError(
+                f"pooling is mean or first, or model for its own recipe, not {pooling!r}."
+            )
+        texts, has_recipe = inputs.listed(texts, pairs=True), bool(self._able("embed"))
+        if pooling == "model" and has_recipe:
+            chosen, _ = self._task("embed", {"task": task}, "embed")
+            return chosen.embed(self.predictor, texts, prompt=prompt, first_line=first_line)
+        if prompt is not None:
+            raise UserError(
+                'A prompt is part of a recipe: it needs pooling="model", and a model that has one.'
+            )
+        if (has_recipe or pooling == "model") and not self._told_of_recipe:
+            self._told_of_recipe = True
+            notices.say(
+                'This model has a recipe of its own for embedding, which pooling="model" follows.'
+                if has_recipe
+                else "This model has no recipe for embedding, so each vector is the mean of its tokens."
+            )
+        if not texts:
             return np.zeros((0, self.config.model.d_model), np.float32)
-        return self._single("embed").per_text(texts, pooled, first=pooling == "first")
+        return self._single("embed").per_text(
+            texts, pooled, first=pooling == "first", first_line=first_line
+        )
 
     def attention(
         self, text: str | tuple[str, str], target: str | None = None, **options: Unpack[Options]
@@ -307,6 +372,9 @@ class Pipeline:
             raise UserError(f"An ensemble cannot {action}. Load one of its models.")
         return self.predictor
 
+    def _able(self, method: str) -> dict[str, Task]:
+        return {name: task for name, task in self.tasks.items() if defines(task, method)}
+
     def _task(self, method: str, options: Options, action: str) -> tuple[Any, dict[str, Any]]:
         """The task that has this method, and the other options that are given."""
         for unknown in options.keys() - Options.__annotations__:
@@ -316,11 +384,15 @@ class Pipeline:
         given: dict[str, Any] = {
             name: value for name, value in options.items() if value is not None
         }
-        tasks, name = self.tasks, given.pop("task", None)
-        able = {name: task for name, task in tasks.items() if defines(task, method)}
+        able, name = self._able(method), given.pop("task", None)
         if not able:
-            kinds = ", ".join(sorted({task.settings.kind for task in tasks.values()}))
-            raise UserError(f"This model cannot {action}: its task is {kinds}.")
+            kinds = ", ".join(sorted({task.settings.kind for task in self.tasks.values()}))
+            others = [name for name in _JOBS if self._able(name)] + ["embed"] * (
+                not isinstance(self.model, Ensemble)
+            )
+            raise UserError(
+                f"This model cannot {action}: its task is {kinds}. It can {', '.join(others)}."
+            )
         if name not in able and (name is not None or len(able) > 1):
             raise UserError(f"Choose a task, with --task or task=: {', '.join(able)}.")
         return able[name or next(iter(able))], given

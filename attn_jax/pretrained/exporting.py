@@ -11,7 +11,7 @@ from etils import epath
 from attn_jax.config import ModelConfig, TaskConfig
 from attn_jax.config.checks import Trait, keys_with
 from attn_jax.config.schema import named_tasks
-from attn_jax.data.tokenizers.base import start_token
+from attn_jax.data.tokenizers.base import Tokenizer, start_token
 from attn_jax.errors import UserError
 from attn_jax.models.weights import Axes
 from attn_jax.ops import sinusoidal_positions
@@ -19,6 +19,7 @@ from attn_jax.pretrained import settings
 from attn_jax.pretrained.families import FAMILIES
 from attn_jax.pretrained.families.family import Family, Json, Kind
 from attn_jax.pretrained.folder import StoredModel, Tensors, write_tensors
+from attn_jax.pretrained.recipes import write_recipe
 from attn_jax.pretrained.vocabularies import tokenizer_files
 from attn_jax.storage import write_whole
 
@@ -34,7 +35,7 @@ def write_folder(
     kind = kinds[task.kind]
     model, weights = _with_sinusoids_in_halves(stored.config.model, stored.weights, axes)
     tokenizer, decode, seq2seq = stored.tokenizer, stored.config.decode, model.decoder_layers > 0
-    family = _family_for(model, task, kind)
+    family = _family_for(model, task, kind, tokenizer)
     files, pad = tokenizer_files(
         tokenizer, seq2seq=seq2seq, typed=model.token_types > 1, limit=model.max_length
     )
@@ -51,14 +52,18 @@ def write_folder(
     if task.labels:
         config["id2label"] = dict(enumerate(task.labels))
         config["label2id"] = {label: number for number, label in enumerate(task.labels)}
-    config |= settings.write_model_config(family, model, tokens)
+    config |= settings.write_model_config(family, model, tokens) | family.write_task(task)
+    config |= {key: value for key, value in kind.to_huggingface(task).items() if value is not None}
 
     weights = {
         k: v
         for k, v in weights.items()
         if not k.startswith("heads.") or k.startswith(f"heads.{name}.")
     }
-    tensors = _tensors(family, config, model, kind, weights)
+    if kind.follows_recipe:
+        head = {k.removeprefix(f"heads.{name}."): v for k, v in weights.items()}
+        write_recipe(folder, stored.config.embed, model, head)
+    tensors = family.fused_again(_tensors(family, config, model, kind, weights))
     write_tensors(folder / "model.safetensors", tensors, metadata={"format": "pt"})
     for file, content in (files | {"config.json": json.dumps(config, indent=2).encode()}).items():
         write_whole(folder / file, content)
@@ -78,11 +83,11 @@ def _chosen_task(stored: StoredModel, kinds: Mapping[str, Kind]) -> tuple[str, T
     return name, task
 
 
-def _family_for(model: ModelConfig, task: TaskConfig, kind: Kind) -> Family:
+def _family_for(model: ModelConfig, task: TaskConfig, kind: Kind, tokenizer: Tokenizer) -> Family:
     """The first whose `config.json` would be read back as this model."""
     obstacles = {}
     for family in FAMILIES.values():
-        if family.model_type not in kind.huggingface_heads:
+        if family.model_type not in kind.huggingface_heads or not family.suits(tokenizer):
             continue
         fixed = dataclasses.replace(model, **family.fixed)
         twin = settings.read_model_config(family, settings.write_model_config(family, fixed, {}))
@@ -97,8 +102,12 @@ def _family_for(model: ModelConfig, task: TaskConfig, kind: Kind) -> Family:
             needs["model.d_k"] = needs["model.d_v"] = twin.key_width
         if model.output_bias and not twin.output_bias:
             needs["model.output_bias"] = False
-        if "pooler" in kind.huggingface_heads[family.model_type][1]:
-            wanted = {"pooling": "first", "pooler_activation": family.pooler_activation}
+        layers, wanted = (
+            kind.huggingface_heads[family.model_type][1],
+            family.task_settings(family.write_task(task)),
+        )
+        if "classifier" in layers:
+            wanted = wanted if "pooler" in layers else {"head_norm": wanted["head_norm"]}
             needs |= {
                 f"task.{k}": value for k, value in wanted.items() if getattr(task, k) != value
             }

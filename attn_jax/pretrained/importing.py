@@ -14,11 +14,12 @@ from attn_jax.models import named_weights
 from attn_jax.pretrained import settings
 from attn_jax.pretrained.families.family import Family, Json, Kind
 from attn_jax.pretrained.folder import StoredModel, Tensors
+from attn_jax.pretrained.recipes import read_recipe
 from attn_jax.pretrained.sources import Source
 from attn_jax.pretrained.tensors import read_weights
 from attn_jax.pretrained.vocabularies import read_tokenizer
 
-_OTHER_HEADS = r"(classifier|pre_classifier|qa_outputs)\..*"
+_OTHER_HEADS = r"(classifier|pre_classifier|qa_outputs|cls|lm_head|vocab_\w+|head)\..*"
 
 
 Result = TypeVar("Result")
@@ -40,7 +41,7 @@ def read_shape(source: Source) -> Config:
         untied = model.decoder_layers and config.get("tie_word_embeddings") is False
         return Config(
             model=dataclasses.replace(model, tie="input" if untied else "all"),
-            task=TaskConfig(kind="none", pooler_activation=family.pooler_activation),  # type: ignore[arg-type]
+            task=TaskConfig(kind="none", **family.task_settings(config)),
         )
 
     return _explaining(source, read)
@@ -78,17 +79,39 @@ def _read(
     tokenizer = read_tokenizer(source, about, model.vocab_size or 0)
     sides = {side: about.get(f"{side}_lang") for side in ("source", "target")}
     data = DataConfig(**{side: code for side, code in sides.items() if isinstance(code, str)})  # type: ignore[arg-type]
-    tensors = _normalised(read_weights(source), family)
-    task = _task(family, config, tensors, kinds)
+    tensors = family.unfused(_normalised(read_weights(source), family))
+    task = _task(family, config | {"_name_or_path": source.name}, tensors, kinds)
     model, weights = _embeddings(family, model, tensors)
     shapes = skeleton(Config(model=model, task=task))
-    weights |= _weights(family, config, shapes, kinds[task.kind], tensors, source.name)
+    weights |= _weights(family, config, shapes, kinds[task.kind], tensors)
+    _check_rest(family, config, kinds, task, tensors, source.name)
     decode = DecodeConfig()
     if model.decoder_layers:
         start = {"decoder_start_token_id": config.get("decoder_start_token_id")}
         generation = source.json("generation_config.json") or config
         decode = settings.read_generation(start | generation, source.name)
-    return StoredModel(Config(model=model, task=task, data=data, decode=decode), tokenizer, weights)
+    stored = StoredModel(
+        Config(model=model, task=task, data=data, decode=decode), tokenizer, weights
+    )
+    return stored if model.decoder_layers else _with_recipe(stored, source, kinds)
+
+
+def _with_recipe(stored: StoredModel, source: Source, kinds: Mapping[str, Kind]) -> StoredModel:
+    """As the task that follows a recipe for embedding, if it has one, beside any other head."""
+    name = next((name for name, kind in kinds.items() if kind.follows_recipe), None)
+    if name is None or (found := read_recipe(source, stored.config.model)) is None:
+        return stored
+    (recipe, head), own = found, stored.config.task
+    config, task = (
+        dataclasses.replace(stored.config, embed=recipe),
+        dataclasses.replace(own, kind=name),
+    )
+    if own.kind == "none":
+        config = dataclasses.replace(config, task=task)
+    else:
+        config = dataclasses.replace(config, tasks={own.kind: own, name: task})
+    weights = stored.weights | {f"heads.{name}.{part}": weight for part, weight in head.items()}
+    return StoredModel(config, stored.tokenizer, weights)
 
 
 def _normalised(tensors: Tensors, family: Family) -> Tensors:
@@ -101,17 +124,17 @@ def _normalised(tensors: Tensors, family: Family) -> Tensors:
 
 
 def _task(family: Family, config: Json, tensors: Tensors, kinds: Mapping[str, Kind]) -> TaskConfig:
-    def is_named(kind: Kind) -> bool:
-        return kind.huggingface_heads[family.model_type][0] in (config.get("architectures") or ())
+    def precedence(kind: Kind) -> int:
+        """Of the tasks that name the model's class, a user's own comes before ours."""
+        named = kind.huggingface_heads[family.model_type][0] in (config.get("architectures") or ())
+        return kind.__module__.startswith("attn_jax.") if named else 2
 
     # A subclass that only inherits its heads does not claim other people's models.
     able = {
         n: k for n, k in kinds.items() if family.model_type in vars(k).get("huggingface_heads", ())
     }
     found = TaskConfig(kind="none")
-    for name in sorted(
-        able.keys() - {"none"}, key=lambda n: (not is_named(able[n]), list(able).index(n))
-    ):
+    for name in sorted((n for n in able if n != "none"), key=lambda n: precedence(able[n])):
 
         def head(part: str, kind: Kind = able[name]) -> np.ndarray | None:
             return tensors.get(family.their_name(f"heads..{part}", kind) or "")
@@ -119,7 +142,7 @@ def _task(family: Family, config: Json, tensors: Tensors, kinds: Mapping[str, Ki
         if task := able[name].from_huggingface(config, head):
             found = dataclasses.replace(task, kind=name)
             break
-    return dataclasses.replace(found, pooler_activation=family.pooler_activation)  # type: ignore[arg-type]
+    return dataclasses.replace(found, **family.task_settings(config))
 
 
 def _embeddings(
@@ -154,9 +177,8 @@ def _embeddings(
     return dataclasses.replace(model, tie=ties[own]), weights  # type: ignore[arg-type]
 
 
-def _weights(
-    family: Family, config: Json, skeleton: Any, kind: Kind, tensors: Tensors, source: str
-) -> Tensors:
+def _weights(family: Family, config: Json, skeleton: Any, kind: Kind, tensors: Tensors) -> Tensors:
+    """Takes them out of `tensors`."""
     weights, missing = {}, []
     for name, shape in named_weights(skeleton).items():
         if name.endswith("embedding.table"):
@@ -173,21 +195,52 @@ def _weights(
                 if name == "output_bias"
                 else tensor
             )
-        elif name == "output_bias":  # Transformers too leaves it at zero where it is not stored
+        # Transformers too leaves the output's bias at zero where it is not stored.
+        elif name == "output_bias" or re.fullmatch(family.zero_if_absent, str(theirs)):
             weights[name] = np.zeros(shape.shape, np.float32)
         else:
             missing.append(str(theirs))
+    _refuse(missing, "missing")
+    return weights
+
+
+def _check_rest(
+    family: Family,
+    config: Json,
+    kinds: Mapping[str, Kind],
+    task: TaskConfig,
+    tensors: Tensors,
+    source: str,
+) -> None:
+    """A head that we have no task for is named. Any other tensor that is left over is refused."""
+    heads = [kind.huggingface_heads.get(family.model_type) for kind in kinds.values()]
+    named = [str(name) for name in config.get("architectures") or ()]
+    foreign = bool(named) and not any(head and head[0] in named for head in heads)
     left = [name for name in tensors if not re.fullmatch(family.unused, name)]
-    if others := [name for name in left if re.fullmatch(_OTHER_HEADS, name)]:
+    dropped = [
+        name
+        for name in left
+        if re.fullmatch(_OTHER_HEADS, name)
+        or (foreign and task.kind == "none" and not name.startswith(family.prefix))
+    ]
+    _refuse([name for name in left if name not in dropped], "left over")
+    if dropped or (foreign and task.kind == "none"):
+        what = ", ".join(
+            named
+            if task.kind == "none" and named
+            else sorted({n.partition(".")[0] for n in dropped})
+        )
+        rest = "The encoder" if task.kind == "none" else f"The rest is loaded for {task.kind}, and"
         warnings.warn(
-            f"the head of {source} is not one that we run; only its encoder is loaded.",
+            f"a head of {source}, {what}, is not one that we run, and is left out. {rest} can still "
+            "embed, show its attention, and be fine-tuned with init=.",
             stacklevel=2,
         )
-        left = [name for name in left if name not in others]
-    for names, problem in ((missing, "missing"), (left, "left over")):
-        if names:
-            raise UserError(
-                f"{len(names)} tensor(s) are {problem}: {', '.join(names[:5])}. Its config.json and "
-                "its weights do not describe one model."
-            )
-    return weights
+
+
+def _refuse(names: list[str], problem: str) -> None:
+    if names:
+        raise UserError(
+            f"{len(names)} tensor(s) are {problem}: {', '.join(names[:5])}. Its config.json and "
+            "its weights do not describe one model."
+        )

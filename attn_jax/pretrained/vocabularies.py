@@ -17,6 +17,7 @@ from attn_jax.pretrained.tokenizer_json import step
 # These classes take a `tokenizer.json` as it is. The others rebuild it from their settings.
 _GENERIC = ("PreTrainedTokenizerFast", "TokenizersBackend")
 _T5 = ("T5Tokenizer", "T5TokenizerFast")
+_SPLIT_AT_SPACES = (*_T5, "XLMRobertaTokenizer", "XLMRobertaTokenizerFast")
 # For a step of a tokenizer: the key of `tokenizer_config.json` behind each of its settings.
 _SETTINGS = {
     "BertNormalizer": {
@@ -78,7 +79,7 @@ def _vocabulary(source: Source, settings: Json, added: list[Json]) -> Json | Tok
 
 
 def _follow_settings(built: Json, settings: Json) -> None:
-    if settings.get("tokenizer_class") in _T5:
+    if settings.get("tokenizer_class") in _SPLIT_AT_SPACES:
         # So that a space before a special token, or at the end, is no token of its own.
         steps = [step("WhitespaceSplit"), tokenizer_json.metaspace("always", split=True)]
         built["pre_tokenizer"] = step("Sequence", pretokenizers=steps)

@@ -2,15 +2,16 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
 
 import jax
 import numpy as np
 
 from attn_jax import notices
-from attn_jax.config import Config, DecodeConfig, ModelConfig, TaskConfig
+from attn_jax.config import Config, ModelConfig, TaskConfig
 from attn_jax.config.checks import Trait, keys_with
-from attn_jax.config.schema import named_tasks
+from attn_jax.config.schema import named_tasks, with_tasks
 from attn_jax.data import Tokenizer
 from attn_jax.data.vectors import with_vectors
 from attn_jax.errors import UserError
@@ -23,7 +24,7 @@ from attn_jax.tasks.mixture import Mixture
 
 
 def inherit(config: Config, parent: Config) -> Config:
-    """`config` with its parent's shape, and with the parent's decoding where it has only defaults."""
+    """`config` with its parent's shape, and with its decoding and embedding where it has only defaults."""
     asked, kept = (
         config.overridden,
         {key: getattr(config.model, key) for key in keys_with(Trait.OWN, ModelConfig)},
@@ -39,19 +40,46 @@ def inherit(config: Config, parent: Config) -> Config:
     kinds = [task.kind for task in named_tasks(config).values()]
     if not model.decoder_layers and any(task_class(kind).needs_decoder for kind in kinds):
         raise UserError(f"init={config.init} is an encoder alone, and this task needs a decoder.")
-    defaults = dataclasses.asdict(DecodeConfig())
-    chosen = {
-        key: value
-        for key, value in dataclasses.asdict(config.decode).items()
-        if value != defaults[key] or f"decode.{key}" in asked
-    }
-    decode, task = dataclasses.replace(parent.decode, **chosen), config.task
+    task = config.task
     if (
         task.pooler_activation == TaskConfig().pooler_activation
         and "task.pooler_activation" not in asked
     ):
         task = dataclasses.replace(task, pooler_activation=parent.task.pooler_activation)
-    return dataclasses.replace(config, model=model, decode=decode, task=task)
+    config = dataclasses.replace(
+        config,
+        model=model,
+        task=task,
+        decode=_laid_over(config.decode, parent.decode, "decode", asked),
+        embed=_laid_over(config.embed, parent.embed, "embed", asked),
+    )
+    return with_tasks(
+        config, {name: _shaped_like(config, name, parent) for name in named_tasks(config)}
+    )
+
+
+def _laid_over(own: Any, parents: Any, section: str, asked: Collection[str]) -> Any:
+    """The parent's section, with the keys that this run sets or does not leave at their defaults."""
+    defaults = dataclasses.asdict(type(own)())
+    chosen = {
+        key: getattr(own, key)
+        for key, value in dataclasses.asdict(own).items()
+        if value != defaults[key] or f"{section}.{key}" in asked
+    }
+    return dataclasses.replace(parents, **chosen)
+
+
+def _shaped_like(config: Config, name: str, parent: Config) -> TaskConfig:
+    """A task's settings, with ModernBERT's form of head where the parent has that."""
+    task, parents = named_tasks(config)[name], named_tasks(parent)
+    model, section = (
+        parents.get(name) or next(iter(parents.values())),
+        f"tasks.{name}" if config.tasks else "task",
+    )
+    if not model.head_norm:
+        return task
+    form = dataclasses.replace(TaskConfig(), head_norm=True, pooling=model.pooling)
+    return _laid_over(task, form, section, config.overridden)
 
 
 def first_weights(mixture: Mixture, tokenizer: Tokenizer, parent: Pipeline | None) -> Weights:
@@ -128,4 +156,12 @@ def _head_sources(
     sources = [f"{name}.{part}" for name in alike]
     if part.startswith("pooler."):
         sources += [f"{name}.next_sentence.{part}" for name in parents]
+    if task.head_norm and part.startswith(("pooler.", "transform.", "norm.")):
+        # ModernBERT's heads all begin with the one hidden layer that it was pre-trained with.
+        spellings = [part.replace("pooler", "transform"), part.replace("transform", "pooler")]
+        sources += [
+            f"{name}.{each}" for name in parents if parents[name].head_norm for each in spellings
+        ]
+    elif part.startswith("pooler."):
+        sources += [f"{name}.{part}" for name in parents]
     return sources

@@ -1,9 +1,18 @@
-"""What a model learns: translation, masked LM, classification, or a task of your own."""
+"""What a model learns: translation, masked LM, one of an encoder's jobs, or a task of your own."""
 
 from attn_jax.data.splits import MissingSplit
 from attn_jax.inference.batches import places_in
 from attn_jax.inference.predictor import Predictor
-from attn_jax.tasks import classification, masked_lm, translation  # noqa: F401  (they register themselves)
+from attn_jax.tasks import (  # noqa: F401  (they register themselves)
+    answering,
+    classification,
+    contrastive,
+    masked_lm,
+    multi_label,
+    regression,
+    tagging,
+    translation,
+)
 from attn_jax.tasks.base import Task, register_task
 from attn_jax.training.gradients import Loss
 

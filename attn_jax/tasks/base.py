@@ -36,6 +36,10 @@ class Task:
     """`evaluate` needs nothing from `prepare`, so a model can be scored far from its training data."""
     reads_lines: ClassVar[bool] = False
     """Its data is running text, so rows in memory become the lines of a text file."""
+    follows_recipe: ClassVar[bool] = False
+    """Its head is an `EmbeddingHead` of `config.embed`, which sentence-transformers' files describe."""
+    takes_pairs: ClassVar[bool] = False
+    """The `predict` command parts a line with a tab in it into a pair of texts."""
     huggingface_heads: ClassVar[Heads] = {}
     """For each family, such as "bert": Transformers' class, and its name for each layer of the head.
 
@@ -60,6 +64,11 @@ class Task:
         """
         architecture, _ = cls.huggingface_heads[config["model_type"]]
         return TaskConfig() if architecture in (config.get("architectures") or ()) else None
+
+    @classmethod
+    def to_huggingface(cls, settings: TaskConfig) -> dict[str, Any]:
+        """What an export's `config.json` needs beside the labels, for `from_huggingface` to read."""
+        return {}
 
     def records(self, split: str) -> list[Any]:
         """The rows of a split, such as `self.data.train`, or of a file with that path.
@@ -153,7 +162,9 @@ class Headless(Task):
     huggingface_heads: ClassVar[Heads] = {
         "bert": ("BertModel", {}),
         "roberta": ("RobertaModel", {}),
+        "xlm-roberta": ("XLMRobertaModel", {}),
         "distilbert": ("DistilBertModel", {}),
+        "modernbert": ("ModernBertModel", {}),
     }
 
 

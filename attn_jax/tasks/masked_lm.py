@@ -28,6 +28,7 @@ from attn_jax.training.gradients import Loss
 
 _HELD_OUT_SHARE, _HELD_OUT_TOKENS = 0.05, 200_000
 _COUNTED_FOR_UNIGRAMS = 50_000_000
+_ROBERTAS = {"transform": "lm_head.dense", "norm": "lm_head.layer_norm", "bias": "lm_head.bias"}
 
 
 class Guess(NamedTuple):
@@ -53,9 +54,11 @@ class MaskedLM(Task):
                 "next_sentence.classifier": "cls.seq_relationship",
             },
         ),
-        "roberta": (
-            "RobertaForMaskedLM",
-            {"transform": "lm_head.dense", "norm": "lm_head.layer_norm", "bias": "lm_head.bias"},
+        "roberta": ("RobertaForMaskedLM", _ROBERTAS),
+        "xlm-roberta": ("XLMRobertaForMaskedLM", _ROBERTAS),
+        "modernbert": (
+            "ModernBertForMaskedLM",
+            {"transform": "head.dense", "norm": "head.norm", "bias": "decoder.bias"},
         ),
         "distilbert": (
             "DistilBertForMaskedLM",

@@ -5,12 +5,19 @@ import numpy as np
 from numpy.testing import assert_allclose
 
 from attn_jax.models import Tokens
-from tests.helpers import torch, transformers
+from attn_jax.tasks.encoder_task import token_logits
+from tests.helpers import _Oracle, torch, transformers
 
+sentence_transformers, seqeval = _Oracle("sentence_transformers"), _Oracle("seqeval.metrics")
+sklearn = _Oracle("sklearn.metrics")
 CLASSES = {
     "translation": "AutoModelForSeq2SeqLM",
     "masked_lm": "AutoModelForMaskedLM",
     "classification": "AutoModelForSequenceClassification",
+    "regression": "AutoModelForSequenceClassification",
+    "multi_label": "AutoModelForSequenceClassification",
+    "tagging": "AutoModelForTokenClassification",
+    "answering": "AutoModelForQuestionAnswering",
 }
 
 
@@ -52,6 +59,17 @@ def assert_same_logits(ours, peer, tokenizer, texts, atol=1e-3):
     if kind == "classification":
         expected = peer(**batch).logits.log_softmax(-1).numpy()
         logits = np.log([list(guess.probabilities.values()) for guess in ours.classify(texts)])
+    elif kind == "regression":
+        expected, logits = peer(**batch).logits[:, 0].numpy(), np.array(ours.predict(texts))
+    elif kind == "multi_label":
+        expected = peer(**batch).logits.sigmoid().numpy()
+        logits = np.array([list(found.probabilities.values()) for found in ours.classify(texts)])
+    elif kind in ("tagging", "answering"):
+        found = peer(**batch)
+        expected = (found.logits if kind == "tagging" else torch.stack(found[:2], -1))[
+            valid
+        ].numpy()
+        logits = ours.predictor.call(token_logits, tokens_of(batch), name=kind)[valid]
     elif kind == "masked_lm":
         expected, logits = (
             peer(**batch).logits[valid].numpy(),

@@ -10,6 +10,7 @@ import tokenizers
 from numpy.testing import assert_allclose
 
 import attn_jax as aj
+from attn_jax.tasks.base import KINDS
 from tests.helpers import generated, torch, transformers
 from tests.pretrained.oracle import assert_same_logits, open_peer, peer_class, peer_outputs
 
@@ -37,6 +38,9 @@ BART |= {
     for side in ("encoder", "decoder")
     for key, n in (("attention_heads", 2), ("ffn_dim", 24))
 }
+MODERN = BERT | {"num_hidden_layers": 3, "global_attn_every_n_layers": 2, "local_attention": 6}
+MODERN |= {"cls_token_id": 0, "sep_token_id": 2}
+SEVERAL = {"num_labels": 3, "problem_type": "multi_label_classification"}
 CASES = {
     "bert-masked_lm": BERT,
     "bert-classification": BERT | {"num_labels": 3},
@@ -83,6 +87,9 @@ def save_tokenizer(folder, family):
             CORPUS, tokenizers.trainers.BpeTrainer(vocab_size=150, special_tokens=special)
         )
         built.post_processor = tokenizers.processors.BertProcessing(("</s>", 2), ("<s>", 0))
+        if family == "xlm-roberta":  # which an export knows by its unigram vocabulary
+            pieces = sorted(built.get_vocab(), key=built.token_to_id)
+            built.model = tokenizers.models.Unigram([(piece, -1.0) for piece in pieces], 3)
         names = ["input_ids", *["token_type_ids"] * (family == "bert"), "attention_mask"]
         tokenizer = transformers.PreTrainedTokenizerFast(
             tokenizer_object=built, pad_token="<pad>", mask_token="<mask>", model_input_names=names
@@ -93,13 +100,14 @@ def save_tokenizer(folder, family):
 
 def saved(folder, case, **saving):
     family, kind, *variant = case.split("-")
+    family = family.replace("_", "-")
     folder.mkdir(exist_ok=True)
     peer_class(kind)  # skips without Transformers, whose release of `tokenizers` is needed below
     tokenizer = save_tokenizer(folder, family)
     ids = {"vocab_size": len(tokenizer), "bos_token_id": 0, "pad_token_id": 1, "eos_token_id": 2}
     ids |= {"forced_eos_token_id": 2} if kind == "translation" and family != "t5" else {}
     model = peer_class(kind).from_config(
-        transformers.AutoConfig.for_model(family, **CASES[case], **ids)
+        transformers.AutoConfig.for_model(family, **(CASES.get(case) or EVERY[case]), **ids)
     )
     if variant:
         model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())
@@ -111,7 +119,28 @@ def saved(folder, case, **saving):
     return model.eval(), tokenizer
 
 
-@pytest.mark.parametrize("case", CASES)
+ENCODERS = {
+    "bert": BERT,
+    "distilbert": DISTILBERT,
+    "modernbert": MODERN | {"classifier_pooling": "mean"},
+}
+ENCODERS |= dict.fromkeys(("roberta", "xlm_roberta"), BERT | {"type_vocab_size": 1})
+HEADS = {"masked_lm": {}, "classification": {}, "tagging": {"num_labels": 3}, "answering": {}}
+HEADS |= {"regression": {"num_labels": 1}, "multi_label": SEVERAL}
+EVERY = {f"{f}-{kind}": ENCODERS[f] | HEADS[kind] for f in ENCODERS for kind in HEADS} | CASES
+# Each family and each head once. `--long` has every pair of them.
+QUICK = {
+    *CASES,
+    "bert-answering",
+    "distilbert-regression",
+    "xlm_roberta-multi_label",
+    "modernbert-tagging",
+}
+
+
+@pytest.mark.parametrize(
+    "case", [pytest.param(c, marks=[pytest.mark.long] * (c not in QUICK)) for c in EVERY]
+)
 def test_import_and_export_match_transformers(tmp_path, case):
     peer, tokenizer = saved(tmp_path / "theirs", case)
     ours = aj.load(tmp_path / "theirs")
@@ -123,6 +152,8 @@ def test_import_and_export_match_transformers(tmp_path, case):
     ours.save(tmp_path / "ours", format="huggingface")
     again, tokenizer = open_peer(tmp_path / "ours", ours.config.task.kind)
     assert type(again) is type(peer)
+    assert ours.config.task.kind == case.split("-")[1]
+    assert aj.load(tmp_path / "ours").config.task == ours.config.task
     assert_same_logits(ours, again, tokenizer, TEXTS, 1e-4)
 
 
@@ -157,6 +188,66 @@ def test_generation_settings_are_honoured_or_named(tmp_path):
     peer.generation_config.save_pretrained(tmp_path)
     with pytest.warns(UserWarning, match="ignored: repetition_penalty"):
         aj.load(tmp_path)
+
+
+@pytest.mark.parametrize("head", ["MultipleChoice", "NextSentencePrediction", "ItsOwn"])
+def test_a_head_that_we_do_not_know_is_named_with_what_is_left(tmp_path, head):
+    saved(tmp_path, "bert-regression")
+    expected, config = (
+        aj.load(tmp_path).embed(TEXTS),
+        json.loads((tmp_path / "config.json").read_text()),
+    )
+    (tmp_path / "config.json").write_text(
+        json.dumps(config | {"architectures": [f"BertFor{head}"]})
+    )
+    layer = {"MultipleChoice": "classifier", "NextSentencePrediction": "cls.seq_relationship"}.get(
+        head, "crf"
+    )
+    tensors = safetensors.numpy.load_file(path := tmp_path / "model.safetensors")
+    safetensors.numpy.save_file(
+        {k.replace("classifier", layer): v for k, v in tensors.items()}, path
+    )
+    with pytest.warns(UserWarning, match=f"BertFor{head}, is not one that we run.*can still embed"):
+        model = aj.load(tmp_path)
+    assert_allclose(model.embed(TEXTS), expected, atol=1e-6)
+    with pytest.raises(aj.UserError, match=r"cannot predict.*It can embed"):
+        model.predict(TEXTS)
+
+
+def test_a_users_task_for_a_head_comes_before_ours(tmp_path, monkeypatch):
+    class Own(KINDS["tagging"]):
+        huggingface_heads = KINDS["tagging"].huggingface_heads
+
+    monkeypatch.setitem(KINDS, "own", Own)
+    saved(tmp_path, "bert-tagging")
+    assert aj.load(tmp_path).config.task.kind == "own"
+
+
+def test_a_name_tells_of_no_answer_and_says_so(tmp_path, capsys):
+    saved(tmp_path / "bert-squad2", "bert-answering")
+    assert aj.load(tmp_path / "bert-squad2").config.task.no_answer
+    assert "By its name" in capsys.readouterr().err
+    assert (
+        aj.load((tmp_path / "bert-squad2").rename(tmp_path / "bert-squad")).config.task.no_answer
+        is None
+    )
+
+
+@pytest.mark.long
+def test_modernbert_hands_its_hidden_layer_to_a_new_head(tmp_path):
+    saved(tmp_path / "theirs", "modernbert-masked_lm")
+    keys = (
+        f"init={tmp_path / 'theirs'}",
+        "train.steps=1",
+        "train.freeze=heads.*.pooler",
+        "data.row_length=32",
+    )
+    rows = {"train": [(text, n % 2) for n, text in enumerate(TEXTS * 3)]}
+    ours = aj.load(aj.train(aj.load_config("fine-tune", *keys), tmp_path / "run", data=rows))
+    before = aj.load(tmp_path / "theirs").model.heads["masked_lm"].transform.kernel[...]
+    assert np.array_equal(ours.model.heads["classification"].pooler.kernel[...], before)
+    ours.save(tmp_path / "ours", format="huggingface")
+    assert_same_logits(ours, *open_peer(tmp_path / "ours", "classification"), TEXTS)
 
 
 def test_what_does_not_add_up_is_refused(tmp_path):

@@ -33,6 +33,8 @@ class Tokenizer(abc.ABC):
     """What a decoder is given first, unless `decode.start_token` is set."""
     end: int
     mask: int | None
+    unknown: int
+    """What stands for a word that has no tokens; the end token where the vocabulary has no such thing."""
     special: frozenset[int]
     unwritable: tuple[int, ...] = ()
     """Tokens that no text encodes to, and so no output should hold."""

@@ -42,7 +42,7 @@ class JsonTokenizer(Tokenizer):
             raise UserError(f"This tokenizer has no end token. Add one of {ROLES['eos']}.")
         self.end = frame.after[-1] if frame.after else self.roles["eos"]
         self.start = self.roles.get("bos", self.roles.get("pad", self.end))
-        self.mask = self.roles.get("mask")
+        self.mask, self.unknown = self.roles.get("mask"), self.roles.get("unk", self.end)
         self.encoder_frame = (
             frame if frame.after else Frame((self.start,), (self.end,), (self.end,))
         )

@@ -27,7 +27,7 @@ class SentencePieceTokenizer(Tokenizer):
             raise UserError("This SentencePiece model has no end token. Train it with an eos_id.")
         self.start = processor.bos_id() if processor.bos_id() >= 0 else self.end
         masks = set(map(processor.piece_to_id, (MASK, "[MASK]"))) - {processor.unk_id()}
-        self.mask = min(masks, default=None)
+        self.mask, self.unknown = min(masks, default=None), processor.unk_id()
         controls = processor.is_control(list(range(self.size)))
         self.special = frozenset(
             {token for token, control in enumerate(controls) if control}
@@ -99,8 +99,8 @@ class MarianTokenizer(Tokenizer):
         self._ids: dict[str, int] = json.loads(files["vocab.json"])
         self._pieces = {token: piece for piece, token in self._ids.items()}
         self.size, self.mask = max(self._pieces) + 1, None
-        self.start, self.end, self._unknown = (self._ids[n] for n in ("<pad>", "</s>", "<unk>"))
-        self.special = frozenset({self.start, self.end, self._unknown})
+        self.start, self.end, self.unknown = (self._ids[n] for n in ("<pad>", "</s>", "<unk>"))
+        self.special = frozenset({self.start, self.end, self.unknown})
         self.encoder_frame = self.translation_frame = Frame((), (), (self.end,))
 
     def encode(self, texts: Sequence[str], *, target: bool = False) -> list[list[int]]:
@@ -110,7 +110,7 @@ class MarianTokenizer(Tokenizer):
             rest = text[code.end() :] if code else text
             pieces = (self._target if target else self._source).encode(rest, out_type=str)
             pieces = [code[0], *pieces] if code else pieces
-            encoded.append([self._ids.get(piece, self._unknown) for piece in pieces])
+            encoded.append([self._ids.get(piece, self.unknown) for piece in pieces])
         return encoded
 
     def decode(self, ids: Sequence[int]) -> str:

@@ -1,4 +1,4 @@
-"""BERT, RoBERTa and DistilBERT."""
+"""BERT, RoBERTa, XLM-RoBERTa and DistilBERT."""
 
 import dataclasses
 
@@ -61,6 +61,13 @@ ROBERTA = dataclasses.replace(
     position_offset=lambda config: config.get("pad_token_id", 1) + 1,
     prefix="roberta.",
     embeddings={"source": (_WORDS,), "output": ("lm_head.decoder.weight",)},
+)
+
+XLM_ROBERTA = dataclasses.replace(
+    ROBERTA,
+    model_type="xlm-roberta",
+    tokenizer_class="XLMRobertaTokenizer",
+    suits=lambda tokenizer: b'"Unigram"' in tokenizer.files.get("tokenizer.json", b""),
 )
 
 DISTILBERT = Family(

@@ -5,6 +5,8 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
+import numpy as np
+
 Json = dict[str, Any]
 
 
@@ -12,9 +14,12 @@ class Kind(Protocol):
     """What a task's class says of Hugging Face. `Task` describes each."""
 
     needs_decoder: bool
+    follows_recipe: bool
     huggingface_heads: Mapping[str, tuple[str, Mapping[str, str]]]
 
     def from_huggingface(self, config: Json, head: Callable[[str], Any]) -> Any: ...
+
+    def to_huggingface(self, settings: Any) -> Json: ...
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -35,8 +40,15 @@ class Family:
     position_offset: Callable[[Json], int] = lambda config: 0
     """Unused rows at the start of a position table."""
     pooler_activation: str = "tanh"
+    read_task: Callable[[Json], Json] = lambda config: {}
+    """The `task` keys in which its heads differ from BERT's."""
+    write_task: Callable[[Any], Json] = lambda task: {}
+    """The reverse of `read_task`."""
     tokenizer_class: str | None = None
     """Where the model's files name none, and it matters."""
+
+    suits: Callable[[Any], bool] = lambda tokenizer: True
+    """For an export, where only the tokenizer tells this family from a later one."""
 
     prefix: str
     """Of the body's tensors. A checkpoint without a head lacks it."""
@@ -46,6 +58,39 @@ class Family:
     """For the source, the target and the output: the tensors that may hold the matrix."""
     unused: str = ""
     """A pattern of tensors that may be left over."""
+    zero_if_absent: str = ""
+    """A pattern of biases that a model may lack."""
+    fused: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    """Layers that are so many of ours in one. `names` calls their parts `layer/0`, `layer/1` and so on."""
+
+    def task_settings(self, config: Json) -> Json:
+        """The `task` keys that give a head the form that it has in this family."""
+        berts = {
+            "pooling": "first",
+            "pooler_activation": self.pooler_activation,
+            "head_norm": False,
+        }
+        return berts | self.read_task(config)
+
+    def unfused(self, tensors: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        parted = dict[str, np.ndarray]()
+        for name, tensor in tensors.items():
+            layer, _, kind = name.rpartition(".")
+            if count := self.fused.get(layer.rpartition(".")[2]):
+                parted |= {
+                    f"{layer}/{n}.{kind}": part
+                    for n, part in enumerate(np.array_split(tensor, count))
+                }
+            else:
+                parted[name] = tensor
+        return parted
+
+    def fused_again(self, tensors: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """The reverse of `unfused`."""
+        parts = dict[str, list[np.ndarray]]()
+        for name in sorted(tensors):
+            parts.setdefault(re.sub(r"/\d", "", name), []).append(tensors[name])
+        return {name: np.concatenate(each) if each[1:] else each[0] for name, each in parts.items()}
 
     def their_name(self, name: str, kind: Kind, *, gated: bool = False) -> str | None:
         """The tensor for one of our weights, other than the embedding matrices."""

@@ -1,0 +1,312 @@
+"""Extractive question answering: the span of a passage that answers a question, if any does."""
+
+import bisect
+import dataclasses
+import re
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Float, Int, PRNGKeyArray
+
+from attn_jax import notices
+from attn_jax.config import DataConfig, TaskConfig
+from attn_jax.data import Tokenizer, questions
+from attn_jax.data.questions import Question
+from attn_jax.data.sequences import tokenised
+from attn_jax.data.spans import Located, Word, locate
+from attn_jax.data.splits import Split, find_split
+from attn_jax.data.windows import windows
+from attn_jax.errors import UserError
+from attn_jax.inference.batches import places_in
+from attn_jax.inference.encoding import Framed, fill_tokens
+from attn_jax.inference.predictor import Predictor
+from attn_jax.models import Encoder, TokenHead, Tokens
+from attn_jax.models.embeddings import AnyArray
+from attn_jax.storage import PathLike
+from attn_jax.tasks import measures
+from attn_jax.tasks.base import Heads, Metrics, blank_tokens, register_task
+from attn_jax.tasks.encoder_task import EncoderTask, token_heads, token_logits
+from attn_jax.training.gradients import Loss
+
+_BERTS_WINDOW = 384
+_NO_ANSWER = (0, 0)  # both ends point at the first token, [CLS]
+
+
+class Batch(NamedTuple):
+    tokens: Tokens
+    ends: Int[AnyArray, "batch places 2"]
+    """The positions of the first and the last token of each window's answer."""
+
+
+class Answer(NamedTuple):
+    """`context[start:end]`. "No answer" is an empty text, from 0 to 0."""
+
+    text: str
+    start: int
+    end: int
+    probability: float
+    """That it starts there, times that it ends there, within its window."""
+
+
+class _Reading(NamedTuple):
+    """A question with one window on its passage."""
+
+    framed: Framed
+    tokens: range
+    """Of the passage."""
+
+    def position(self, token: int) -> int:
+        return self.framed.second_start + token - self.tokens.start
+
+    def ends(self, answer: range | None) -> tuple[int, int]:
+        inside = answer and answer[0] in self.tokens and answer[-1] in self.tokens
+        return (
+            (self.position(answer[0]), self.position(answer[-1]))
+            if answer and inside
+            else _NO_ANSWER
+        )
+
+
+@register_task("answering")
+class Answering(EncoderTask):
+    evaluates_unprepared = True
+    takes_pairs = True
+    huggingface_heads: ClassVar[Heads] = token_heads("ForQuestionAnswering", "qa_outputs")
+
+    @classmethod
+    def from_huggingface(cls, config: Mapping[str, Any], head: Any) -> TaskConfig | None:
+        if not super().from_huggingface(config, head) or head("classifier.bias") is None:
+            return None
+        no_answer, name = config.get("no_answer"), str(config.get("_name_or_path"))
+        # Transformers records nowhere whether a model was trained to give no answer.
+        if no_answer is None and re.search(
+            r"squad[-_]?v?2", name.rpartition("/")[2], re.IGNORECASE
+        ):
+            no_answer = True
+            notices.say(
+                f"By its name, {name} may give no answer. no_answer=False makes it give one."
+            )
+        return TaskConfig(window=config.get("max_seq_length", _BERTS_WINDOW), no_answer=no_answer)
+
+    @classmethod
+    def to_huggingface(cls, settings: TaskConfig) -> dict[str, Any]:
+        return {"max_seq_length": settings.window, "no_answer": settings.no_answer}
+
+    def open(self, split: str) -> Split:
+        return questions.file_questions(find_split(self.data, split, questions.SUFFIXES), self.data)
+
+    def open_file(self, path: PathLike, data: DataConfig, trained_on: DataConfig | None) -> Split:
+        return questions.file_questions(path, data)
+
+    def texts(self) -> Iterable[str]:
+        return dict.fromkeys(text for each in self.open(self.data.train) for text in each[:2])
+
+    def prepare(self, tokenizer: Tokenizer) -> str:
+        split = self.open(self.data.train)
+        asked: list[Question] = self.examples_of(split)
+        self.say_once(_notes_on_offsets(asked, split.name))
+        unanswerable, no_answer = sum(not each.answers for each in asked), self.settings.no_answer
+        no_answer = bool(unanswerable) if no_answer is None else no_answer
+        self.settings = dataclasses.replace(
+            self.settings, window=self.row_window(), no_answer=no_answer
+        )
+
+        def encode(records: list[Any]) -> list[list[list[int]]]:
+            records = [each for each in records if each.span() or not each.answers]
+            ids, facts, troubles = [], [], []
+            for each, (passage, readings, cut) in zip(
+                records, self._read(tokenizer, records), strict=True
+            ):
+                answer = _tokens_of(passage, each.span())
+                ends = [reading.ends(answer) for reading in readings]
+                lost = bool(each.answers) and set(ends) == {_NO_ANSWER}
+                troubles.append([int(cut), int(lost)])
+                for reading, own in () if lost else zip(readings, ends, strict=True):
+                    ids.append(reading.framed.ids)
+                    facts.append([reading.framed.second_start, *own])
+            return [ids, facts, troubles]
+
+        key = ("questions", tokenizer.digest, self.window)
+        (self._texts, facts, troubles), fingerprint = tokenised(split, encode, key)
+        self._facts = facts.ids.reshape(-1, 3)
+        cut, lost = troubles.ids.reshape(-1, 2).sum(axis=0)
+        notices.say(
+            f"{split.name}: {len(asked):,} questions, {unanswerable:,} of them without an answer."
+            + f" {cut:,} are cut to half a row: raise data.row_length." * bool(cut)
+            + f" Left out: {lost:,} whose answer no window holds whole." * bool(lost)
+        )
+        self.pack(split.name, [self._texts], self._texts.lengths, "windows")
+        return fingerprint
+
+    def head(self, rngs: nnx.Rngs) -> TokenHead:
+        return TokenHead(self.config.model, self.settings, 2, rngs=rngs)
+
+    def batch(self, rows: np.ndarray) -> Batch:
+        placed = self.packing.rows(rows)
+        ends = [
+            placed.table(end, places_in(placed.length))
+            for end in self._facts[placed.examples, 1:].T
+        ]
+        return Batch(fill_tokens(placed, self._texts, self._facts[:, 0]), np.stack(ends, axis=-1))
+
+    def blank(self) -> Batch:
+        length = self.data.row_length
+        return Batch(
+            blank_tokens(length, typed=True), np.zeros((1, places_in(length), 2), np.int32)
+        )
+
+    def losses(self, model: Encoder, batch: Batch, key: PRNGKeyArray | None) -> dict[str, Loss]:
+        """The mean of two cross-entropies, each over the tokens of one window."""
+        tokens, logits = batch.tokens, token_logits(model, batch.tokens, name=self.name, key=key)
+        own = tokens.segments[:, None, :] == jnp.arange(1, batch.ends.shape[1] + 1)[:, None]
+        log_probs = jax.nn.log_softmax(jnp.where(own[..., None], logits[:, None], -1e30), axis=2)
+        chosen = own[..., None] & (tokens.positions[:, None, :, None] == batch.ends[:, :, None])
+        return {
+            "answering": Loss(-jnp.where(chosen, log_probs, 0).sum() / 2, own.any(axis=-1).sum())
+        }
+
+    def evaluate_split(self, predictor: Predictor, split: Split) -> Metrics:
+        """`exact_match` and `f1` as SQuAD's script gives them, out of 100."""
+        asked: list[Question] = self.examples_of(split)
+        self.say_once(_notes_on_offsets(asked, split.name))
+        answerable = np.array([bool(each.answers) for each in asked])
+        no_answer = (
+            not answerable.all() if self.settings.no_answer is None else self.settings.no_answer
+        )
+        if not (no_answer or answerable.all()):
+            count = (~answerable).sum()
+            self.say_once(
+                [
+                    f"{split.name}: {count:,} question(s) have no answer, and this model always gives one."
+                ]
+            )
+        scores, losses = [], []
+        for each, (passage, windowed) in zip(asked, self._logits(predictor, asked), strict=True):
+            found = self._best(each.context, passage, windowed, no_answer)
+            scores.append(measures.answer_scores(found.text, each.answers))
+            answer = _tokens_of(passage, each.span())
+            for reading, logits in windowed if answer or not each.answers else ():
+                losses.append(-_log_softmax(logits)[reading.ends(answer), (0, 1)].mean())
+        metrics: Metrics = {}
+        parts = {"": answerable | True, "answerable_": answerable, "unanswerable_": ~answerable}
+        for part, chosen in list(parts.items())[: 3 if 0 < answerable.mean() < 1 else 1]:
+            exact, f1 = 100 * np.array(scores)[chosen].mean(axis=0)
+            metrics |= {f"{part}exact_match": float(exact), f"{part}f1": float(f1)}
+        return metrics | {"loss": float(np.mean(losses or 0)), "questions": len(asked)}
+
+    def score(self, metrics: Metrics) -> float:
+        return metrics["f1"]
+
+    def predict(self, predictor: Predictor, texts: Sequence[Any]) -> list[Answer]:
+        if any(isinstance(text, str) or len(text) != 2 for text in texts):
+            raise UserError(
+                "Give each question with its context: a pair, or a line with a tab in it."
+            )
+        return self.answer(predictor, texts)
+
+    def answer(
+        self, predictor: Predictor, pairs: Sequence[Sequence[str]], *, no_answer: bool | None = None
+    ) -> list[Answer]:
+        allowed = bool(self.settings.no_answer if no_answer is None else no_answer)
+        return [
+            self._best(context, passage, windowed, allowed)
+            for (_, context), (passage, windowed) in zip(
+                pairs, self._logits(predictor, pairs), strict=True
+            )
+        ]
+
+    def _read(
+        self, tokenizer: Tokenizer, pairs: Sequence[Sequence[Any]]
+    ) -> Iterator[tuple[Located, list[_Reading], bool]]:
+        """Each passage, its windows, and whether its question was cut to leave them half the room."""
+        frame, contexts = tokenizer.encoder_frame, list(dict.fromkeys(pair[1] for pair in pairs))
+        passages = dict(zip(contexts, locate(tokenizer, contexts), strict=True))
+        room = self.window - len(frame.around([], []))
+        for pair, whole in zip(
+            pairs, tokenizer.encode([pair[0].strip() for pair in pairs]), strict=True
+        ):
+            question, passage, readings = whole[: room // 2], passages[pair[1]], []
+            second_start = len(frame.before) + len(question) + len(frame.between)
+            for start, end, _ in windows(len(passage.ids), room - len(question)):
+                ids = frame.around(question, passage.ids[start:end])
+                readings.append(_Reading(Framed(ids, second_start, len(ids)), range(start, end)))
+            yield passage, readings, len(question) < len(whole)
+
+    def _logits(
+        self, predictor: Predictor, pairs: Sequence[Sequence[Any]]
+    ) -> list[tuple[Located, list[tuple[_Reading, Float[np.ndarray, "tokens 2"]]]]]:
+        read = list(self._read(predictor.tokenizer, pairs))
+        if cut := sum(cut for *_, cut in read):
+            warnings.warn(
+                f"{cut:,} question(s) fill over half of a window of {self.window} tokens, and are cut. "
+                "Does each question come before its context?",
+                stacklevel=2,
+            )
+        framed = [reading.framed for _, readings, _ in read for reading in readings]
+        computed = iter(predictor.per_token(framed, token_logits, name=self.name))
+        return [
+            (passage, [(each, next(computed)) for each in readings])
+            for passage, readings, _ in read
+        ]
+
+    def _best(
+        self,
+        context: str,
+        passage: Located,
+        windowed: list[tuple[_Reading, np.ndarray]],
+        no_answer: bool,
+    ) -> Answer:
+        """The highest sum of a start's and an end's logit. "No answer" must beat it in every window."""
+        spans, nothing = [], []
+        first_token = passage.words[0].first if passage.words else len(passage.ids)
+        for reading, logits in windowed:
+            tokens = np.arange(max(first_token, reading.tokens.start), reading.tokens.stop)
+            allowed = logits[[0, *map(reading.position, tokens.tolist())]]
+            (no_start, no_end), *_ = probabilities = np.exp(_log_softmax(allowed))
+            nothing.append((allowed[0].sum(), Answer("", 0, 0, float(no_start * no_end))))
+            if not len(tokens):
+                continue
+            lengths = tokens - tokens[:, None]
+            fits = (lengths >= 0) & (lengths < self.settings.longest_answer)
+            sums = np.where(fits, allowed[1:, :1] + allowed[1:, 1], -np.inf)
+            first, last = np.unravel_index(sums.argmax(), sums.shape)
+            start, end = _word_at(passage, tokens[first]).start, _word_at(passage, tokens[last]).end
+            probability = float(probabilities[1 + first, 0] * probabilities[1 + last, 1])
+            spans.append((sums.max(), Answer(context[start:end], start, end, probability)))
+        return max(spans + [min(nothing)] * (no_answer or not spans))[1]
+
+
+def _word_at(passage: Located, token: int) -> Word:
+    return passage.words[bisect.bisect_right(passage.words, token, key=lambda word: word.first) - 1]
+
+
+def _tokens_of(passage: Located, span: tuple[int, int] | None) -> range | None:
+    """Those of the words that these characters touch."""
+    touched = [w for w in passage.words if span and w.start < span[1] and w.end > span[0]]
+    return range(touched[0].first, touched[-1].last + 1) if touched else None
+
+
+def _log_softmax(logits: Float[np.ndarray, "tokens 2"]) -> Float[np.ndarray, "tokens 2"]:
+    return logits - np.logaddexp.reduce(logits, axis=0)
+
+
+def _notes_on_offsets(asked: Sequence[Question], source: str) -> Iterator[str]:
+    wrong = [each for each in asked if each.answers and not each.stated_span()]
+    moved, absent = (
+        [each for each in wrong if bool(each.span()) == found] for found in (True, False)
+    )
+    if moved:
+        yield (
+            f"{source}: {len(moved):,} answer(s) have no answer_start that matches their text, and are "
+            f"taken from the nearest place that has it. The first is at {moved[0].where}."
+        )
+    if absent:
+        yield (
+            f"{source}: {len(absent):,} answer(s) are nowhere in their context. They are scored, and "
+            f"not trained on. The first is at {absent[0].where}."
+        )

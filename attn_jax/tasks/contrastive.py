@@ -1,0 +1,287 @@
+"""Embeddings, learned from pairs: a text must pick its own partner among all those of the batch."""
+
+import hashlib
+import math
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from attn_jax import notices
+from attn_jax.config import DataConfig, TaskConfig
+from attn_jax.data import Tokenizer, targets, text_pairs
+from attn_jax.data.sequences import tokenised
+from attn_jax.data.splits import Split, find_split
+from attn_jax.errors import UserError, suggestion
+from attn_jax.inference.batches import places_in
+from attn_jax.inference.encoding import Framed, encode_texts
+from attn_jax.inference.predictor import Predictor
+from attn_jax.models import EmbeddingHead, Encoder, Tokens
+from attn_jax.models.embeddings import AnyArray
+from attn_jax.models.heads import unit_length
+from attn_jax.ops.products import einsum
+from attn_jax.storage import PathLike
+from attn_jax.tasks import measures
+from attn_jax.tasks.base import Headless, Heads, Metrics, register_task
+from attn_jax.tasks.encoder_task import EncoderTask, held_places
+from attn_jax.training.gradients import Loss
+
+_GROUP = 8192  # texts that are tokenised at once, which bounds the memory beside the result
+_SIDES = (("query",), ("document", "passage"))
+
+
+class Batch(NamedTuple):
+    tokens: Tokens
+    """`[batch, 2, length]`: the first and the second texts of each row's pairs."""
+    hashes: Int[AnyArray, "batch 2 places 2"]
+    """64 bits for each text, which are equal where the texts are."""
+
+
+@register_task("contrastive")
+class Contrastive(EncoderTask):
+    separable = False
+    evaluates_unprepared = True
+    follows_recipe = True
+    huggingface_heads: ClassVar[Heads] = Headless.huggingface_heads
+    _skipped: tuple[int, ...] = (0, 0)  # until `prepare`, which a plan does without
+
+    @classmethod
+    def from_huggingface(cls, config: Mapping[str, Any], head: Any) -> TaskConfig | None:
+        return None  # `config.json` does not tell; `modules.json` does
+
+    def open(self, split: str) -> Split:
+        path = find_split(self.data, split, targets.SUFFIXES)
+        if split != self.data.train:
+            return self.open_file(path, self.data, self.data)
+        if not self.data.columns and text_pairs.has_scores(path, self.data):
+            raise UserError(
+                f"{path} has a score for each pair, and contrastive training takes every pair to "
+                "belong together. Keep only such pairs, and name their texts with data.columns; or "
+                "learn the scores with task.kind=regression."
+            )
+        return text_pairs.file_text_pairs(path, self.data, None)
+
+    def open_file(self, path: PathLike, data: DataConfig, trained_on: DataConfig | None) -> Split:
+        if text_pairs.has_scores(path, data):
+            return targets.file_scored(path, data, None)
+        return text_pairs.file_text_pairs(path, data, trained_on)
+
+    def texts(self) -> Iterable[str]:
+        return (text for pair in self.open(self.data.train) for text in pair)
+
+    def prepare(self, tokenizer: Tokenizer) -> str:
+        if self.config.train.microbatches > 1:
+            raise UserError(
+                "Contrastive training compares the pairs of a whole batch, so train.microbatches "
+                "must be 1. To save memory, set model.remat=true or mesh.fsdp."
+            )
+        split, prompts = self.open(self.data.train), self._prompts_of_sides()
+        length = self.config.embed.limit(self.data.row_length)
+        self.say_once(split.notes)
+
+        def encode(pairs: list[Any]) -> list[list[list[int]]]:
+            fields = list[list[list[int]]]()
+            for side, prompt in enumerate(prompts):
+                own = [pair[side] for pair in pairs]
+                framed = self._framed(tokenizer, own, prompt, length)
+                fields.append(
+                    [
+                        text.ids if all(pair) else []
+                        for text, pair in zip(framed, pairs, strict=True)
+                    ]
+                )
+                fields.append(
+                    [[text.full_length, *_hash(raw)] for text, raw in zip(framed, own, strict=True)]
+                )
+            return fields
+
+        key = ("contrastive", tokenizer.digest, length, prompts, self.config.embed.lower_case)
+        fields, fingerprint = tokenised(split, encode, key)
+        self._sides, facts = (
+            fields[::2],
+            np.stack([each.ids.reshape(-1, 3) for each in fields[1::2]]),
+        )
+        self._hashes, self._skipped = (
+            facts[..., 1:],
+            tuple(self._unpooled(tokenizer, p) for p in prompts),
+        )
+        longer = facts[..., 0].max(axis=0)
+        self.pack(split.name, self._sides, longer, "pairs")
+        if cut := int(((length < longer) & (longer <= self.data.row_length)).sum()):
+            notices.say(f"{cut:,} of the pairs are cut to embed.max_length={length} tokens.")
+        return fingerprint
+
+    def head(self, rngs: nnx.Rngs) -> EmbeddingHead:
+        return EmbeddingHead(self.config.model, self.config.embed, rngs=rngs)
+
+    def batch(self, rows: np.ndarray) -> Batch:
+        placed = self.packing.rows(rows)
+        hashes = np.zeros((placed.height, 2, places_in(placed.length), 2), np.int32)
+        hashes[placed.rows, :, placed.places] = self._hashes[:, placed.examples].swapaxes(0, 1)
+        return Batch(Tokens(*np.stack([placed.fill(side) for side in self._sides], axis=2)), hashes)
+
+    def blank(self) -> Batch:
+        zeros: Any = np.zeros((1, 2, self.data.row_length), np.int32)
+        return Batch(
+            Tokens(zeros, zeros, zeros), np.zeros((1, 2, places_in(zeros.shape[2]), 2), np.int32)
+        )
+
+    def losses(self, model: Encoder, batch: Batch, key: PRNGKeyArray | None) -> dict[str, Loss]:
+        """The cross-entropy of each first text's choice among the second ones (Henderson et al., 2017)."""
+        rows, _, length = batch.tokens.ids.shape
+        tokens = jax.tree.map(lambda array: array.reshape(2 * rows, length), batch.tokens)
+        skipped = jnp.tile(jnp.array(self._skipped), rows)[:, None]
+        vectors = model.heads[self.name](
+            model.encode(tokens, key=key), tokens, places_in(length), skipped=skipped
+        )
+
+        def by_side(array: Array) -> Array:
+            sides = array.reshape(rows, 2, *array.shape[-2:]).swapaxes(0, 1)
+            return sides.reshape(2, -1, array.shape[-1])
+
+        (first, second), (firsts, seconds) = by_side(unit_length(vectors)), by_side(batch.hashes)
+        real = by_side(held_places(tokens)[..., None])[0, :, 0]
+        # A pair that shares a text with this one may be a right answer too, so it is no negative.
+        related = _equal(seconds, seconds) | _equal(firsts, firsts) | _equal(firsts, seconds)
+        own = jnp.eye(len(real), dtype=bool)
+        scores = einsum("ad,bd->ab", first, second) / self.settings.temperature
+        log_probs = jax.nn.log_softmax(jnp.where(own | (real & ~related), scores, -jnp.inf))
+        return {"contrastive": Loss(-jnp.where(own & real, log_probs, 0).sum(), real.sum())}
+
+    def evaluate_split(self, predictor: Predictor, split: Split) -> Metrics:
+        """Retrieval among all second texts; for pairs with a score, the cosines' correlation with it."""
+        records = self.examples_of(split)
+        if len(records[0]) == 3:
+            return self._similarity(predictor, [r for r in records if not math.isnan(r[2])])
+        if not isinstance(records[0][1], str):
+            raise UserError(f"{split.name} has one text for each score, and needs two.")
+        partners = dict[str, list[int]]()
+        documents = {text: place for place, text in enumerate(dict.fromkeys(r[1] for r in records))}
+        for first, second in records:
+            partners.setdefault(first, []).append(documents[second])
+        queries, keys = (
+            self._unit_vectors(predictor, texts, prompt)
+            for texts, prompt in zip(
+                ([*partners], [*documents]), self._prompts_of_sides(), strict=True
+            )
+        )
+        ranks, losses = [], []
+        for (text, right), query in zip(partners.items(), queries, strict=True):
+            scores = keys @ query / self.settings.temperature
+            others = np.delete(scores, [*right, documents.get(text, right[0])])
+            ranks.append(1 + (others >= scores[right].max()).sum())
+            losses += np.logaddexp(0, np.logaddexp.reduce(others) - scores[right]).tolist()
+        return {
+            "accuracy": float(np.mean(np.equal(ranks, 1))),
+            "mrr": float(np.mean(np.divide(1, ranks))),
+            "loss": float(np.mean(losses)),
+            "pairs": len(records),
+        }
+
+    def score(self, metrics: Metrics) -> float:
+        return metrics["mrr" if "mrr" in metrics else "spearman"]
+
+    def predict(self, predictor: Predictor, texts: Sequence[Any]) -> list[np.ndarray]:
+        return list(self.embed(predictor, texts))
+
+    def embed(
+        self,
+        predictor: Predictor,
+        texts: Sequence[Any],
+        *,
+        prompt: str | None = None,
+        first_line: int = 1,
+    ) -> Float[np.ndarray, "texts width"]:
+        """By the recipe in `config.embed`. `prompt` is the name of one of its prompts."""
+        prompts = self.config.embed.prompts
+        if prompt not in (None, *prompts):
+            known = (
+                suggestion(str(prompt), prompts)
+                if prompts
+                else "It has none: put yours before each text."
+            )
+            raise UserError(f"This model has no prompt named {prompt!r}. {known}")
+        return self._vectors(predictor, texts, self._prompt([prompt]), first_line)
+
+    def _vectors(
+        self, predictor: Predictor, texts: Sequence[Any], prompt: str, first_line: int
+    ) -> np.ndarray:
+        recipe, model = self.config.embed, self.config.model
+        limit, skipped = recipe.limit(model.max_length), self._unpooled(predictor.tokenizer, prompt)
+        vectors, cut = np.zeros((len(texts), recipe.widths(model.d_model)[-1]), np.float32), []
+        for start in range(0, len(texts), _GROUP):
+            framed = self._framed(predictor.tokenizer, texts[start : start + _GROUP], prompt, limit)
+            cut += [
+                n for n, text in enumerate(framed, first_line + start) if text.full_length > limit
+            ]
+            vectors[start : start + _GROUP] = predictor.per_framed(
+                framed, _embedded, name=self.name, skipped=skipped
+            )
+        if cut:
+            warnings.warn(
+                f"{len(cut):,} text(s), from line {cut[0]} on, are over this model's limit of {limit:,} "
+                "tokens, and only their start is embedded.",
+                stacklevel=3,
+            )
+        return vectors
+
+    def _unit_vectors(self, predictor: Predictor, texts: Sequence[str], prompt: str) -> np.ndarray:
+        vectors = self._vectors(predictor, texts, prompt, 1)
+        return vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
+
+    def _similarity(self, predictor: Predictor, records: list[Any]) -> Metrics:
+        *sides, scores = zip(*records, strict=True)
+        first, second = (self._unit_vectors(predictor, side, self._prompt([])) for side in sides)
+        found = measures.correlations((first * second).sum(axis=1), np.array(scores))
+        return found | {"loss": 1 - found["pearson"], "pairs": len(records)}
+
+    def _framed(
+        self, tokenizer: Tokenizer, texts: Sequence[Any], prompt: str, limit: int
+    ) -> list[Framed]:
+        spell = str.lower if self.config.embed.lower_case else str
+        records = ((text,) if isinstance(text, str) else text for text in texts)
+        return encode_texts(
+            tokenizer, [[*map(spell, (prompt + a, *b))] for a, *b in records], limit
+        )
+
+    def _prompt(self, names: Sequence[str | None]) -> str:
+        """The first of these that the model has, or else its default."""
+        recipe = self.config.embed
+        return next(
+            (
+                recipe.prompts[n]
+                for n in (*names, recipe.default_prompt)
+                if n and n in recipe.prompts
+            ),
+            "",
+        )
+
+    def _prompts_of_sides(self) -> list[str]:
+        return [self._prompt(names) for names in _SIDES]
+
+    def _unpooled(self, tokenizer: Tokenizer, prompt: str) -> int:
+        """How many tokens at a text's start are left out of its vector."""
+        if self.config.embed.pool_prompt or not prompt:
+            return 0
+        (framed,) = self._framed(tokenizer, [""], prompt, self.config.model.max_length)
+        return len(framed.ids) - len(tokenizer.encoder_frame.after)
+
+
+def _hash(text: str) -> list[int]:
+    return np.frombuffer(hashlib.blake2b(text.encode(), digest_size=8).digest(), "<i4").tolist()
+
+
+def _equal(these: Array, those: Array) -> Array:
+    return (these[:, None] == those).all(axis=-1)
+
+
+def _embedded(
+    model: Encoder, tokens: Tokens, *, name: str, skipped: int
+) -> Float[Array, "batch places width"]:
+    x = model.encode(tokens)
+    return model.heads[name](x, tokens, places_in(x.shape[1]), skipped=skipped)

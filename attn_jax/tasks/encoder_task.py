@@ -1,0 +1,220 @@
+"""What the tasks with a head on the encoder share: packed rows, and notes that are said once."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
+
+from attn_jax import notices
+from attn_jax.config import Config, DataConfig
+from attn_jax.data import Packing, Rows, Sequences, Tokenizer, unicode_forms
+from attn_jax.data.sequences import tokenised
+from attn_jax.data.splits import Split
+from attn_jax.errors import UserError
+from attn_jax.inference.batches import places_in
+from attn_jax.inference.encoding import encode_texts, fill_tokens
+from attn_jax.inference.predictor import Predictor
+from attn_jax.models import Encoder, Tokens
+from attn_jax.ops.dropout import split_key
+from attn_jax.storage import PathLike
+from attn_jax.tasks.base import Heads, Metrics, Task, report_packing, table_settings
+
+
+class EncoderTask(Task):
+    """A subclass opens its files with `open_file`, and scores them with `evaluate_split`."""
+
+    separable = True
+
+    def __init__(self, name: str, config: Config) -> None:
+        super().__init__(name, config)
+        self._said = set[str]()
+
+    def open(self, split: str) -> Split:
+        """A split of the task's own data."""
+        raise NotImplementedError
+
+    def open_file(self, path: PathLike, data: DataConfig, trained_on: DataConfig | None) -> Split:
+        """A file to score, read as `data` says, or by the names of the columns of `trained_on`."""
+        raise NotImplementedError
+
+    def evaluate_split(self, predictor: Predictor, split: Split) -> Metrics:
+        raise NotImplementedError
+
+    def digest(self, split: str) -> str:
+        return self.open(split).digest
+
+    def check_split(self, split: str) -> None:
+        self.examples_of(self.open(split))
+
+    def evaluate(self, predictor: Predictor, split: str, *, quick: bool = False) -> Metrics:
+        return self.evaluate_split(predictor, self.open(split))
+
+    def evaluate_file(self, predictor: Predictor, path: PathLike, **options: Any) -> Metrics:
+        return self.evaluate_split(predictor, self.open_file(path, *table_settings(self, options)))
+
+    def rows_per_epoch(self) -> int:
+        return len(self.packing)
+
+    def examples_of(self, split: Split) -> list[Any]:
+        """All its records, of which there must be some."""
+        if not (records := list(split)):
+            raise UserError(f"{split.name} has no examples.")
+        self.say_once(split.notes)
+        return records
+
+    def pack(
+        self, source: str, sides: list[Sequences], full_lengths: np.ndarray, noun: str
+    ) -> None:
+        """Plans the rows. `full_lengths` are those of the examples before they were cut to a row."""
+        length, skips = self.data.row_length, self.data.too_long == "skip"
+        self.packing = Packing(
+            [np.where(skips & (full_lengths > length), full_lengths, s.lengths) for s in sides],
+            length,
+            seed=self.config.train.seed,
+            most=places_in(length),
+        )
+        report_packing(self.packing, source, len(full_lengths), noun)
+        if not skips and (cut := int((full_lengths > length).sum())):
+            notices.say(f"{cut:,} of the {noun} are cut to data.row_length={length} tokens.")
+
+    def say_once(self, notes: Iterable[str]) -> None:
+        for note in notes:
+            if note not in self._said:
+                self._said.add(note)
+                notices.say(note)
+
+    @property
+    def window(self) -> int:
+        """Tokens that are read at once, where longer texts are read in windows."""
+        limit = self.config.model.max_length
+        return min(self.settings.window or limit, limit)
+
+    def row_window(self) -> int:
+        """The window to train with."""
+        window, length = self.settings.window, self.data.row_length
+        if window and window > length:
+            raise UserError(
+                f"task.window={window} is over data.row_length={length}. Change one of them."
+            )
+        return window or length
+
+
+class TextTask(EncoderTask):
+    """One result for each text, or pair of texts."""
+
+    def pack_texts(
+        self,
+        tokenizer: Tokenizer,
+        split: Split,
+        target: Callable[[Any], list[int] | None],
+        key: object,
+    ) -> tuple[Sequences, str]:
+        """Returns each example's `target`, and a fingerprint. One whose `target` is None is left out.
+
+        Args:
+            target: From the last field of a record to whole numbers.
+            key: Whatever `target` depends on.
+        """
+        length = self.data.row_length
+        unicode_forms.check_training(tokenizer, split, fields=-1)
+
+        def encode(records: list[Any]) -> list[list[list[int]]]:
+            kept = [
+                (record[:-1], own) for record in records if (own := target(record[-1])) is not None
+            ]
+            texts = encode_texts(tokenizer, [texts for texts, _ in kept], length)
+            facts = [
+                [t.second_start, t.full_length, *own]
+                for t, (_, own) in zip(texts, kept, strict=True)
+            ]
+            return [[text.ids for text in texts], facts]
+
+        (self._texts, facts), fingerprint = tokenised(
+            split, encode, ("labelled", tokenizer.digest, length, key)
+        )
+        leading = facts.offsets[:-1, None] + np.arange(2)
+        self._second_starts, full_lengths = facts.ids[leading].T
+        self.pack(split.name, [self._texts], full_lengths, "examples")
+        bare = len(tokenizer.encoder_frame.around([], [] if len(next(iter(split))) > 2 else None))
+        if blank := int((full_lengths == bare).sum()):
+            notices.say(f"{blank:,} of the examples have no text.")
+        offsets = facts.offsets - 2 * np.arange(len(facts.offsets))
+        return Sequences(np.delete(facts.ids, leading), offsets), fingerprint
+
+    def placed(self, rows: np.ndarray) -> tuple[Rows, Tokens]:
+        placed = self.packing.rows(rows)
+        return placed, fill_tokens(placed, self._texts, self._second_starts)
+
+
+_ROBERTAS = {"pooler": "classifier.dense", "classifier": "classifier.out_proj"}
+TEXT_HEADS: Heads = {
+    "bert": (
+        "BertForSequenceClassification",
+        {"pooler": "~pooler.dense", "classifier": "classifier"},
+    ),
+    "roberta": ("RobertaForSequenceClassification", _ROBERTAS),
+    "xlm-roberta": ("XLMRobertaForSequenceClassification", _ROBERTAS),
+    "distilbert": (
+        "DistilBertForSequenceClassification",
+        {"pooler": "pre_classifier", "classifier": "classifier"},
+    ),
+    "modernbert": (
+        "ModernBertForSequenceClassification",
+        {"pooler": "head.dense", "norm": "head.norm", "classifier": "classifier"},
+    ),
+}
+
+
+def text_outputs(config: Mapping[str, Any], head: Callable[[str], np.ndarray | None]) -> int:
+    """How many a Hugging Face model gives for a text; 0 if it has no such head."""
+    named, bias = config.get("architectures"), head("classifier.bias")
+    return (
+        0
+        if bias is None or (named and TEXT_HEADS[config["model_type"]][0] not in named)
+        else len(bias)
+    )
+
+
+def token_heads(suffix: str, classifier: str) -> Heads:
+    """Transformers' heads with an output for each token, whose classes end in `suffix`."""
+    families = {
+        "bert": "Bert",
+        "roberta": "Roberta",
+        "xlm-roberta": "XLMRoberta",
+        "distilbert": "DistilBert",
+    }
+    modern = {"transform": "head.dense", "norm": "head.norm", "classifier": "classifier"}
+    plain = {
+        family: (name + suffix, {"classifier": classifier}) for family, name in families.items()
+    }
+    return plain | {"modernbert": (f"ModernBert{suffix}", modern)}
+
+
+def label_names(config: Mapping[str, Any], count: int) -> tuple[str, ...]:
+    """Of a Hugging Face model's outputs."""
+    names = config.get("id2label") or {}
+    return tuple(str(names.get(str(n), f"LABEL_{n}")) for n in range(count))
+
+
+def held_places(tokens: Tokens) -> Bool[Array, "batch places"]:
+    """Which of a row's places hold an example."""
+    return jnp.arange(places_in(tokens.segments.shape[1])) < tokens.segments.max(
+        axis=1, keepdims=True
+    )
+
+
+def text_logits(
+    model: Encoder, tokens: Tokens, *, name: str, key: PRNGKeyArray | None = None
+) -> Float[Array, "batch places outputs"]:
+    encoder_key, head_key = split_key(key, 2)
+    x = model.encode(tokens, key=encoder_key)
+    return model.heads[name](x, tokens, places_in(x.shape[1]), key=head_key)
+
+
+def token_logits(
+    model: Encoder, tokens: Tokens, *, name: str, key: PRNGKeyArray | None = None
+) -> Float[Array, "batch length outputs"]:
+    encoder_key, head_key = split_key(key, 2)
+    return model.heads[name](model.encode(tokens, key=encoder_key), key=head_key)
