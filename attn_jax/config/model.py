@@ -112,7 +112,7 @@ class ModelConfig(Checked, section="model"):
     remat_keeps: Literal["nothing", "projections", "products"] = setting("nothing", OWN, MAY_CHANGE)
     """With `remat`, what is not recomputed: attention's four projections, or every linear layer."""
     scan: bool | None = setting(None, OWN, MAY_CHANGE)
-    """Run layers as a loop, which compiles faster. Unset: in training, in stacks of over 12."""
+    """Run layers as a loop, which compiles faster. Unset: to train over 12 on an accelerator."""
 
     def _check(self) -> None:
         if self.d_model % self.heads and None in (self.d_k, self.d_v):

@@ -16,10 +16,10 @@ from attn_jax import notices
 from attn_jax.config import ModelConfig
 from attn_jax.models.attention import MultiHeadAttention
 from attn_jax.models.block import Block
+from attn_jax.ops.device import current_device
 
 Apply = Callable[[Block, Array, PRNGKeyArray | None], Array]
 
-_DEEPEST_UNROLLED = 12
 _CHEAP = {
     *("add", "sub", "mul", "div", "neg", "max", "min", "square", "integer_pow", "select_n"),
     *("exp", "erf", "erfc", "tanh", "logistic", "sin", "cos", "eq", "ne", "ge", "gt", "le", "lt"),
@@ -40,7 +40,7 @@ def is_wanted(config: ModelConfig, blocks: Sequence[Block], *, training: bool) -
     if config.scan is not None:
         return config.scan
     ours = all(type(layer) is MultiHeadAttention for block in blocks for layer in _attention(block))
-    if wanted := training and ours and len(blocks) > _DEEPEST_UNROLLED:
+    if wanted := training and ours and len(blocks) > current_device().deepest_unrolled:
         _say_once()
     return wanted
 
@@ -48,8 +48,8 @@ def is_wanted(config: ModelConfig, blocks: Sequence[Block], *, training: bool) -
 @functools.cache
 def _say_once() -> None:
     notices.say(
-        f"A stack of over {_DEEPEST_UNROLLED} layers trains as a loop. With model.scan=false it "
-        "takes longer to compile, and its steps may be faster."
+        "A stack this deep trains as a loop. With model.scan=false it takes longer to compile, and "
+        "its steps may be faster."
     )
 
 

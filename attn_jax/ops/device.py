@@ -34,6 +34,8 @@ class Device:
     """A product costs as much as if its weights' sides were multiples of this."""
     kernel_on_trial: str | None = None
     """The back end that a run takes once it has proved right and faster on this device."""
+    deepest_unrolled: float = 12
+    """Layers. A deeper stack trains as a loop, which compiles faster and runs slower."""
     shares_host_memory: bool = False
     """All local devices have one memory, and the kernel kills a process that takes too much of it."""
 
@@ -72,6 +74,7 @@ _PLATFORMS = {
         activations="float32",
         rounds_float32=False,
         attention_tile=2**21,
+        deepest_unrolled=math.inf,
         shares_host_memory=True,
         cache_tokens=256,
         flat_products=True,
