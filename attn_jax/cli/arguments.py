@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from attn_jax import __version__
+from attn_jax.config import presets
 
 Parser = argparse.ArgumentParser
 
@@ -115,12 +116,20 @@ def make_parser() -> Parser:
     search.add_argument(
         "--n-best", type=int, metavar="N", help="print N rows a line: line number, score, text"
     )
-    search.add_argument("--temperature", type=float, help="sample, at this temperature")
-    search.add_argument("--top-k", type=int, metavar="K", help="sample from the K likeliest tokens")
-    search.add_argument(
-        "--top-p", type=float, metavar="P", help="sample from the likeliest that reach P"
+    _sampling(search)
+
+    generate = command(
+        "generate",
+        "Write what a causal model puts after each line, or what T5 or BART makes of it.",
     )
-    search.add_argument("--seed", type=int, help="for sampling (default: 0)")
+    _texts(generate)
+    generate.add_argument(
+        "--keep-special",
+        action=argparse.BooleanOptionalAction,
+        help="print <extra_id_0> and the like (default: if the model was trained on them)",
+    )
+    generate.add_argument("--json", action="store_true", help="print JSON, which keeps line breaks")
+    _sampling(_search(generate))
 
     evaluate = command(
         "evaluate", "Score a model by its task's own measures, such as BLEU, accuracy or F1."
@@ -144,6 +153,9 @@ def make_parser() -> Parser:
         "--split",
         metavar="NAME",
         help="instead: of the model's own data (default: data.validation)",
+    )
+    evaluate.add_argument(
+        "--metric", choices=("bleu", "rouge"), help="for written texts (default: task.metric)"
     )
     _tokenize(evaluate)
     _encoding(evaluate)
@@ -235,7 +247,10 @@ def make_parser() -> Parser:
     _model(export, tasks=False)
     export.add_argument("--out", required=True, metavar="FOLDER", help="a new folder")
     export.add_argument(
-        "--format", choices=("attn-jax", "huggingface"), default="attn-jax", help="who opens it"
+        "--format",
+        choices=("attn-jax", "huggingface", "peft"),
+        default="attn-jax",
+        help="who opens it; peft has only a run's adapters",
     )
     return parser
 
@@ -244,7 +259,7 @@ def _config(parser: Parser) -> None:
     parser.add_argument(
         "config",
         metavar="CONFIG",
-        help="a TOML file, or a preset: demo, multi30k, base, big, bert-tiny, bert-base, fine-tune",
+        help=f"a TOML file, or a preset: {', '.join(presets())}",
     )
     _overrides(parser)
 
@@ -342,8 +357,24 @@ def _json(parser: Parser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
+def _sampling(group: Any) -> None:
+    group.add_argument("--temperature", type=float, help="sample, at this temperature")
+    group.add_argument("--top-k", type=int, metavar="K", help="sample from the K likeliest tokens")
+    group.add_argument(
+        "--top-p", type=float, metavar="P", help="sample from the likeliest that reach P"
+    )
+    group.add_argument("--seed", type=int, help="for sampling (default: 0)")
+
+
 def _search(parser: Parser) -> Any:
     group = parser.add_argument_group("search (by default, as the model's config says)")
+    group.add_argument("--to", metavar="LANGUAGE", help="to write, if the model has several")
+    group.add_argument(
+        "--from",
+        dest="source_language",
+        metavar="LANGUAGE",
+        help="of the input, for M2M-100 and NLLB",
+    )
     group.add_argument("--beam", type=int, metavar="N", help="beam width; 1 is greedy")
     group.add_argument(
         "--length-penalty", type=float, metavar="ALPHA", help="higher favours longer outputs"

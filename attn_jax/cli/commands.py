@@ -108,9 +108,19 @@ def translate(arguments: Namespace) -> None:
             line += len(found)
 
 
+def generate(arguments: Namespace) -> None:
+    def respond(model: Pipeline, lines: list[str], first: int) -> Iterator[str]:
+        texts = model.generate(
+            lines, keep_special=arguments.keep_special, first_line=first, **_options(arguments)
+        )
+        return (printing.generated(text, arguments.json) for text in texts)
+
+    _filter(arguments, respond)
+
+
 def evaluate(arguments: Namespace) -> None:
     files = [name is not None for name in (arguments.source, arguments.reference, arguments.data)]
-    options = _options(arguments) | {"tokenize": arguments.tokenize}
+    options = _options(arguments) | {"tokenize": arguments.tokenize, "metric": arguments.metric}
     if arguments.split and any(files):
         raise UserError("--split names a part of the model's own data. Give it, or files.")
     if files == [True, True, False] and (arguments.columns or arguments.label):
@@ -278,4 +288,5 @@ def _load(arguments: Namespace) -> Pipeline:
 
 
 def _options(arguments: Namespace) -> dict[str, Any]:
-    return {name: getattr(arguments, name, None) for name in Options.__annotations__}
+    given = {name: getattr(arguments, name, None) for name in Options.__annotations__}
+    return given | {"source": arguments.source_language}  # `evaluate --source` is a file

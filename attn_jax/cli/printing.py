@@ -2,9 +2,11 @@
 
 import dataclasses
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from attn_jax.inference.translating import LINE_BREAKS
 from attn_jax.pipelines import Answer, Entity, Guess, Labels, Prediction
 
 if TYPE_CHECKING:
@@ -13,7 +15,7 @@ if TYPE_CHECKING:
 
 def scores(values: Mapping[str, Any]) -> str:
     def shown(name: str, value: Any) -> str:
-        digits = 2 if name.endswith(("bleu", "chrf", "perplexity")) else 4
+        digits = 2 if re.search("bleu|chrf|rouge|perplexity", name) else 4
         return f"{value:.{digits}f}" if isinstance(value, float) else str(value)
 
     return aligned({name: shown(name, value) for name, value in values.items()})
@@ -38,6 +40,10 @@ def answer(found: Answer | None, as_json: bool) -> str:
     if as_json or found is None:
         return result(found, as_json)
     return f"{_on_one_line(found.text)}\t{found.probability:.4f}"
+
+
+def generated(text: str, as_json: bool) -> str:
+    return json.dumps(text) if as_json else text.translate(LINE_BREAKS)
 
 
 def _on_one_line(text: str) -> str:

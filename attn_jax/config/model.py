@@ -28,7 +28,7 @@ class ModelConfig(Checked, section="model"):
     vocab_size: Count | None = setting(None, FILLED_IN)
     """Rows of the embedding table. A run fills it in from its tokenizer."""
     encoder_layers: Depth = 6
-    """N for the encoder."""
+    """N for the encoder; a `causal_lm` has none."""
     decoder_layers: Depth = 6
     """N for the decoder; 0 makes an encoder alone."""
     d_model: Size = 512
@@ -66,9 +66,16 @@ class ModelConfig(Checked, section="model"):
     bias: bool = True
     """Biases in the attention and feed-forward projections."""
     positions: Literal[
-        "sinusoidal", "sinusoidal_halves", "learned", "relative", "rotary", "alibi", "none"
+        "sinusoidal",
+        "sinusoidal_halves",
+        "sinusoidal_fairseq",
+        "learned",
+        "relative",
+        "rotary",
+        "alibi",
+        "none",
     ] = "sinusoidal"
-    """How word order comes in. `sinusoidal_halves` puts all sines before all cosines."""
+    """How word order comes in. `_halves` puts all sines before all cosines; `_fairseq` is M2M-100's."""
     max_length: Count = 1024
     """The longest sequence that a trained model takes, and the size of a learned position table."""
     relative_buckets: Annotated[int, Range(4)] = 32
@@ -99,6 +106,8 @@ class ModelConfig(Checked, section="model"):
     """Normalise the sum of embeddings and positions, as BERT and BART do."""
     token_types: Natural = 0
     """Number of BERT's segment embeddings."""
+    family: str | None = None
+    """Transformers' `model_type` for the model that it began as, which an export then prefers."""
     dtype: Literal["auto", "float32", "bfloat16"] = setting("auto", OWN, MAY_CHANGE)
     """Of activations; `auto` is bfloat16 on accelerators, and float32 on a CPU. Weights are float32."""
     attention: str = setting("softmax", OWN_IF_SET)

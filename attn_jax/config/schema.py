@@ -14,6 +14,7 @@ from attn_jax.config.checks import (
     NonNegative,
     Positive,
     Range,
+    Size,
     Steps,
     setting,
 )
@@ -28,7 +29,7 @@ class DataConfig(Checked, section="data"):
     """Where the text comes from: `path` if set, else `tfds`, else `corpus`."""
 
     path: str | None = setting(None, MAY_CHANGE)
-    """A folder of text files, plain or compressed; for any task but translation, or a file."""
+    """A file or a folder, plain or compressed; for running text also a pattern, as in `c4/*.json.gz`."""
     tfds: str | None = setting(None, MAY_CHANGE)
     """A TensorFlow Datasets name, such as `wmt14_translate/de-en`, or a prepared folder."""
     corpus: Literal["multi30k", "generated"] | None = setting(None, MAY_CHANGE)
@@ -37,6 +38,10 @@ class DataConfig(Checked, section="data"):
     """The source language: a file suffix, or a TFDS feature."""
     target: str = "de"
     """The target language, likewise."""
+    pairs: tuple[str, ...] = ()
+    """Several directions for one model, such as `en-de,en-fr`, in place of `source` and `target`."""
+    temperature: Positive = 1.0
+    """Each of `pairs` is drawn in proportion to its number of sentences to the power 1 / this."""
     train: str = setting("train", MAY_CHANGE)
     """The training split: a file stem, a file name with `{lang}` in it, or a TFDS split."""
     validation: str = setting("val", MAY_CHANGE)
@@ -55,8 +60,29 @@ class DataConfig(Checked, section="data"):
     """Read `<extra_id_0>` and the like in pairs as special tokens, and keep them in outputs."""
     row_length: Annotated[int, Range(8, below=2**15)] = 256
     """Tokens in a packed row."""
+    target_length: Annotated[int, Range(8, below=2**15)] | None = None
+    """Tokens in a row of targets, where those are far shorter than their sources; else `row_length`."""
     too_long: Literal["skip", "cut"] | None = None
     """What training does with longer examples, which it counts. Unset: skip pairs, cut labelled texts."""
+
+    def _check(self) -> None:
+        if (self.target_length or 0) > self.row_length:
+            raise UserError(
+                f"data.target_length={self.target_length} is over data.row_length={self.row_length}."
+            )
+        if len(set(self.directions)) < len(self.directions):
+            raise UserError(f"data.pairs names a direction twice: {','.join(self.pairs)}.")
+
+    @property
+    def directions(self) -> list[tuple[str, str]]:
+        """Each source language with its target language."""
+        found = [pair.split(":" if ":" in pair else "-") for pair in self.pairs]
+        for pair, sides in zip(self.pairs, found, strict=True):
+            if len(sides) != 2 or not all(sides):
+                raise UserError(
+                    f"data.pairs has {pair!r}. Write a direction as en-de, or as en:pt-BR."
+                )
+        return [(source, target) for source, target in found] or [(self.source, self.target)]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -78,13 +104,21 @@ class TaskConfig(Checked, section="task"):
     """What is learned."""
 
     kind: str = "translation"
-    """`translation`, `masked_lm`, [a job for an encoder](encoders.md), or a name given to `register_task`."""
+    """`translation`, [another built-in task](tasks.md), or a name given to `register_task`."""
     weight: Positive = 1.0
     """The factor on this task's losses in a multi-task run."""
     label_smoothing: Fraction = 0.1
     """For translation."""
     consistency: NonNegative = 0.0
     """For translation: the weight on the divergence between two dropout passes (R-Drop)."""
+    metric: Literal["bleu", "rouge"] = setting("bleu", MAY_CHANGE)
+    """For translation: what scores the outputs, and so chooses the best checkpoint."""
+    noise: Annotated[float, Range(0, below=0.9, open=True)] | None = None
+    """The share of tokens that are hidden. Unset: 0.15 for span corruption, and 0.3 for denoising."""
+    span_length: Annotated[float, Range(1, below=100)] = 3.0
+    """For span corruption and denoising: the mean length of a hidden span."""
+    shuffle_sentences: bool = True
+    """For denoising: also put a row's sentences in a random order."""
     next_sentence: bool = True
     """For masked LM: also predict whether the second text follows the first."""
     pooling: Literal["first", "mean", "attention"] = "first"
@@ -191,6 +225,24 @@ class DecodeConfig(Checked, section="decode"):
     """A token that an output which reaches the limit ends with."""
     banned_tokens: tuple[Natural, ...] = ()
     """Tokens that are never written."""
+    end_tokens: tuple[Natural, ...] = ()
+    """For a `causal_lm`: tokens that end an output, in place of the tokenizer's end token."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LoraConfig(Checked, section="lora"):
+    """Low-rank adapters (Hu et al., 2021), which learn while the weights of `init` stay as they are."""
+
+    rank: Size | None = None
+    """Of each adapter. Setting it switches them on."""
+    alpha: Positive | None = None
+    """An adapter's output is multiplied by alpha / rank. Unset, it is twice the rank."""
+    targets: tuple[str, ...] = ("query", "value")
+    """Layers by the end of their name, such as `key` or `cross_attention.*`; `*` is all of the blocks'."""
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank if self.alpha and self.rank else 2.0
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -271,6 +323,7 @@ class Config(Checked, section=""):
     train: TrainConfig = dataclasses.field(default_factory=TrainConfig)
     decode: DecodeConfig = dataclasses.field(default_factory=DecodeConfig)
     embed: EmbedConfig = dataclasses.field(default_factory=EmbedConfig)
+    lora: LoraConfig = dataclasses.field(default_factory=LoraConfig)
     mesh: MeshConfig = dataclasses.field(default_factory=MeshConfig)
     # No key: which keys came as overrides, and so are surely what the user means.
     overridden: frozenset[str] = dataclasses.field(default=frozenset(), repr=False, compare=False)
@@ -278,6 +331,8 @@ class Config(Checked, section=""):
     def _check(self) -> None:
         if self.task.data is not None:
             raise UserError("task.data is for the tasks of a multi-task run. Set data.* instead.")
+        if self.lora.rank is None and self.lora != LoraConfig():
+            raise UserError("lora.alpha and lora.targets need a lora.rank, such as 8.")
         for name in self.tasks:
             if not name.isidentifier():
                 raise UserError(f"tasks.{name}: name a task with letters, digits and underscores.")

@@ -6,6 +6,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from attn_jax.data.packing import Packing, Rows
+from attn_jax.data.sampling import uniform
 from attn_jax.data.sequences import Sequences
 from attn_jax.data.tokenizers import Tokenizer
 
@@ -68,7 +69,7 @@ class MaskedText:
         spans = self._blank.next_labels.shape[1]
         draws = np.zeros((rows.height, 3 * rows.length + 1 + 4 * spans))
         for row, number in enumerate(numbers):
-            draws[row] = _uniform([self.seed, number], draws.shape[1])
+            draws[row] = uniform([self.seed, number], draws.shape[1])
         for_spans = draws[:, -4 * spans :].reshape(rows.height, spans, 4)[rows.rows, rows.places]
         built = [self._example(*pair) for pair in zip(rows.examples, for_spans, strict=True)]
         examples, second_starts, next_labels = zip(*built, strict=True)
@@ -130,11 +131,6 @@ class MaskedText:
         )
         np.put_along_axis(ids, places, shown, axis=1)
         return places.astype(np.int32), labels, counted
-
-
-def _uniform(seed: list[int], count: int) -> Float[np.ndarray, " count"]:
-    """In [0, 1). NumPy keeps PCG64's bits the same in every version, but not `Generator`'s methods."""
-    return (np.random.PCG64(seed).random_raw(count) >> 11) * 2.0**-53
 
 
 def document_edges(lines: Sequences) -> np.ndarray:

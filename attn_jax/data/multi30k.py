@@ -23,6 +23,10 @@ SHA256 = {
     "val.de.gz": "f0cba2f995189cf5770f29a8a9a537a3ad3f51657ad873405082ff6863a5e75a",
     "val.en.gz": "14f7d25ddd868909a9213e361768460edcacdd6ab9d1e77b92560dc10c10dc28",
 }
+FRENCH_SHA256 = {  # Elliott, Frank, Barrault, Bougares and Specia, 2017
+    "train.fr.gz": "622e75069e9f4c577425c4f277116ce66e63a2401c0a2312d90073cb12379a3c",
+    "val.fr.gz": "ca3106f1a72390591d25f6c45cb4cd39dec4cd3f123e099748a3ce5256c160e9",
+}
 
 
 def fetch(url: str = URL, sums: Mapping[str, str] = SHA256) -> epath.Path:

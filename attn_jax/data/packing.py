@@ -94,6 +94,11 @@ class Packing:
         self._epoch = functools.lru_cache(maxsize=2)(self._deal)
         self.fullness = float(first.sum() + second.sum()) / max(1, 2 * len(self) * row_length)
 
+    @property
+    def examples(self) -> int:
+        """How many are in the rows."""
+        return len(self._examples)
+
     def __len__(self) -> int:
         """Rows in an epoch."""
         return len(self._row_starts) - 1

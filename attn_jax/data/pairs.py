@@ -15,19 +15,29 @@ from attn_jax.data.splits import (
     missing,
     spellings,
 )
-from attn_jax.data.tables import TABLE_SUFFIXES, Table
+from attn_jax.data.tables import TABLE_SUFFIXES, Table, listed_texts
 from attn_jax.data.text import read_texts
 from attn_jax.errors import UserError
 from attn_jax.storage import PathLike, as_path, is_remote
 
+_SUMMARIES = (
+    ("article", "document", "dialogue", "text", "abstract"),
+    ("summary", "highlights", "tldr"),
+)
+
 
 def open_pairs(data: DataConfig, split: str) -> Split:
-    """(source, target) records."""
+    """(source, target) records. Where a table has several references, the others follow."""
     if data.path is None and data.tfds is not None:
         return tfds.open_split(data.tfds, split, data.columns or (data.source, data.target))
     if data.path is None and data.corpus == "generated":
         return grammar.open_split(split, data.source, data.target)
-    folder = multi30k.fetch() if data.path is None and data.corpus else data_path(data)
+    if data.path is None and data.corpus:
+        if "fr" in (data.source, data.target):
+            multi30k.fetch(sums=multi30k.FRENCH_SHA256)
+        folder = multi30k.fetch()
+    else:
+        folder = data_path(data)
     if not folder.is_dir():
         return _split_pairs(data, split)
     patterns = [name if "{lang}" in name else name + ".{lang}" for name in spellings(split)]
@@ -105,14 +115,34 @@ def _records(columns: Columns, data: DataConfig) -> Split:
     table, chosen, _ = columns
 
     def read() -> Iterator[tuple[str, ...]]:
-        return (tuple(cells) for _, cells in table.select(chosen))
+        for line, cells in table.select(chosen, listing=chosen):
+            sentences, references = (_texts(table, cell, line) for cell in cells)
+            yield " ".join(sentences), *(references or [""])
 
     note = table.note({"sources": chosen[:1], "targets": chosen[1:]})
+    for column, meaning in zip(
+        chosen, ("the sentences of one text", "several references"), strict=True
+    ):
+        if any(map(listed_texts, table.cells(column))):
+            note += f" A list in {table.listing([column])} is read as {meaning}."
     if _may_have_header(columns):
         names = ",".join(columns.names)
         note += f" Its first row is read as a pair; if it is a header, set data.columns={names}."
     settings = (chosen, table.header, data.encoding)
     return Split(str(table.path), read, [as_path(table.path)], settings, [note])
+
+
+def _texts(table: Table, cell: str, line: int) -> list[str]:
+    """A list of single words is no list of sentences, nor of references."""
+    texts = listed_texts(cell) if cell[:1] == "[" else None
+    if texts is None or (len(texts) > 1 and all(map(_is_word, texts))):
+        table.refuse_list(cell, line)
+        return [cell]
+    return [text.strip() for text in texts if text.strip()]
+
+
+def _is_word(text: str) -> bool:
+    return len(text.split()) < 2 and len(text.encode()) < 24
 
 
 def _training_columns(path: PathLike, data: DataConfig) -> Columns:
@@ -137,6 +167,12 @@ def _columns(path: PathLike, data: DataConfig, *, training: bool) -> Columns:
         if chosen[0] == chosen[1]:
             raise UserError(f"data.columns names {table.listing(chosen[:1])} of {path} twice.")
         return Columns(table, chosen)
+    headed = Table.open(path, table.first_row, encoding=data.encoding)
+    article, summary = (
+        [c for c in map(headed.find, names) if c is not None] for names in _SUMMARIES
+    )
+    if article and summary:
+        return Columns(headed, [article[0], summary[0]])
     if table.header is None and table.width == 2:
         return Columns(table, [0, 1])
     has = f"the columns {', '.join(table.header)}" if table.header else f"{table.width} column(s)"

@@ -1,5 +1,6 @@
 """TSV, CSV, JSON Lines and JSON files, as rows of text cells."""
 
+import ast
 import collections
 import csv
 import dataclasses
@@ -26,6 +27,23 @@ Row = tuple[int, list[str]]
 
 class _JsonList(str):
     """A cell that may stand in a table, but is no text."""
+
+
+def listed_texts(cell: str) -> list[str] | None:
+    """Of a cell that is a list of strings: in JSON, or as pandas writes one into a CSV file."""
+    if not re.fullmatch(r"""\[(['"].*['"])?\]""", cell, re.DOTALL):
+        return None
+    try:
+        items = json.loads(cell) if isinstance(cell, _JsonList) else ast.literal_eval(cell)
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return None
+    is_list = isinstance(items, list) and all(isinstance(item, str) for item in items)
+    return [_whole(item) for item in items] if is_list else None
+
+
+def _whole(text: str) -> str:
+    """Half of an emoji, which a JSON escape can spell, could not be encoded later."""
+    return re.sub("[\ud800-\udfff]", "\ufffd", text)
 
 
 def plain_name(name: str) -> str:
@@ -141,29 +159,34 @@ class Table:
                 )
             chosen = [cells[column] for column in columns]
             texts = (cells[column] for column in columns if column not in listing)
-            if lists := [cell for cell in texts if isinstance(cell, _JsonList)]:
-                raise UserError(
-                    f"{self.path}, line {line}, has the list {lists[0][:40]} where one text is due. "
-                    "Join its words, or give each text a record of its own."
-                )
+            for cell in texts:
+                self.refuse_list(cell, line)
             yield line, chosen
+
+    def refuse_list(self, cell: str, line: int) -> None:
+        if isinstance(cell, _JsonList):
+            raise UserError(
+                f"{self.path}, line {line}, has the list {cell[:40]} where one text is due. "
+                "Join its words, or give each text a record of its own."
+            )
 
 
 def table_lines(path: PathLike, encoding: str | None) -> Iterator[str]:
     check_rereadable(path)
     # A JSON array is often written as a single line.
-    longest = _MAX_JSON if _suffix(path) == ".json" else MAX_LINE
+    longest = _MAX_JSON if plain_suffix(path) == ".json" else MAX_LINE
     return read_texts(path, encoding=encoding, longest=longest)
 
 
-def _suffix(path: PathLike) -> str:
+def plain_suffix(path: PathLike) -> str:
+    """In lower case, and without that of a compression."""
     name = PurePath(str(path).lower())
     return PurePath(name.stem).suffix if name.suffix in COMPRESSED_SUFFIXES else name.suffix
 
 
 def _rows(path: PathLike, encoding: str | None) -> Iterator[Row]:
     """All rows but the blank ones. The keys of JSON Lines come first, as line 0."""
-    suffix, lines = _suffix(path), table_lines(path, encoding)
+    suffix, lines = plain_suffix(path), table_lines(path, encoding)
     sample = list(itertools.islice(lines, _SAMPLE))
     lines = itertools.chain(sample, lines)
     filled = [line for line in sample if line.strip()]
@@ -188,7 +211,7 @@ def _json_start(path: PathLike, filled: list[str]) -> str:
     """The first characters of a JSON file, without spaces; of any other file, none."""
     start = "".join("".join(line[:100] for line in filled[:3]).split())
     unnamed = not _mostly_tabs(filled) and start.startswith(('{"', '[{"'))
-    return start if "json" in _suffix(path) or unnamed else ""
+    return start if "json" in plain_suffix(path) or unnamed else ""
 
 
 def _mostly_tabs(lines: list[str]) -> bool:
@@ -272,8 +295,7 @@ def _json_cells(record: dict, prefix: str) -> Iterator[tuple[str, str]]:
         if isinstance(value, dict):
             yield from _json_cells(value, f"{prefix}{key}.")
         elif value is None or isinstance(value, str):
-            # Half of an emoji, which a JSON escape can spell, could not be encoded later.
-            yield f"{prefix}{key}", re.sub("[\ud800-\udfff]", "\ufffd", value or "")
+            yield f"{prefix}{key}", _whole(value or "")
         else:
             yield (
                 f"{prefix}{key}",

@@ -35,7 +35,7 @@ def begin(
     limits: Int[Array, " batch"],
     keys: UInt32[Array, "batch 2"],
     *,
-    start: int,
+    start: int | Int[Array, "batch 1 1"],
     length: int,
     beams: int,
     outputs: int,

@@ -4,8 +4,8 @@ import bisect
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax.sharding import Mesh
@@ -13,8 +13,9 @@ from jaxtyping import Array, Float
 
 from attn_jax.config import DecodeConfig
 from attn_jax.data import Packing, Rows, Sequences
+from attn_jax.data.directions import Tags
 from attn_jax.data.tokenizers.base import start_token
-from attn_jax.decoding import Rules
+from attn_jax.decoding import Beam, Greedy, Rules, Sampling
 from attn_jax.decoding.loop import Strategy
 from attn_jax.errors import UserError
 from attn_jax.inference.batches import batches, bucket
@@ -22,7 +23,7 @@ from attn_jax.inference.left_kernels import for_steps
 from attn_jax.inference.predictor import Predictor
 from attn_jax.inference.shortlist import shortlisted
 from attn_jax.inference.stages import SMALL, Job, fewer_rows, search_batch
-from attn_jax.models import Tokens, Transformer, count_parameters
+from attn_jax.models import Decoder, Tokens, Transformer, count_parameters
 from attn_jax.ops.device import device_of
 from attn_jax.parallel.mesh import whole_rows
 
@@ -42,6 +43,7 @@ class Request:
     strategy: Strategy
     decode: DecodeConfig
     prefix: str = ""
+    tags: Tags = Tags()  # noqa: RUF009
     split_in: str | None = None
     """The language in which to find sentences, if each is to be translated apart."""
     special: bool = False
@@ -52,18 +54,44 @@ class Request:
     seed: int = 0
 
 
+def search_request(decode: DecodeConfig, n: int, given: Mapping[str, Any], **rest: Any) -> Request:
+    """How to write `n` outputs, with those of `Options` that are `given`."""
+
+    def pick(*names: str) -> dict[str, Any]:
+        return {name: given[name] for name in names if name in given}
+
+    lengths = pick("beam", "length_penalty", "max_length", "min_length")
+    lengths.setdefault("beam", max(n, decode.beam))
+    decode, sampling = dataclasses.replace(decode, **lengths), pick("temperature", "top_k", "top_p")
+    if sampling and (given.get("beam", 1) > 1 or n > 1):
+        raise UserError("Sampling gives one output, and takes no beam. Choose one or the other.")
+    search: Greedy | Beam = Sampling(**sampling) if sampling else Greedy()
+    if not sampling and (decode.beam, n) != (1, 1):
+        search = Beam(
+            decode.beam, alpha=decode.length_penalty, offset=decode.length_offset, outputs=n
+        )
+    return Request(strategy=search, decode=decode, **rest | pick("prefix", "batch_size", "seed"))
+
+
 def generate(
     predictor: Predictor, sources: Sequence[list[int]], request: Request, *, lines: Sequence[int]
 ) -> list[list[Output]]:
-    """Each source's outputs, best first. `lines` numbers the sources, and with the seed fixes samples."""
+    """Each source's outputs, best first. `lines` numbers the sources, and with the seed fixes samples.
+
+    For a `Decoder` the sources are prompts, and the outputs what follows them.
+    """
     if request.batch_size is not None and request.batch_size < 1:
         raise UserError(f"The batch size must be at least 1, not {request.batch_size}.")
     rules, outputs = _rules(predictor, request), dict[int, list[Output]]()
     predictor, rules, vocabulary = shortlisted(for_steps(predictor), rules)
 
+    continues, most = isinstance(predictor.model, Decoder), predictor.config.model.max_length
+
     def limit(source_length: int) -> int:
-        wanted = request.decode.max_length or source_length + request.decode.extra_length
-        return min(wanted, predictor.config.model.max_length)
+        decode = request.decode
+        if continues:
+            return min(decode.max_length or decode.extra_length, most + 1 - source_length)
+        return min(decode.max_length or source_length + decode.extra_length, most)
 
     staged = (
         len(sources) * request.strategy.width**0.5 * count_parameters(predictor.model)
@@ -77,9 +105,17 @@ def generate(
             # The sentences of one line must not share their draws.
             keys[row, 0] ^= (index - bisect.bisect_left(lines, lines[index])) * _ODD % 2**32
             limits[row] = limit(len(sources[index]))
-        memory = _encode(predictor, [sources[index] for index in batch], rows, width, packed=staged)
-        job = Job(memory, np.arange(width) < lengths[:, None], limits, keys)
-        found = search_batch(predictor, job, request.strategy, rules, limit(width), staged=staged)
+        own = [sources[index] for index in batch]
+        if continues:
+            memory, valid, starts = _prompts(own, rows, width)
+        else:
+            memory = _encode(predictor, own, rows, width, packed=staged)
+            valid, starts = (
+                np.arange(width) < lengths[:, None],
+                np.full(rows, rules.start, np.int32),
+            )
+        job, longest = Job(memory, valid, starts, limits, keys), limit(1 if continues else width)
+        found = search_batch(predictor, job, request.strategy, rules, longest, staged=staged)
         for index, *hypotheses in zip(batch, *found, strict=False):
             outputs[index] = [
                 Output(vocabulary[tokens[:length]].tolist(), float(score))
@@ -96,12 +132,12 @@ def _rules(predictor: Predictor, request: Request) -> Rules:
     unwritable = set(tokenizer.unwritable) - ({tokenizer.mask} if request.keep_special else set())
     return Rules(
         start=start_token(decode, tokenizer),
-        end=tokenizer.end,
+        end=(tokenizer.end, *decode.end_tokens)[-1],
         banned=(*sorted(unwritable), *decode.banned_tokens),
         blank=(*tokenizer.blank, *spare) if request.never_blank else None,
-        min_length=decode.min_length,
+        min_length=decode.min_length + len(request.tags.target),
         no_repeat_ngram=decode.no_repeat_ngram,
-        first=decode.first_token,
+        first=(*request.tags.target, decode.first_token)[0],
         last=decode.last_token,
     )
 
@@ -128,6 +164,14 @@ def _batches(
                 rows = fewer
             yield indices[:rows], rows, width
             indices = indices[rows:]
+
+
+def _prompts(prompts: list[list[int]], rows: int, width: int) -> tuple[np.ndarray, ...]:
+    """All but their last tokens, which end together; where those are; and the last ones."""
+    ids, valid = np.zeros((rows, width + 1), np.int32), np.zeros((rows, width + 1), bool)
+    for row, prompt in enumerate(prompts):
+        ids[row, -len(prompt) :], valid[row, -len(prompt) :] = prompt, True
+    return ids[:, :-1], valid[:, :-1], ids[:, -1]
 
 
 def _encode(

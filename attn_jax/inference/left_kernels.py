@@ -51,7 +51,7 @@ def with_left_kernels(model: Any, put: Callable[[np.ndarray], Array]) -> Any:
         for block in member.decoder.layers:
             # The source's keys and values are made once, from many rows.
             for layer, names in [
-                (block.cross_attention, ["query", "output"]),
+                (getattr(block, "cross_attention", None), ["query", "output"]),
                 (block.self_attention, ["query", "key", "value", "output"]),
                 (block.feed_forward, ["expand", "gate", "contract"]),
             ]:

@@ -33,23 +33,40 @@ def log_probabilities(
     unicode_forms.check_pairs(predictor.tokenizer, pairs)
     encode = functools.partial(encode_side, predictor, special=request.special)
     sides = [
-        Sequences.of(encode([source for source, _ in pairs], prefix=request.prefix)),
-        Sequences.of(encode([target for _, target in pairs], target=True)),
+        Sequences.of(
+            encode([pair[0] for pair in pairs], prefix=request.prefix, tag=request.tags.source)
+        ),
+        Sequences.of(encode([pair[1] for pair in pairs], tag=request.tags.target, target=True)),
     ]
     start = start_token(predictor.config.decode, predictor.tokenizer)
-    losses = per_example(
-        sides, lambda rows: predictor.call(_losses, pair_batch(rows, sides, start)), predictor.mesh
-    )
-    return -losses.astype(float), sides[1].lengths
+    given = len(request.tags.target)
+
+    def losses(rows: Rows) -> np.ndarray:
+        # Summaries fill little of a row, and the rest would be projected onto the vocabulary too.
+        fullest = np.bincount(rows.rows, sides[1].lengths[rows.examples]).max()
+        length = rows.length // 4 if 64 <= rows.length // 4 >= fullest else None
+        return predictor.call(_losses, pair_batch(rows, sides, start, length), given=given)
+
+    return -per_example(sides, losses, predictor.mesh).astype(float), sides[1].lengths - given
 
 
-def pair_batch(rows: Rows, sides: Sequence[Sequences], start: int) -> Batch:
-    labels, segments, positions = rows.fill(sides[1])
+def pair_batch(
+    rows: Rows, sides: Sequence[Sequences], start: int, target_length: int | None = None
+) -> Batch:
+    labels, segments, positions = rows._replace(length=target_length or rows.length).fill(sides[1])
     inputs = np.where(positions == 0, np.int32(start), np.roll(labels, 1, axis=1))
     return Batch(Tokens(*rows.fill(sides[0])), Tokens(inputs, segments, positions), labels)
 
 
-def _losses(model: Transformer, batch: Batch) -> Float[Array, "batch places"]:
+def _losses(model: Transformer, batch: Batch, *, given: int) -> Float[Array, "batch places"]:
+    """Without the first `given` tokens of each target, which the model is told."""
     losses = ops.cross_entropy(model(batch.source, batch.target), batch.labels)
-    numbers = jnp.arange(1, places_in(losses.shape[1]) + 1)
-    return jnp.where(batch.target.segments[:, None] == numbers[:, None], losses[:, None], 0).sum(-1)
+    segments = jnp.where(batch.target.positions < given, 0, batch.target.segments)
+    return summed_by_place(losses, segments, places_in(batch.source.ids.shape[1]))
+
+
+def summed_by_place(
+    values: Float[Array, "batch length"], segments: Int[Array, "batch length"], places: int
+) -> Float[Array, "batch places"]:
+    own = segments[:, None] == jnp.arange(1, places + 1)[:, None]
+    return jnp.where(own, values[:, None], 0).sum(-1)

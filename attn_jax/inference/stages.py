@@ -17,7 +17,8 @@ from attn_jax.decoding.loop import Strategy, advance
 from attn_jax.decoding.progress import Progress, begin
 from attn_jax.errors import UserError
 from attn_jax.inference.predictor import Predictor, on_every_device, put, run
-from attn_jax.models import Cache, Transformer
+from attn_jax.models import Cache, Decoder, Transformer
+from attn_jax.models.cache import prompt_steps
 from attn_jax.models.embeddings import AnyArray
 from attn_jax.ops.device import device_of
 from attn_jax.ops.layout import constrain
@@ -34,7 +35,10 @@ State = tuple[Cache, Progress]
 
 class Job(NamedTuple):
     memory: Float[AnyArray, "batch source d_model"]
+    """For a `Decoder`: the ids of each prompt but its last."""
     valid: Bool[AnyArray, "batch source"]
+    starts: Int[AnyArray, " batch"]
+    """The first step's input."""
     limits: Int[AnyArray, " batch"]
     keys: UInt32[AnyArray, "batch 2"]
 
@@ -63,11 +67,16 @@ def search_batch(
         first = width
     else:
         first = max(_SHORT, 2 * width)
-    length = min(longest, first)
-    _check_fits(predictor, rows, beams, length)
+    length, prompt = min(longest, first), width * isinstance(predictor.model, Decoder)
+    _check_fits(predictor, rows, beams, prompt + length)
     settings: dict[str, Any] = {"strategy": strategy, "rules": rules}
     state = run(
-        predictor, _begin, put(job, predictor.mesh), length=length, longest=longest, **settings
+        predictor,
+        _begin,
+        put(job, predictor.mesh),
+        length=length,
+        longest=longest,
+        strategy=strategy,
     )
     owners, results = np.arange(rows), None
     while True:
@@ -88,7 +97,7 @@ def search_batch(
         # A search that has used little of its cache keeps it.
         grown = 2 * length if int(steps) + _MARGIN > length else length
         length = min(longest, grown if is_costly() else max(_SHORT, grown))
-        _check_fits(predictor, rows, beams, length)
+        _check_fits(predictor, rows, beams, prompt + length)
         kept = put(np.pad(active + 1, (0, rows - len(active))), predictor.mesh)
         state = run(predictor, _regroup, (state, kept), length=length)
 
@@ -105,14 +114,12 @@ def _check_fits(predictor: Predictor, rows: int, beams: int, length: int) -> Non
         )
 
 
-def _begin(
-    model: Transformer, job: Job, *, length: int, longest: int, strategy: Strategy, rules: Rules
-) -> State:
+def _begin(model: Transformer, job: Job, *, length: int, longest: int, strategy: Strategy) -> State:
     cache = model.start_from(job.memory, job.valid, length, beams=strategy.width)
     progress = begin(
         job.limits,
         job.keys,
-        start=rules.start,
+        start=job.starts[:, None, None],
         length=longest,
         beams=strategy.width,
         outputs=strategy.outputs,
@@ -124,7 +131,9 @@ def _advance(
     model: Transformer, state: State, *, until_active: int, strategy: Strategy, rules: Rules
 ) -> tuple[State, tuple[tuple[Hypotheses, Array], Array]]:
     def pause(progress: Progress) -> Array:
-        return (progress.step >= state[0].length) | ((~progress.done).sum() <= until_active)
+        return (progress.step >= state[0].length - prompt_steps(state[0])) | (
+            (~progress.done).sum() <= until_active
+        )
 
     cache, progress = advance(model.step, *state, strategy, rules, pause=pause)
     return _by_rows((cache, progress)), on_every_device(
@@ -140,7 +149,7 @@ def _regroup(
     cache, progress = jax.tree.map(
         lambda array: array[jnp.maximum(kept - 1, 0)] if array.ndim else array, state
     )
-    return _by_rows((cache.grow(length), progress._replace(done=kept == 0)))
+    return _by_rows((cache.grow(prompt_steps(cache) + length), progress._replace(done=kept == 0)))
 
 
 def _by_rows(state: Any) -> Any:

@@ -15,7 +15,7 @@ from attn_jax.inference.generation import Output, Request, generate
 from attn_jax.inference.predictor import Predictor
 
 # Whatever any reader could take for the end of a line.
-_LINE_BREAKS = dict.fromkeys(map(ord, "\0\n\r\v\f\x1c\x1d\x1e\x85\u2028\u2029"), " ")
+LINE_BREAKS = dict.fromkeys(map(ord, "\0\n\r\v\f\x1c\x1d\x1e\x85\u2028\u2029"), " ")
 
 
 class Candidate(NamedTuple):
@@ -30,6 +30,7 @@ def encode_side(
     texts: Sequence[str],
     *,
     prefix: str = "",
+    tag: Sequence[int] = (),
     target: bool = False,
     special: bool = False,
     lines: Sequence[int] | None = None,
@@ -42,11 +43,11 @@ def encode_side(
             raise UserError("This model has no mask token. Take it out of the prompt.")
     else:
         encoded = tokenizer.encode([prefix + text.strip() for text in texts], target=target)
-    limit, reserved = predictor.config.model.max_length, len(frame.around([]))
+    limit, reserved = predictor.config.model.max_length, len(frame.around(tag))
     for line, ids in zip(lines or range(1, len(texts) + 1), encoded, strict=True):
         if len(ids) + reserved > limit:
             warn_of_cut(line, len(ids) + reserved, limit)
-    return [frame.around(ids[: limit - reserved]) for ids in encoded]
+    return [frame.around([*tag, *ids[: limit - reserved]]) for ids in encoded]
 
 
 def translate(
@@ -64,10 +65,18 @@ def translate(
         parts += own if text.strip() else []
         lines += [line] * (len(parts) - len(lines))
     sources = encode_side(
-        predictor, parts, prefix=request.prefix, special=request.special, lines=lines
+        predictor,
+        parts,
+        prefix=request.prefix,
+        tag=request.tags.source,
+        special=request.special,
+        lines=lines,
     )
     candidates = [[Candidate("", 0.0)] for _ in texts]
-    written = generate(predictor, sources, request, lines=lines)
+    written = [
+        [Output(ids[len(request.tags.target) :], score) for ids, score in outputs]
+        for outputs in generate(predictor, sources, request, lines=lines)
+    ]
     if request.special and not request.keep_special:
         _note_dropped(predictor.tokenizer, written)
     found = zip(lines, written, strict=True)
@@ -92,7 +101,7 @@ def _candidates(
 ) -> list[Candidate]:
     decode = tokenizer.decode_special if request.keep_special else tokenizer.decode
     found = [
-        Candidate(decode(_unframed(tokenizer, ids)).translate(_LINE_BREAKS), score)
+        Candidate(decode(_unframed(tokenizer, ids)).translate(LINE_BREAKS), score)
         for ids, score in outputs
     ]
     return found or [Candidate("", -math.inf)]

@@ -1,8 +1,9 @@
-"""Flax NNX layers, and the encoder and encoder-decoder built from them."""
+"""Flax NNX layers, and the encoder, the decoder and the encoder-decoder built from them."""
 
 from attn_jax.models.attention import KeysAndValues, MultiHeadAttention, register_attention
 from attn_jax.models.block import Block, BlockOutput, Context
 from attn_jax.models.cache import Cache
+from attn_jax.models.decoder import Decoder
 from attn_jax.models.embeddings import Embedding, Tokens
 from attn_jax.models.heads import ClassificationHead, EmbeddingHead, MaskedLMHead, TokenHead, pool
 from attn_jax.models.layers import AddAndNorm, FeedForward, Linear, Norm
@@ -23,6 +24,7 @@ __all__ = [
     "Cache",
     "ClassificationHead",
     "Context",
+    "Decoder",
     "Embedding",
     "EmbeddingHead",
     "Encoder",

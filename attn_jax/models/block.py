@@ -7,7 +7,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from attn_jax import ops
 from attn_jax.config import ModelConfig
-from attn_jax.models.attention import KeysAndValues, make_attention
+from attn_jax.models.attention import KeysAndValues, MultiHeadAttention, make_attention
 from attn_jax.models.layers import AddAndNorm, FeedForward
 from attn_jax.ops.dropout import split_key
 
@@ -32,10 +32,19 @@ class BlockOutput(NamedTuple):
 
 
 class Block(nnx.Module):
-    """Self-attention, in a decoder attention over the encoder's output, and feed-forward."""
+    """Self-attention, in a decoder attention over the encoder's output, and feed-forward.
+
+    A decoder with no encoder to attend to has `cross=False`.
+    """
 
     def __init__(
-        self, config: ModelConfig, *, decoder: bool = False, layer: int = 0, rngs: nnx.Rngs
+        self,
+        config: ModelConfig,
+        *,
+        decoder: bool = False,
+        cross: bool = True,
+        layer: int = 0,
+        rngs: nnx.Rngs,
     ) -> None:
         self.self_attention = make_attention(
             config, "decoder" if decoder else "encoder", layer, rngs
@@ -44,7 +53,7 @@ class Block(nnx.Module):
             config, normed=config.first_norm or layer > 0 or not config.pre_norm
         )
         self.window = config.window_in(layer)
-        if decoder:
+        if decoder and cross:
             self.cross_attention = make_attention(config, "cross", layer, rngs)
             self.cross_residual = AddAndNorm(config)
         self.feed_forward = FeedForward(config, rngs=rngs)
@@ -85,3 +94,7 @@ class Block(nnx.Module):
 
         y = self.feed_forward(self.feed_forward_residual.prepare(x), key=next(keys))
         return BlockOutput(self.feed_forward_residual.add(x, y, key=next(keys)), seen, weights)
+
+
+def attention_layers(block: Block) -> list[MultiHeadAttention]:
+    return [part for part in vars(block).values() if isinstance(part, MultiHeadAttention)]

@@ -17,8 +17,9 @@ class Cache(NamedTuple):
     """
 
     memory: tuple[KeysAndValues, ...]
-    """Of the source, for each layer: computed once, and shared by the beams."""
+    """Of the source, for each layer: computed once, and shared by the beams. A `Decoder` has none."""
     memory_valid: Bool[Array, "batch source"]
+    """Where the source is no padding. For a `Decoder`, where the prompt is none: it has the first steps."""
     past: tuple[KeysAndValues, ...]
     """Of the tokens written so far, for each layer."""
     history: Bool[Array, "batch beams slots"]
@@ -58,3 +59,13 @@ def claim_slots(cache: Cache) -> Cache:
         raise IndexError(f"The cache is full after {cache.length} steps. Start a longer one.")
     own = cache.steps * cache.beams + jnp.arange(cache.beams)[:, None]
     return cache._replace(history=cache.history | (jnp.arange(cache.history.shape[2]) == own))
+
+
+def prompt_steps(cache: Cache) -> int:
+    """How many of its steps hold a prompt, or the padding before one."""
+    return 0 if cache.memory else cache.memory_valid.shape[1]
+
+
+def first_steps(cache: Cache) -> Int[Array, "#batch 1"] | int:
+    """The step of each text's first token. Prompts end together, so a short one starts late."""
+    return 0 if cache.memory else (~cache.memory_valid).sum(axis=1, keepdims=True)

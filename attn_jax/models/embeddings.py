@@ -13,6 +13,7 @@ from attn_jax.config import ModelConfig
 from attn_jax.models.layers import Norm, random_weights
 from attn_jax.ops import layout, products
 from attn_jax.ops.device import current_device
+from attn_jax.ops.positions import fairseq_positions
 
 if TYPE_CHECKING:  # a batch holds NumPy arrays on the host, and JAX arrays on the device
     AnyArray = Any
@@ -122,6 +123,8 @@ class InputLayer(nnx.Module):
         self, positions: Int[Array, "*batch length"]
     ) -> Float[Array, "*batch length d_model"]:
         def compute(positions: Array) -> Array:
+            if self.config.positions == "sinusoidal_fairseq":
+                return fairseq_positions(positions, self.config.d_model)
             waves = ops.sinusoidal_positions(positions, self.config.d_model)
             halves = jnp.concatenate([waves[..., 0::2], waves[..., 1::2]], axis=-1)
             return halves if self.config.positions == "sinusoidal_halves" else waves
@@ -144,5 +147,7 @@ def activation_dtype(config: ModelConfig) -> DTypeLike:
 
 
 def _deviation(config: ModelConfig) -> float:
-    """Scaled embeddings come out with variance 1; unscaled ones start as BERT's do."""
-    return config.d_model**-0.5 if config.scale_embeddings else 0.02
+    """Scaled embeddings come out with variance 1, as T5's do; others start as BERT's do."""
+    if config.scale_embeddings:
+        return config.d_model**-0.5
+    return 1.0 if config.scale_output else 0.02

@@ -15,7 +15,7 @@ from jaxtyping import Array, PRNGKeyArray
 from attn_jax import notices
 from attn_jax.config import ModelConfig
 from attn_jax.models.attention import MultiHeadAttention
-from attn_jax.models.block import Block
+from attn_jax.models.block import Block, attention_layers
 from attn_jax.ops.device import current_device
 
 Apply = Callable[[Block, Array, PRNGKeyArray | None], Array]
@@ -39,7 +39,9 @@ def is_wanted(config: ModelConfig, blocks: Sequence[Block], *, training: bool) -
     """Stacking copies the weights, which only a training step does enough work to hide."""
     if config.scan is not None:
         return config.scan
-    ours = all(type(layer) is MultiHeadAttention for block in blocks for layer in _attention(block))
+    ours = all(
+        type(layer) is MultiHeadAttention for block in blocks for layer in attention_layers(block)
+    )
     if wanted := training and ours and len(blocks) > current_device().deepest_unrolled:
         _say_once()
     return wanted
@@ -85,13 +87,9 @@ def _is_worth_keeping(primitive: Any, *_: Any, **__: Any) -> bool:
     return primitive.name not in _CHEAP
 
 
-def _attention(block: Block) -> list[MultiHeadAttention]:
-    return [part for part in vars(block).values() if isinstance(part, MultiHeadAttention)]
-
-
 def _unnumbered(block: Block) -> Block:
     copy = jax.tree.map(lambda array: array, block)
-    for layer in _attention(copy):
+    for layer in attention_layers(copy):
         layer.layer = None
     return copy
 

@@ -1,5 +1,6 @@
 """N blocks, with what comes before the first and after the last."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,9 +12,9 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from attn_jax import ops
 from attn_jax.config import ModelConfig
 from attn_jax.models import scanning
-from attn_jax.models.attention import PROJECTION, KeysAndValues, MultiHeadAttention
-from attn_jax.models.block import Block, BlockOutput, Context
-from attn_jax.models.cache import Cache, claim_slots, slot_positions
+from attn_jax.models.attention import PROJECTION, KeysAndValues
+from attn_jax.models.block import Block, BlockOutput, Context, attention_layers
+from attn_jax.models.cache import Cache, claim_slots, first_steps, slot_positions
 from attn_jax.models.embeddings import InputLayer, Tokens, with_finite_padding
 from attn_jax.models.layers import Norm, random_weights
 from attn_jax.ops.dropout import split_key
@@ -29,12 +30,17 @@ _REMAT_POLICIES = {
 class Stack(nnx.Module):
     """The paper's encoder or, with `decoder=True`, its decoder: from embeddings to outputs."""
 
-    def __init__(self, config: ModelConfig, *, decoder: bool = False, rngs: nnx.Rngs) -> None:
+    def __init__(
+        self, config: ModelConfig, *, decoder: bool = False, cross: bool = True, rngs: nnx.Rngs
+    ) -> None:
         depth = config.decoder_layers if decoder else config.encoder_layers
         self.config, self.causal = config, decoder
         self.input = InputLayer(config, token_types=0 if decoder else config.token_types, rngs=rngs)
         self.layers = nnx.List(
-            [Block(config, decoder=decoder, layer=layer, rngs=rngs) for layer in range(depth)]
+            [
+                Block(config, decoder=decoder, cross=cross, layer=layer, rngs=rngs)
+                for layer in range(depth)
+            ]
         )
         self.final_norm = Norm(config) if config.pre_norm else None
         if config.positions == "relative":
@@ -89,9 +95,10 @@ class Stack(nnx.Module):
         cache, x = claim_slots(cache), self.input(x, tokens)
         if not self._takes_cache():
             return self._step_from_the_start(x, cache)
-        now = jnp.full(x.shape[-2], cache.steps)
+        now = jnp.full(x.shape[-2], cache.steps) - first_steps(cache)
+        before = jnp.maximum(slot_positions(cache) - first_steps(cache), 0)
         context = Context(
-            mask=_placed(now, slot_positions(cache)) & cache.history[:, None],
+            mask=_placed(now, before) & cache.history[:, None],
             memory_mask=_placed(now, _positions_in(cache.memory_valid))
             & ops.padding_mask(cache.memory_valid),
             bias=self._bias(cache.steps[None], slot_positions(cache)),
@@ -101,12 +108,26 @@ class Stack(nnx.Module):
         ages = (cache.steps - slot_positions(cache))[None]
         contexts = self._by_window(context, lambda radius: ages <= radius)
         written: list[KeysAndValues] = []
-        for block, memory, past in zip(self.layers, cache.memory, cache.past, strict=True):
+        for block, memory, past in itertools.zip_longest(self.layers, cache.memory, cache.past):
             with jax.named_scope(f"decoder_{len(written)}"):
                 x, past, _ = block(x, contexts[block.window], memory=memory, cache=past)
             written.append(past)
         x = x if self.final_norm is None else self.final_norm(x)
         return x, cache._replace(past=tuple(written), steps=cache.steps + 1)
+
+    def past_of(
+        self, x: Float[Array, "batch length d_model"], tokens: Tokens
+    ) -> tuple[KeysAndValues, ...]:
+        """What a `step` for each of these tokens would leave in the cache, from one pass."""
+        x = self.input(x, tokens)
+        if not self._takes_cache():
+            first, *others = self.empty_past(len(x), x.shape[1], x.dtype)
+            return (first._replace(keys=x[:, None]), *others)
+        contexts, past = self._by_window(self._context(tokens, None), ops.window_mask), []
+        for block in self.layers:
+            x, seen, _ = block(x, contexts[block.window])
+            past.append(seen)
+        return tuple(past)
 
     def empty_past(self, rows: int, slots: int, dtype: Any) -> tuple[KeysAndValues, ...]:
         """For each layer, room for its keys and values; without a cache, for the stack's input."""
@@ -121,8 +142,9 @@ class Stack(nnx.Module):
         )
 
     def _takes_cache(self) -> bool:
-        layers = (a for block in self.layers for a in (block.self_attention, block.cross_attention))
-        return all(layer.takes_cache() for layer in layers if isinstance(layer, MultiHeadAttention))
+        return all(
+            layer.takes_cache() for block in self.layers for layer in attention_layers(block)
+        )
 
     def _step_from_the_start(self, x: Array, cache: Cache) -> tuple[Array, Cache]:
         """Runs each beam's whole text again, as a row of its own, as training would lay it out."""
@@ -131,18 +153,22 @@ class Stack(nnx.Module):
             KeysAndValues(x[:, None], jnp.zeros_like(x[:, None, :, :1])), cache.steps * beams
         )
         writers = cache.history.reshape(rows, beams, length, beams).argmax(axis=-1)
-        slots = (jnp.arange(length) * beams + writers).reshape(rows, beams * length, 1)
+        first = jnp.broadcast_to(first_steps(cache), (rows, beams))
+        own_steps = jnp.minimum(first[..., None] + jnp.arange(length), length - 1)
+        slots = jnp.take_along_axis(jnp.arange(length) * beams + writers, own_steps, axis=-1)
+        slots, last = slots.reshape(rows, beams * length, 1), cache.steps - first.reshape(-1, 1)
         x = jnp.take_along_axis(inputs.keys[:, 0], slots, axis=1).reshape(rows * beams, length, -1)
         places = jnp.broadcast_to(jnp.arange(length), x.shape[:2])
-        written = (places <= cache.steps).astype(jnp.int32)
+        written = (places <= last).astype(jnp.int32)
         tokens = Tokens(written, written, places)
         memories, valid = jax.tree.map(
             lambda array: jnp.repeat(array, beams, axis=0), (cache.memory, cache.memory_valid)
         )
-        contexts = self._by_window(self._context(tokens, valid.astype(jnp.int32)), ops.window_mask)
-        for block, memory in zip(self.layers, memories, strict=True):
+        context = self._context(tokens, valid.astype(jnp.int32) if memories else None)
+        contexts = self._by_window(context, ops.window_mask)
+        for block, memory in itertools.zip_longest(self.layers, memories):
             x = block(x, contexts[block.window], memory=memory).x
-        x = x[:, cache.steps].reshape(rows, beams, -1)
+        x = jnp.take_along_axis(x, last[..., None], axis=1).reshape(rows, beams, -1)
         x = x if self.final_norm is None else self.final_norm(x)
         return x, cache._replace(past=(inputs, *cache.past[1:]), steps=cache.steps + 1)
 

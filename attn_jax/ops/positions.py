@@ -22,6 +22,14 @@ def sinusoidal_positions(
     return pairs.reshape(*angles.shape[:-1], 2 * angles.shape[-1])[..., :width].astype(dtype)
 
 
+def fairseq_positions(positions: Int[Array, "*shape"], width: int) -> Float[Array, "*shape width"]:
+    """M2M-100's: all sines first, the slowest of period 2π · 10000, and positions counted from 2."""
+    frequencies = 10000.0 ** -np.linspace(0, 1, width // 2)
+    angles = jnp.float32(positions + 2)[..., None] * frequencies.astype(np.float32)
+    odd = jnp.zeros((*positions.shape, width % 2))
+    return jnp.concatenate([jnp.sin(angles), jnp.cos(angles), odd], axis=-1)
+
+
 def learned_positions(
     positions: Int[ArrayLike, "*shape"], table: Float[Array, "limit width"]
 ) -> Float[Array, "*shape width"]:

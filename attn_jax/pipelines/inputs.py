@@ -45,6 +45,23 @@ def paired(
     return list(zip(sources, targets, strict=True))
 
 
+def with_references(sources: Any, references: Any) -> list[tuple[str, ...]]:
+    """Each source, and then its one reference or its several."""
+    items = (
+        [references]
+        if isinstance(references, str)
+        else _iterable(references, "references", "a list of strings")
+    )
+    each = [
+        listed(own, f"references[{n}]")
+        if isinstance(own, list | tuple) and own
+        else [one_text(own, f"references[{n}]")]
+        for n, own in enumerate(items)
+    ]
+    pairs = paired(sources, [own[0] for own in each], "references")
+    return [(source, *own) for (source, _), own in zip(pairs, each, strict=True)]
+
+
 def one_text(item: Any, name: str, *, pairs: bool = False) -> Any:
     if isinstance(item, str):
         return item

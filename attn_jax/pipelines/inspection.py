@@ -9,10 +9,11 @@ import numpy as np
 from attn_jax.data.tokenizers.base import start_token
 from attn_jax.errors import UserError, suggestion
 from attn_jax.inference.batches import bucket, warn_of_cut
+from attn_jax.inference.continuing import encode_prompts
 from attn_jax.inference.encoding import encode_texts
 from attn_jax.inference.generation import Request, generate
 from attn_jax.inference.translating import encode_side
-from attn_jax.models import Encoder, Tokens, named_weights, with_weights
+from attn_jax.models import Decoder, Encoder, Tokens, named_weights, with_weights
 from attn_jax.models.stack import AttentionWeights
 from attn_jax.storage import PathLike, as_path
 from attn_jax.tasks import Predictor
@@ -61,11 +62,15 @@ def translation_attention(
     tokenizer = predictor.tokenizer
     if not text.strip():
         raise UserError("The text is blank.")
-    (source,) = encode_side(predictor, [text], prefix=request.prefix, special=True)
+    (source,) = encode_side(
+        predictor, [text], prefix=request.prefix, tag=request.tags.source, special=True
+    )
     if target is None:
         labels = generate(predictor, [source], request, lines=[1])[0][0].ids
     else:
-        (labels,) = encode_side(predictor, [target], target=True, special=True)
+        (labels,) = encode_side(
+            predictor, [target], tag=request.tags.target, target=True, special=True
+        )
     inputs = [start_token(request.decode, tokenizer), *labels[:-1]]
     weights = predictor.call(_weights, _row(source), _row(inputs))
     read, written, fed = (tokenizer.pieces(ids) for ids in (source, labels, inputs))
@@ -79,10 +84,27 @@ def translation_attention(
     )
 
 
+def causal_attention(predictor: Predictor, text: str, name: str | None) -> Attention:
+    tokenizer, limit = predictor.tokenizer, predictor.config.model.max_length
+    (ids,) = encode_prompts(tokenizer, [text], special=True)
+    if len(ids) < 2:
+        raise UserError("The text is too short: each token is drawn by what it follows.")
+    if len(ids) > limit:
+        warn_of_cut(1, len(ids), limit)
+    weights, pieces = (
+        predictor.call(_weights, _row(ids[:limit][:-1])),
+        tokenizer.pieces(ids[:limit]),
+    )
+    return Attention(
+        decoder=_map(weights["decoder"], pieces[1:], pieces[:-1]), text=text, model_name=name
+    )
+
+
 def heads_shape(predictor: Predictor, kind: str) -> tuple[int, int]:
     """Layers and heads."""
     config = predictor.config.model
     kinds = list(_LAYERS) if config.decoder_layers else ["encoder"]
+    kinds = ["decoder"] if isinstance(predictor.model, Decoder) else kinds
     if kind not in kinds:
         raise UserError(f"This model has no {kind!r} attention. {suggestion(kind, kinds)}")
     return config.encoder_layers if kind == "encoder" else config.decoder_layers, config.heads

@@ -7,25 +7,27 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 import jax
+from etils import epath
 from jax.sharding import Mesh
 
 from attn_jax import notices
-from attn_jax.config import Config, MeshConfig, ModelConfig
+from attn_jax.config import Config, LoraConfig, MeshConfig, ModelConfig
 from attn_jax.config.schema import replace_keys
 from attn_jax.data import load_tokenizer
 from attn_jax.data.tokenizers.base import start_token
 from attn_jax.errors import UserError
-from attn_jax.models import named_weights, with_weights
+from attn_jax.models import Transformer, lora, named_weights, with_weights
 from attn_jax.models.embeddings import activation_dtype
 from attn_jax.models.ensemble import Ensemble
 from attn_jax.models.weights import Weights
 from attn_jax.ops.device import device_of
-from attn_jax.parallel import machine, make_mesh, weight_shardings
+from attn_jax.parallel import hosts, machine, make_mesh, weight_shardings
 from attn_jax.parallel.rules import described, place
 from attn_jax.pipelines.inspection import model_name
 from attn_jax.pipelines.pipeline import Pipeline
 from attn_jax.pretrained import folder as model_folder
 from attn_jax.pretrained import sources
+from attn_jax.pretrained.adapters import Adapters, Base
 from attn_jax.storage import PathLike, as_path
 from attn_jax.tasks.base import KINDS
 from attn_jax.tasks.mixture import Mixture
@@ -43,8 +45,8 @@ def load(
 ) -> Pipeline:
     """A run folder, an exported folder, or a Hugging Face name or folder.
 
-    A list of translation models that share a vocabulary gives their ensemble. It searches as the
-    first one does.
+    A run's adapters are merged into its base model. A list of translation models that share a
+    vocabulary gives their ensemble. It searches as the first one does.
 
     Args:
         checkpoint: Of a run: "best", "last" or a step. By default a finished run gives its final
@@ -80,18 +82,46 @@ def load(
         )
     shapes = named_weights(mixture.skeleton)
     shardings = named_weights(weight_shardings(mixture.skeleton, devices))
+    borrowed = base_weights(folder, config) if config.lora.rank else {}
     if weights is None:
         from attn_jax.training import recovery  # Orbax is slow to import, and most loads skip it
 
-        weights = recovery.chosen_weights(folder, described(shapes, shardings), checkpoint, average)
-    else:
-        try:
-            with_weights(mixture.skeleton, weights)
-        except UserError as error:
-            raise UserError(f"{name}: {error}") from None
-        weights = place(weights, shardings)
+        own = {k: v for k, v in described(shapes, shardings).items() if k not in borrowed}
+        weights = recovery.chosen_weights(folder, own, checkpoint, average)
+    try:
+        with_weights(mixture.skeleton, borrowed | weights)
+    except UserError as error:
+        raise UserError(f"{name}: {error}") from None
+    adapters = None
+    if config.lora.rank:
+        adapters = Adapters(config.lora, str(config.init), hosts.to_host(weights))
+        weights = lora.merged(borrowed | adapters.trained, config.lora.scale)
+        mixture = Mixture(dataclasses.replace(mixture.config, lora=LoraConfig()))
+    on_host = {key: each for key, each in weights.items() if not isinstance(each, jax.Array)}
+    weights |= place(on_host, {key: shardings[key] for key in on_host})
     predictor = mixture.predictor(weights, tokenizer, devices)
-    return Pipeline(mixture, predictor, model_name(name, checkpoint, average))
+    return Pipeline(mixture, predictor, model_name(name, checkpoint, average), adapters)
+
+
+def base_weights(run: epath.Path, config: Config) -> Weights:
+    """Those that a run with adapters borrows, if they are still the same."""
+    base = Base.read(run)
+    cure = (
+        f"Set init, in {run / model_folder.CONFIG} or on the command that resumes it, to that model "
+        "as it was: a folder, or NAME@REVISION."
+    )
+    try:
+        parent = load(base.place(str(config.init)))
+    except UserError as error:
+        raise UserError(
+            f"{run} holds only adapters, and needs its base model. {error} {cure}"
+        ) from None
+    if (weights := base.borrowed_from(hosts.to_host(named_weights(parent.model)))) is None:
+        raise UserError(
+            f"The weights of {config.init} are not those that {run} trained its adapters on: the base "
+            f"model has changed. {cure}"
+        )
+    return weights
 
 
 def precision_on(mesh: Mesh, model: ModelConfig) -> str:
@@ -111,10 +141,11 @@ def _ensemble(members: Sequence[tuple[PathLike, Pipeline]]) -> Pipeline:
             "vocabulary": model.tokenizer.digest,
             "decode.start_token": start_token(model.config.decode, model.tokenizer),
             "data.prefix": model.config.data.prefix,
+            "data.pairs": sorted(model.config.data.pairs),
         }
 
     for name, member in members:
-        if not member.config.model.decoder_layers:
+        if not isinstance(member.model, Transformer):
             raise UserError(f"{name} does not translate, so it cannot be in an ensemble.")
         for what, value in conventions(member).items():
             if value != conventions(first)[what]:

@@ -14,10 +14,11 @@ from attn_jax.data.sequences import in_chunks
 from attn_jax.errors import UserError, suggestion
 from attn_jax.inference.encoding import pooled
 from attn_jax.inference.translating import Candidate
-from attn_jax.models import Encoder, named_weights, weight_axes, with_weights
+from attn_jax.models import Decoder, Encoder, named_weights, weight_axes, with_weights
 from attn_jax.models.ensemble import Ensemble
 from attn_jax.parallel import hosts, weight_shardings
 from attn_jax.pipelines import inputs, inspection
+from attn_jax.pretrained.adapters import Adapters
 from attn_jax.pretrained.folder import StoredModel
 from attn_jax.pretrained.saving import save_model
 from attn_jax.storage import PathLike
@@ -47,6 +48,10 @@ class Options(TypedDict, total=False):
     seed: int | None
     prefix: str | None
     """Put before each text."""
+    to: str | None
+    """The language to write, for a model that has several."""
+    source: str | None
+    """The language of the texts, for a model that must be told, as M2M-100 and NLLB must."""
     split_sentences: bool | None
     """Translate each sentence of a text apart, and join the results."""
     batch_size: int | None
@@ -65,8 +70,18 @@ class Pipeline:
     Each of these may be replaced, and the methods then use the new one.
     """
 
-    def __init__(self, mixture: Mixture, predictor: Predictor, name: str | None = None) -> None:
+    def __init__(
+        self,
+        mixture: Mixture,
+        predictor: Predictor,
+        name: str | None = None,
+        adapters: Adapters | None = None,
+    ) -> None:
         self._mixture, self._name, self._told_of_recipe = mixture, name, False
+        self._adapters, self._as_loaded = (
+            adapters,
+            jax.tree.leaves(predictor.model) if adapters else [],
+        )
         self.model, self.tokenizer, self.config = (
             predictor.model,
             predictor.tokenizer,
@@ -80,7 +95,7 @@ class Pipeline:
         # Made again when one of the attributes, or a weight inside the model, has been replaced.
         parts = self._parts()
         if len(parts) != len(self._made_from) or any(map(operator.is_not, parts, self._made_from)):
-            if not isinstance(self.model, Encoder | Ensemble):
+            if not isinstance(self.model, Encoder | Decoder | Ensemble):
                 raise UserError(f"model must be a whole model, not a {type(self.model).__name__}.")
             if not isinstance(self.model, Ensemble):
                 if self.config.model not in (self._ready.config.model, self.model.config):
@@ -131,15 +146,23 @@ class Pipeline:
         prompts: Iterable[str],
         *,
         keep_special: bool | None = None,
+        first_line: int = 1,
         **options: Unpack[Options],
     ) -> list[str]:
-        """As `translate`, for T5 and BART: `<extra_id_0>` and the like are special tokens here.
+        """What T5 or BART writes for each prompt, or a causal model after it.
 
-        With `keep_special` the outputs keep theirs. By default that is as `data.special_tokens` says.
+        `<extra_id_0>` and the like are special tokens here.
+
+        Args:
+            keep_special: Whether the outputs keep theirs. By default they do after span corruption
+                or denoising, and else as `data.special_tokens` says.
+            first_line: The first prompt's number, for warnings and for sampling.
         """
         task, given = self._task("generate", options, "generate")
         prompts = inputs.listed(prompts, "prompts")
-        return task.generate(self.predictor, prompts, keep_special=keep_special, **given)
+        return task.generate(
+            self.predictor, prompts, keep_special=keep_special, first_line=first_line, **given
+        )
 
     def score(
         self,
@@ -148,29 +171,39 @@ class Pipeline:
         *,
         prefix: str | None = None,
         special: bool | None = None,
+        to: str | None = None,
+        source: str | None = None,
         task: str | None = None,
     ) -> list[float]:
-        """The log-probability of each target, given its source.
+        """The log-probability of each target, given its source; for a causal model, after it.
 
         With `special`, `<extra_id_0>` and the like are special tokens, and else plain text. By default
         that is as `data.special_tokens` says.
         """
-        chosen, given = self._task("log_probabilities", {"prefix": prefix, "task": task}, "score")
+        options: Options = {"prefix": prefix, "to": to, "source": source, "task": task}
+        chosen, given = self._task("log_probabilities", options, "score")
         pairs = inputs.paired(sources, targets)
         return chosen.log_probabilities(self.predictor, pairs, special=special, **given)
 
     def evaluate(
         self,
         sources: Iterable[str],
-        references: Iterable[str],
+        references: Iterable[str | Sequence[str]],
         *,
         tokenize: str | None = None,
+        metric: Literal["bleu", "rouge"] | None = None,
         **options: Unpack[Options],
     ) -> Metrics:
-        """`bleu`, `chrf`, `perplexity` and sacreBLEU's `signature`. `tokenize` names its tokenizer."""
+        """`bleu` and `chrf`, or `rouge1`, `rouge2` and `rougeL`; their `signature`; and `perplexity`.
+
+        Args:
+            references: One for each source, or a list of several.
+            tokenize: sacreBLEU's tokenizer.
+            metric: By default, the model's `task.metric`.
+        """
         task, given = self._task("evaluate_pairs", options, "translate")
-        pairs = inputs.paired(sources, references, "references")
-        return task.evaluate_pairs(self.predictor, pairs, tokenize=tokenize, **given)
+        pairs = inputs.with_references(sources, references)
+        return task.evaluate_pairs(self.predictor, pairs, tokenize=tokenize, metric=metric, **given)
 
     def evaluate_file(
         self,
@@ -180,6 +213,7 @@ class Pipeline:
         label: str | None = None,
         encoding: str | None = None,
         tokenize: str | None = None,
+        metric: Literal["bleu", "rouge"] | None = None,
         **options: Unpack[Options],
     ) -> Metrics:
         """The task's measures on a table of pairs or of labelled texts, or on plain text.
@@ -189,7 +223,13 @@ class Pipeline:
             label: Its labels, likewise.
         """
         task, given = self._task("evaluate_file", options, "be evaluated on a file")
-        table = {"columns": columns, "label": label, "encoding": encoding, "tokenize": tokenize}
+        table = {
+            "columns": columns,
+            "label": label,
+            "encoding": encoding,
+            "tokenize": tokenize,
+            "metric": metric,
+        }
         prepare_for_evaluating(task, self.tokenizer)
         return task.evaluate_file(
             self.predictor, path, **{k: v for k, v in table.items() if v}, **given
@@ -285,6 +325,10 @@ class Pipeline:
             raise UserError(
                 f"pooling is mean or first, or model for its own recipe, not {pooling!r}."
             )
+        if isinstance(self.model, Decoder):
+            raise UserError(
+                "A causal model has no encoder to embed with. It can generate and score."
+            )
         texts, has_recipe = inputs.listed(texts, pairs=True), bool(self._able("embed"))
         if pooling == "model" and has_recipe:
             chosen, _ = self._task("embed", {"task": task}, "embed")
@@ -311,7 +355,8 @@ class Pipeline:
     ) -> Attention:
         """Every head's weights, on the model's own translation or on the given `target`.
 
-        An encoder alone takes a text, which may have a `[MASK]`, or a pair of texts.
+        An encoder alone takes a text, which may have a `[MASK]`, or a pair of texts. A causal model
+        takes a text, which a `target` continues.
         """
         text = inputs.one_text(text, "text", pairs=True)
         target = target if target is None else inputs.one_text(target, "target")
@@ -320,15 +365,22 @@ class Pipeline:
                 raise UserError("This model is an encoder alone, and takes no target.")
             return inspection.encoder_attention(self.predictor, text, self._name)
         if not isinstance(text, str):
-            raise UserError("Give a translation model one text, and the other as its target.")
+            raise UserError("Give this model one text, and the other as its target.")
         task, given = self._task("request", options, "translate")
-        predictor = self._single("show its attention")
-        return inspection.translation_attention(
-            predictor, text, target, task.request(**given), self._name
+        predictor, request = (
+            self._single("show its attention"),
+            task.request(self.tokenizer, **given),
         )
+        if isinstance(self.model, Decoder):
+            return inspection.causal_attention(
+                predictor, request.prefix + text + (target or ""), self._name
+            )
+        return inspection.translation_attention(predictor, text, target, request, self._name)
 
     def with_shortlist(self, texts: Iterable[str]) -> "Pipeline":
         """A copy that writes only the tokens of these target-language texts, and so writes faster."""
+        if isinstance(self.model, Decoder):
+            raise UserError("A shortlist is for an encoder-decoder, and this is a causal model.")
         tokens = set[int]()
         for chunk in in_chunks(inputs.streamed(texts, "texts"), 4096):
             tokens.update(*self.tokenizer.encode(chunk, target=True))
@@ -352,9 +404,18 @@ class Pipeline:
         return np.reshape(after, shape) - before
 
     def save(
-        self, folder: PathLike, *, format: Literal["attn-jax", "huggingface"] = "attn-jax"
+        self, folder: PathLike, *, format: Literal["attn-jax", "huggingface", "peft"] = "attn-jax"
     ) -> None:
-        """Writes a new folder that `aj.load` opens, or that Transformers does. A shortlist is not kept."""
+        """Writes a new folder that `aj.load` opens, or that Transformers does. A shortlist is not kept.
+
+        A run's adapters are merged into the weights, but "peft" writes them alone.
+        """
+        if format == "peft" and any(
+            map(operator.is_not, self._as_loaded, jax.tree.leaves(self.model))
+        ):
+            raise UserError(
+                "This model's weights have been replaced, so its adapters no longer describe it."
+            )
         weights = hosts.to_host(named_weights(self._single("be saved").model))
         try:
             with_weights(self._mixture.skeleton, weights)
@@ -364,7 +425,9 @@ class Pipeline:
             ) from None
         stored = StoredModel(self.config, self.tokenizer, weights)
         hosts.on_first_host(
-            lambda: save_model(stored, folder, format, KINDS, weight_axes(self.model))
+            lambda: save_model(
+                stored, folder, format, KINDS, weight_axes(self.model), self._adapters
+            )
         )
 
     def _single(self, action: str) -> Predictor:
@@ -388,7 +451,7 @@ class Pipeline:
         if not able:
             kinds = ", ".join(sorted({task.settings.kind for task in self.tasks.values()}))
             others = [name for name in _JOBS if self._able(name)] + ["embed"] * (
-                not isinstance(self.model, Ensemble)
+                not isinstance(self.model, Ensemble | Decoder)
             )
             raise UserError(
                 f"This model cannot {action}: its task is {kinds}. It can {', '.join(others)}."

@@ -4,14 +4,16 @@ import dataclasses
 import json
 import warnings
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 from etils import epath
 
-from attn_jax.config import ModelConfig, TaskConfig
+from attn_jax.config import DataConfig, ModelConfig, TaskConfig
 from attn_jax.config.checks import Trait, keys_with
 from attn_jax.config.schema import named_tasks
-from attn_jax.data.tokenizers.base import Tokenizer, start_token
+from attn_jax.data.directions import Tags, own_tags, tags_for
+from attn_jax.data.tokenizers.base import Frame, Tokenizer, start_token
 from attn_jax.errors import UserError
 from attn_jax.models.weights import Axes
 from attn_jax.ops import sinusoidal_positions
@@ -25,41 +27,71 @@ from attn_jax.storage import write_whole
 
 # These do not change what a trained model computes, or are dealt with here.
 _FREE_KEYS = {*keys_with(Trait.OWN, ModelConfig), "max_length", "tie", "d_k", "d_v", "output_bias"}
-_FREE_KEYS |= {"relative_buckets", "relative_distance"}
+_FREE_KEYS |= {"relative_buckets", "relative_distance", "family"}
+
+
+class Export(NamedTuple):
+    """A model in the terms of the family that it fits."""
+
+    family: Family
+    kind: Kind
+    name: str
+    task: TaskConfig
+    model: ModelConfig
+    weights: Tensors
+    """Of the body, and of that one task's head."""
+
+
+def as_a_family(stored: StoredModel, kinds: Mapping[str, Kind], axes: Mapping[str, Axes]) -> Export:
+    name, task = _chosen_task(stored, kinds)
+    model, weights = _with_sinusoids_in_halves(stored.config.model, stored.weights, axes)
+    own = {
+        k: v
+        for k, v in weights.items()
+        if not k.startswith("heads.") or k.startswith(f"heads.{name}.")
+    }
+    family = _family_for(model, task, kinds[task.kind], stored.tokenizer)
+    return Export(family, kinds[task.kind], name, task, model, own)
 
 
 def write_folder(
     folder: epath.Path, stored: StoredModel, kinds: Mapping[str, Kind], axes: Mapping[str, Axes]
 ) -> None:
-    name, task = _chosen_task(stored, kinds)
-    kind = kinds[task.kind]
-    model, weights = _with_sinusoids_in_halves(stored.config.model, stored.weights, axes)
-    tokenizer, decode, seq2seq = stored.tokenizer, stored.config.decode, model.decoder_layers > 0
-    family = _family_for(model, task, kind, tokenizer)
+    family, kind, name, task, model, weights = as_a_family(stored, kinds, axes)
+    tokenizer, decode, causal = stored.tokenizer, stored.config.decode, not kind.needs_encoder
+    frame = tokenizer.translation_frame if model.decoder_layers else tokenizer.encoder_frame
+    frame = Frame(tokenizer.before_prompt, (), ()) if causal else frame
+    tags = _only_tags(tokenizer, task.data or stored.config.data)
     files, pad = tokenizer_files(
-        tokenizer, seq2seq=seq2seq, typed=model.token_types > 1, limit=model.max_length
+        tokenizer, frame, typed=model.token_types > 1, limit=model.max_length, tags=tags
     )
-    tokens = {"pad_token_id": pad, "eos_token_id": tokenizer.end, "bos_token_id": tokenizer.start}
+    tokens: Json = {
+        "pad_token_id": pad,
+        "eos_token_id": tokenizer.end,
+        "bos_token_id": tokenizer.start,
+    }
     config: Json = {
         "architectures": [kind.huggingface_heads[family.model_type][0]],
-        "tie_word_embeddings": model.tie == "all",
+        "tie_word_embeddings": "output_embedding.table" not in weights
+        if causal
+        else model.tie == "all",
     }
-    if seq2seq:
+    if causal:
+        ends = decode.end_tokens or (tokenizer.end,)
+        tokens["eos_token_id"] = list(ends) if ends[1:] else ends[0]
+    elif model.decoder_layers:
         tokens["decoder_start_token_id"] = start_token(decode, tokenizer)
-        generation = tokens | settings.write_generation(decode, model, tokenizer)
-        files["generation_config.json"] = json.dumps(generation, indent=2).encode()
         config["forced_eos_token_id"] = decode.last_token
+        decode = dataclasses.replace(decode, first_token=(*tags.target, decode.first_token)[0])
+    if model.decoder_layers:
+        generation = tokens | settings.write_generation(decode, model, tokenizer, causal=causal)
+        files["generation_config.json"] = json.dumps(generation, indent=2).encode()
     if task.labels:
         config["id2label"] = dict(enumerate(task.labels))
         config["label2id"] = {label: number for number, label in enumerate(task.labels)}
     config |= settings.write_model_config(family, model, tokens) | family.write_task(task)
     config |= {key: value for key, value in kind.to_huggingface(task).items() if value is not None}
 
-    weights = {
-        k: v
-        for k, v in weights.items()
-        if not k.startswith("heads.") or k.startswith(f"heads.{name}.")
-    }
     if kind.follows_recipe:
         head = {k.removeprefix(f"heads.{name}."): v for k, v in weights.items()}
         write_recipe(folder, stored.config.embed, model, head)
@@ -67,6 +99,12 @@ def write_folder(
     write_tensors(folder / "model.safetensors", tensors, metadata={"format": "pt"})
     for file, content in (files | {"config.json": json.dumps(config, indent=2).encode()}).items():
         write_whole(folder / file, content)
+
+
+def _only_tags(tokenizer: Tokenizer, data: DataConfig) -> Tags:
+    """Of a model that tags both sides, and was trained for one direction."""
+    is_one = own_tags(tokenizer) and data.target and len(data.directions) == 1
+    return tags_for(tokenizer, data) if is_one else Tags()
 
 
 def _chosen_task(stored: StoredModel, kinds: Mapping[str, Kind]) -> tuple[str, TaskConfig]:
@@ -84,15 +122,17 @@ def _chosen_task(stored: StoredModel, kinds: Mapping[str, Kind]) -> tuple[str, T
 
 
 def _family_for(model: ModelConfig, task: TaskConfig, kind: Kind, tokenizer: Tokenizer) -> Family:
-    """The first whose `config.json` would be read back as this model."""
+    """Its own, or else the first, whose `config.json` would be read back as this model."""
     obstacles = {}
-    for family in FAMILIES.values():
-        if family.model_type not in kind.huggingface_heads or not family.suits(tokenizer):
+    for family in sorted(FAMILIES.values(), key=lambda each: each.model_type != model.family):
+        suits = family.model_type == model.family or family.suits(tokenizer)
+        if family.model_type not in kind.huggingface_heads or not suits:
             continue
         fixed = dataclasses.replace(model, **family.fixed)
         twin = settings.read_model_config(family, settings.write_model_config(family, fixed, {}))
         keys = {field.name for field in dataclasses.fields(model)} - _FREE_KEYS
         keys -= {"scale_output"} if not model.decoder_layers else set()
+        keys -= {"kv_heads"} if twin.key_heads == model.key_heads else set()
         needs = {
             f"model.{k}": getattr(twin, k)
             for k in sorted(keys)
@@ -152,7 +192,7 @@ def _tensors(
         "output": weights.get("output_embedding.table", target),
     }
     tensors = {family.expanded(family.embeddings["source"][-1]): source}
-    if model.tie != "all" and model.decoder_layers:
+    if model.decoder_layers and not (model.tie == "all" and config["tie_word_embeddings"]):
         tensors |= {
             family.expanded(names[0]): tables[role] for role, names in family.embeddings.items()
         }

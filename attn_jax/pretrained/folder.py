@@ -20,7 +20,7 @@ _MARKERS = (CONFIG, "config.json", "study.json")
 # Ours, and Hugging Face's.
 _MODEL_FILES = re.compile(
     r"(tokenizer|checkpoints|scores|tensorboard)/.*|config\.toml|metrics\.jsonl|(vocab|merges)\.txt"
-    r"|(run|study|test|vocab|tokenizer|added_tokens|special_tokens_map|\w*config|[^/]*\.index)\.json"
+    r"|(run|base|study|test|vocab|tokenizer|added_tokens|special_tokens_map|\w*config|[^/]*\.index)\.json"
     r"|[^/]*\.(safetensors|msgpack|model|spm|bin)"
 )
 Tensors = dict[str, np.ndarray]

@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from attn_jax.config import Config, DataConfig, DecodeConfig, ModelConfig, TaskConfig
+from attn_jax.data import Tokenizer
+from attn_jax.data.directions import is_multilingual
 from attn_jax.errors import UserError
 from attn_jax.models import named_weights
 from attn_jax.pretrained import settings
@@ -20,7 +22,7 @@ from attn_jax.pretrained.tensors import read_weights
 from attn_jax.pretrained.vocabularies import read_tokenizer
 
 _OTHER_HEADS = r"(classifier|pre_classifier|qa_outputs|cls|lm_head|vocab_\w+|head)\..*"
-
+_LONGEST_ROW = 1024  # of a causal model, which sets how much it reads at once for a perplexity
 
 Result = TypeVar("Result")
 
@@ -77,23 +79,36 @@ def _read(
     named = config.get("tokenizer_class") or family.tokenizer_class
     about = {"tokenizer_class": named} | source.json("tokenizer_config.json")
     tokenizer = read_tokenizer(source, about, model.vocab_size or 0)
-    sides = {side: about.get(f"{side}_lang") for side in ("source", "target")}
-    data = DataConfig(**{side: code for side, code in sides.items() if isinstance(code, str)})  # type: ignore[arg-type]
     tensors = family.unfused(_normalised(read_weights(source), family))
     task = _task(family, config | {"_name_or_path": source.name}, tensors, kinds)
     model, weights = _embeddings(family, model, tensors)
     shapes = skeleton(Config(model=model, task=task))
     weights |= _weights(family, config, shapes, kinds[task.kind], tensors)
     _check_rest(family, config, kinds, task, tensors, source.name)
-    decode = DecodeConfig()
+    decode, causal = DecodeConfig(), not kinds[task.kind].needs_encoder
+    data = (
+        DataConfig(row_length=min(model.max_length, _LONGEST_ROW))
+        if causal
+        else _languages(about, tokenizer)
+    )
     if model.decoder_layers:
-        start = {"decoder_start_token_id": config.get("decoder_start_token_id")}
+        tokens = {key: config.get(key) for key in ("decoder_start_token_id", "eos_token_id")}
         generation = source.json("generation_config.json") or config
-        decode = settings.read_generation(start | generation, source.name)
+        decode = settings.read_generation(tokens | generation, source.name, causal=causal)
     stored = StoredModel(
         Config(model=model, task=task, data=data, decode=decode), tokenizer, weights
     )
     return stored if model.decoder_layers else _with_recipe(stored, source, kinds)
+
+
+def _languages(about: Json, tokenizer: Tokenizer) -> DataConfig:
+    """A model of many languages has no target unless its tokenizer names one."""
+    source, target = (
+        next((about[key] for key in keys if isinstance(about.get(key), str)), None)
+        for keys in (("source_lang", "src_lang"), ("target_lang", "tgt_lang"))
+    )
+    usual = "" if is_multilingual(tokenizer) else DataConfig().target
+    return DataConfig(source=source or DataConfig().source, target=target or usual)
 
 
 def _with_recipe(stored: StoredModel, source: Source, kinds: Mapping[str, Kind]) -> StoredModel:

@@ -8,11 +8,12 @@ from pathlib import Path
 from attn_jax.config import Config, DataConfig, TaskConfig
 from attn_jax.errors import UserError, suggestion
 from attn_jax.models.weights import Axes
+from attn_jax.pretrained.adapters import Adapters, write_peft
 from attn_jax.pretrained.families.family import Kind
 from attn_jax.pretrained.folder import StoredModel, write_model
 from attn_jax.storage import PathLike, as_path, children, is_remote, replacing, unwinding_on_signals
 
-FORMATS = ("attn-jax", "huggingface")
+FORMATS = ("attn-jax", "huggingface", "peft")
 
 
 def save_model(
@@ -21,6 +22,7 @@ def save_model(
     format: str,
     kinds: Mapping[str, Kind],
     axes: Mapping[str, Axes],
+    adapters: Adapters | None,
 ) -> None:
     if format not in FORMATS:
         raise UserError(f"Unknown format {format!r}. {suggestion(format, FORMATS)}")
@@ -32,6 +34,12 @@ def save_model(
         from attn_jax.pretrained.exporting import write_folder
 
         write = functools.partial(write_folder, kinds=kinds, axes=axes)
+    if format == "peft":
+        if adapters is None:
+            raise UserError(
+                "PEFT's format holds adapters. Load a run that was trained with lora.rank."
+            )
+        write = functools.partial(write_peft, kinds=kinds, axes=axes, adapters=adapters)
     model = model._replace(config=_shareable(model.config))
     if not (is_remote(folder) or folder.exists()):
         folder.parent.mkdir(parents=True, exist_ok=True)

@@ -45,7 +45,7 @@ def read_model_config(family: Family, config: Json) -> ModelConfig:
     for key, value in family.required.items():
         if config.get(key, value) != value:
             raise UserError(f"config.json has {key}={config[key]}; only {value} is supported.")
-    values = dict(family.fixed)
+    values = {"family": family.model_type, **family.fixed}
     for key, ours in family.keys.items():
         if key in config and values.setdefault(ours, config[key]) != config[key]:
             raise UserError(
@@ -77,9 +77,11 @@ def _offset_in_limit(family: Family, config: Json, model: ModelConfig) -> int:
     return 0 if model.decoder_layers else family.position_offset(config)
 
 
-def read_generation(settings: Json, name: str) -> DecodeConfig:
+def read_generation(settings: Json, name: str, *, causal: bool) -> DecodeConfig:
     """Their lengths count the start token, and ours do not."""
     settings = {key: value for key, value in settings.items() if value is not None}
+    if causal:  # these count the prompt too, and are the model's limit if they are set at all
+        settings = {k: v for k, v in settings.items() if k not in ("max_length", "min_length")}
     ignored = [
         key
         for key, idle in _IGNORED_GENERATION.items()
@@ -103,6 +105,7 @@ def read_generation(settings: Json, name: str) -> DecodeConfig:
         start_token=settings.get("decoder_start_token_id"),
         first_token=settings.get("forced_bos_token_id"),
         last_token=settings.get("forced_eos_token_id"),
+        end_tokens=settings.get("eos_token_id", ()) if causal else (),
         banned_tokens=(
             *settings.get("suppress_tokens", []),
             *(p[0] for p in phrases if len(p) == 1),
@@ -110,7 +113,9 @@ def read_generation(settings: Json, name: str) -> DecodeConfig:
     )
 
 
-def write_generation(decode: DecodeConfig, model: ModelConfig, tokenizer: Tokenizer) -> Json:
+def write_generation(
+    decode: DecodeConfig, model: ModelConfig, tokenizer: Tokenizer, *, causal: bool
+) -> Json:
     if decode.beam > 1 and decode.length_offset and decode.length_penalty:
         warnings.warn(
             "Transformers' length penalty has no offset, so its beam search may choose other "
@@ -126,6 +131,12 @@ def write_generation(decode: DecodeConfig, model: ModelConfig, tokenizer: Tokeni
         "forced_eos_token_id": decode.last_token,
         "suppress_tokens": [*tokenizer.unwritable, *decode.banned_tokens] or None,
     }
+    if causal:
+        lengths = {
+            "max_new_tokens": decode.max_length or decode.extra_length,
+            "min_new_tokens": decode.min_length,
+        }
+        settings |= lengths | {"max_length": None, "min_length": None}
     beams = (
         {"length_penalty": decode.length_penalty, "early_stopping": "never"}
         if decode.beam > 1

@@ -43,14 +43,21 @@ def word_piece(words: Sequence[str]) -> Json:
 
 
 def byte_level(ids: Mapping[str, int], merges: Sequence[str]) -> Json:
-    """RoBERTa's and BART's, from a `vocab.json` and the lines of a `merges.txt`."""
-    start, end = _ids(ids, "<s>", "</s>")
+    """RoBERTa's, BART's and GPT-2's, from a `vocab.json` and the lines of a `merges.txt`."""
+    frame = Frame((), (), ())
+    if "<s>" in ids or "<|endoftext|>" not in ids:
+        start, end = _ids(ids, "<s>", "</s>")
+        frame = Frame((start,), (end, end), (end,))
     as_bytes = step("ByteLevel", add_prefix_space=False, trim_offsets=True, use_regex=True)
     pairs = [line.split(" ") for line in merges if line and not line.startswith("#version")]
     return _tokenizer(
         ids,
-        [name for name in ("<s>", "<pad>", "</s>", "<unk>", "<mask>") if name in ids],
-        Frame((start,), (end, end), (end,)),
+        [
+            name
+            for name in ("<s>", "<pad>", "</s>", "<unk>", "<mask>", "<|endoftext|>")
+            if name in ids
+        ],
+        frame,
         normalizer=None,
         pre_tokenizer=as_bytes,
         decoder=dict(as_bytes),
@@ -128,25 +135,28 @@ def _ids(ids: Mapping[str, int], *names: str) -> list[int]:
     return [ids[name] for name in names]
 
 
-def _tokenizer(ids: Mapping[str, int], special: Sequence[str], frame: Frame, **steps: Any) -> Json:
-    names = {token: name for name, token in ids.items()}
+def template(names: Mapping[int, str], frame: Frame) -> Json:
+    """The step that frames a text. `names` has those of the special tokens."""
 
     def marks(tokens: Sequence[int], text: int) -> list[Json]:
         return [{"SpecialToken": {"id": names[token], "type_id": text}} for token in tokens]
 
     first, second = ({"Sequence": {"id": name, "type_id": n}} for n, name in enumerate("AB"))
     start = [*marks(frame.before, 0), first]
-    template = step(
+    return step(
         "TemplateProcessing",
         single=[*start, *marks(frame.after, 0)],
         pair=[*start, *marks(frame.between, 0), second, *marks(frame.after, 1)],
-        special_tokens={n: {"id": n, "ids": [ids[n]], "tokens": [n]} for n in special},
+        special_tokens={n: {"id": n, "ids": [token], "tokens": [n]} for token, n in names.items()},
     )
+
+
+def _tokenizer(ids: Mapping[str, int], special: Sequence[str], frame: Frame, **steps: Any) -> Json:
     return {
         "version": "1.0",
         "truncation": None,
         "padding": None,
         "added_tokens": [added_token(name, ids[name], special=True) for name in special],
-        "post_processor": template,
+        "post_processor": template({ids[name]: name for name in special}, frame),
         **steps,
     }

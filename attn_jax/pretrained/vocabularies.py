@@ -6,8 +6,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from attn_jax.data import Tokenizer, load_tokenizer, read_lines
+from attn_jax.data.directions import Tags, own_tags
+from attn_jax.data.tokenizers import Frame
 from attn_jax.data.tokenizers.hugging_face import JsonTokenizer
-from attn_jax.data.tokenizers.sentence_piece import MarianTokenizer, SentencePieceTokenizer
+from attn_jax.data.tokenizers.sentence_piece import (
+    M2MTokenizer,
+    MarianTokenizer,
+    SentencePieceTokenizer,
+)
 from attn_jax.errors import UserError
 from attn_jax.pretrained import tokenizer_json
 from attn_jax.pretrained.families.family import Json
@@ -16,7 +22,8 @@ from attn_jax.pretrained.tokenizer_json import step
 
 # These classes take a `tokenizer.json` as it is. The others rebuild it from their settings.
 _GENERIC = ("PreTrainedTokenizerFast", "TokenizersBackend")
-_T5 = ("T5Tokenizer", "T5TokenizerFast")
+_T5 = ("T5Tokenizer", "T5TokenizerFast", "MT5Tokenizer", "MT5TokenizerFast")
+_NLLB = "NllbTokenizer"
 _SPLIT_AT_SPACES = (*_T5, "XLMRobertaTokenizer", "XLMRobertaTokenizerFast")
 # For a step of a tokenizer: the key of `tokenizer_config.json` behind each of its settings.
 _SETTINGS = {
@@ -42,6 +49,8 @@ def read_tokenizer(source: Source, settings: Json, vocab_size: int) -> Tokenizer
         new = [token for token in added if token["content"] not in present]
         found["added_tokens"] += [token for token in new if token["id"] < vocab_size]
         _warn_of_left_out([token for token in new if token["id"] >= vocab_size])
+        if str(settings.get("tokenizer_class")).startswith(_NLLB):
+            _frame_without_language(found, settings)
     try:
         return JsonTokenizer(_dumped(found))
     except UserError:
@@ -52,6 +61,18 @@ def read_tokenizer(source: Source, settings: Json, vocab_size: int) -> Tokenizer
 
 def _vocabulary(source: Source, settings: Json, added: list[Json]) -> Json | Tokenizer:
     """A `tokenizer.json`, or a tokenizer that needs none."""
+    if settings.get("tokenizer_class") == "M2M100Tokenizer":
+        if (codes := settings.get("language_codes", "m2m100")) != "m2m100":
+            raise UserError(f"Its tokenizer has language_codes={codes}; only m2m100 is supported.")
+        if (
+            len(
+                files := {
+                    n: path.read_bytes() for n in M2MTokenizer.FILES if (path := source.fetch(n))
+                }
+            )
+            == 2
+        ):
+            return M2MTokenizer(files)
     if source.fetch("tokenizer.json"):
         return source.json("tokenizer.json")
     if (path := source.fetch("source.spm")) and all(map(source.fetch, MarianTokenizer.FILES)):
@@ -76,6 +97,19 @@ def _vocabulary(source: Source, settings: Json, added: list[Json]) -> Json | Tok
         if tokenizer.processor.piece_to_id(names[0]) == tokenizer.processor.unk_id()
     ]
     return built
+
+
+def _frame_without_language(built: Json, settings: Json) -> None:
+    """NLLB's file frames every text with the language that it was last set to."""
+    if settings.get("legacy_behaviour"):
+        warnings.warn(
+            "legacy_behaviour is ignored: a language's tag comes before its text, as in NLLB's training.",
+            stacklevel=3,
+        )
+    for token in built["added_tokens"]:
+        if token["content"] == "</s>":
+            frame = Frame((), (), (token["id"],))
+            built["post_processor"] = tokenizer_json.template({token["id"]: "</s>"}, frame)
 
 
 def _follow_settings(built: Json, settings: Json) -> None:
@@ -132,22 +166,37 @@ def _warn_of_left_out(tokens: list[Json]) -> None:
 
 
 def tokenizer_files(
-    tokenizer: Tokenizer, *, seq2seq: bool, typed: bool, limit: int
+    tokenizer: Tokenizer, frame: Frame, *, typed: bool, limit: int, tags: Tags
 ) -> tuple[dict[str, bytes], int]:
-    """The files for `AutoTokenizer`, and the id that it will pad with."""
+    """The files for an `AutoTokenizer` that puts this frame around a text, and the id that it pads with."""
     settings: Json = {"model_max_length": limit, "clean_up_tokenization_spaces": False}
+    if languages := {token: code for code, token in own_tags(tokenizer).items()}:
+        settings |= {
+            key: languages[tag[0]]
+            for key, tag in zip(("src_lang", "tgt_lang"), tags, strict=True)
+            if tag
+        }
     if isinstance(tokenizer, SentencePieceTokenizer):
-        frame = tokenizer.translation_frame if seq2seq else tokenizer.encoder_frame
         tokenizer = JsonTokenizer(_dumped(tokenizer_json.sentence_piece(tokenizer, frame)))
     if isinstance(tokenizer, MarianTokenizer):
-        settings["tokenizer_class"], pad = "MarianTokenizer", tokenizer.start
+        settings["tokenizer_class"] = "M2M100Tokenizer" if languages else "MarianTokenizer"
+        files, pad = tokenizer.files, tokenizer.start
     else:
         assert isinstance(tokenizer, JsonTokenizer)
-        roles = {"pad": tokenizer.end} | tokenizer.roles
+        roles, files = {"pad": tokenizer.end} | tokenizer.roles, tokenizer.files
         settings |= {f"{role}_token": tokenizer.pieces([token])[0] for role, token in roles.items()}
-        settings["tokenizer_class"], pad = "PreTrainedTokenizerFast", roles["pad"]
+        settings["tokenizer_class"], pad = (
+            _NLLB if languages else "PreTrainedTokenizerFast",
+            roles["pad"],
+        )
         settings["model_input_names"] = ["input_ids", *["token_type_ids"] * typed, "attention_mask"]
-    return tokenizer.files | {"tokenizer_config.json": json.dumps(settings, indent=2).encode()}, pad
+        if languages:
+            settings["extra_special_tokens"] = list(languages.values())
+        if not frame.after:  # a prompt must not be ended
+            names = dict(zip(frame.before, tokenizer.pieces(frame.before), strict=True))
+            framing = {"post_processor": tokenizer_json.template(names, frame)}
+            files = {tokenizer.FILE: _dumped(json.loads(files[tokenizer.FILE]) | framing)}
+    return files | {"tokenizer_config.json": json.dumps(settings, indent=2).encode()}, pad
 
 
 def _dumped(built: Json) -> bytes:

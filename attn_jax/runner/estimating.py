@@ -71,7 +71,8 @@ def _kernels(items: Items) -> list[Work]:
 
 def _share(program: Program) -> Share:
     """A trace has whole shapes. One like a weight's lies as that does, and all else is split evenly."""
-    mesh, weights = program.mesh, program.state_shapes.weights.values()
+    mesh, state = program.mesh, program.state_shapes
+    weights = (state.borrowed | state.weights).values()
     kept = {w.shape: math.prod(w.sharding.shard_shape(w.shape)) / w.size for w in weights}
     kept |= {shape[::-1]: share for shape, share in kept.items()}
 
@@ -86,14 +87,14 @@ def _share(program: Program) -> Share:
 
 def _implied_exchanges(program: Program) -> Iterator[Exchange]:
     """The collectives that the compiler will add for this mesh, which no trace has."""
-    config, mesh, weights = program.config, program.mesh, program.state_shapes.weights
+    config, mesh, state = program.config, program.mesh, program.state_shapes
     if config.train.reduce_dtype != "auto":
         return
     fsdp, tensor, parts = mesh.shape["fsdp"], mesh.shape["tensor"], config.train.microbatches
     narrow, copies = _activation_bytes(program), mesh.size // (fsdp * tensor)
-    trainable, gradients = set(trainable_names(weights, config.train.freeze)), 0.0
+    trainable, gradients = set(trainable_names(state.weights, config.train.freeze)), 0.0
     tokens = config.train.batch_tokens * len(program.batch_shapes) / (parts * copies * fsdp)
-    for name, weight in weights.items():
+    for name, weight in (state.borrowed | state.weights).items():
         spec, own = (
             tuple(weight.sharding.spec),
             math.prod(weight.sharding.shard_shape(weight.shape)),

@@ -22,13 +22,13 @@ def model_flops(mixture: Mixture, mesh: Mesh) -> int:
     plain = mixture.with_model(remat=False, backend=backend, dtype="float32")
     objective = plain.objective()
 
-    def loss(weights: dict, batch: dict) -> jax.Array:
+    def loss(own: dict, borrowed: dict, batch: dict) -> jax.Array:
         losses = objective.losses(
-            weights, jax.tree.map(lambda array: array[0], batch), jax.random.key(0)
+            own | borrowed, jax.tree.map(lambda array: array[0], batch), jax.random.key(0)
         )
         return jnp.stack([each.total for each in losses.values()]).sum()
 
-    traced = jax.make_jaxpr(jax.grad(loss))(
-        named_weights(plain.skeleton), plain.feed(mesh).shapes()
-    )
+    own = named_weights(plain.skeleton)
+    borrowed = {name: own.pop(name) for name in plain.borrowed}
+    traced = jax.make_jaxpr(jax.grad(loss))(own, borrowed, plain.feed(mesh).shapes())
     return config.train.microbatches * int(products_in(traced.jaxpr))

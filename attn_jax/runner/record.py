@@ -53,7 +53,9 @@ def changes(stored: Config, config: Config, folder: epath.Path) -> list[str]:
         if before.get(key) != now.get(key)
         and not (now.get(key) in ("none", []) and has_trait(key, Trait.FILLED_IN))
     }
-    if refused := [text for key, text in different.items() if not has_trait(key, Trait.MAY_CHANGE)]:
+    moved = {"init"} if stored.lora.rank else set()  # a base model is known by its weights
+    fixed = [key for key in different if not (key in moved or has_trait(key, Trait.MAY_CHANGE))]
+    if refused := [different[key] for key in fixed]:
         raise UserError(
             f"{folder} holds a run with another config: {'; '.join(refused)}. Undo that to resume "
             f"it, or choose another --out (with init={folder} to start from its weights)."

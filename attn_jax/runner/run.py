@@ -17,13 +17,15 @@ from attn_jax.data import Tokenizer, load_tokenizer, rows
 from attn_jax.errors import UserError
 from attn_jax.metrics_file import Line, read_metrics
 from attn_jax.models import count_parameters, named_weights, weight_axes
+from attn_jax.models.weights import Weights
 from attn_jax.ops.device import device_of
 from attn_jax.parallel import connect, hosts, launchers, machine, make_mesh
 from attn_jax.parallel.chips import CHIPS
 from attn_jax.parallel.mesh import count_islands
 from attn_jax.pipelines import Pipeline, load
-from attn_jax.pipelines.loading import precision_on
+from attn_jax.pipelines.loading import base_weights, precision_on
 from attn_jax.pretrained import folder as model_folder
+from attn_jax.pretrained.adapters import Base
 from attn_jax.runner import record, trial, warm_start
 from attn_jax.runner.estimating import estimate
 from attn_jax.runner.flops import model_flops
@@ -144,7 +146,9 @@ def make_program(
         make_optimizer(config.optimizer, axes) if own is None else Optimizer(own, scheduled=False)
     )
     shapes, batch = named_weights(mixture.skeleton), mixture.feed(mesh).shapes()
-    return Program(config, mesh, mixture.objective(), optimizer, shapes, axes, batch)
+    return Program(
+        config, mesh, mixture.objective(), optimizer, shapes, axes, batch, mixture.borrowed
+    )
 
 
 def _train(config: Config, folder: epath.Path, optimizer: Any, callbacks: Sequence[Any]) -> Run:
@@ -156,6 +160,8 @@ def _train(config: Config, folder: epath.Path, optimizer: Any, callbacks: Sequen
         )
     parent = load(config.init) if config.init and not saved else None
     mixture, tokenizer, mesh = _resume(config, folder) if saved else _begin(config, folder, parent)
+    given = _given(mixture, tokenizer, folder, parent, resumed=bool(saved))
+    del parent
     train = (program := make_program(mixture, mesh, optimizer)).config.train
     if optimizer is not None and (
         unused := sorted(k for k in config.overridden if k.startswith("optimizer."))
@@ -169,11 +175,14 @@ def _train(config: Config, folder: epath.Path, optimizer: Any, callbacks: Sequen
         limit = "train.patience" if ledger.out_of_patience(train) else "its length"
         notices.say(f"This run finished at step {ledger.step}. To go on, raise {limit}.")
         del state
-        return _finish(mixture, tokenizer, program, folder, ledger)
+        return _finish(mixture, tokenizer, program, folder, ledger, given)
 
     shape = " × ".join(f"{size} {axis}" for axis, size in mesh.shape.items())
+    trained = f", {count_parameters(program.state_shapes.weights):,} of them trained," * bool(
+        mixture.borrowed
+    )
     notices.say(
-        f"{count_parameters(mixture.skeleton):,} parameters on {machine.describe_devices()} "
+        f"{count_parameters(mixture.skeleton):,} parameters{trained} on {machine.describe_devices()} "
         f"({shape}), computing in {precision_on(mesh, mixture.config.model)}."
     )
     if idle := machine.unused_devices(launchers.processes_here()):
@@ -183,12 +192,14 @@ def _train(config: Config, folder: epath.Path, optimizer: Any, callbacks: Sequen
         notices.say(f"Resuming from step {ledger.step}.")
         hosts.on_first_host(lambda: (folder / model_folder.WEIGHTS).unlink(missing_ok=True))
         hosts.on_first_host(lambda: (folder / _TEST).unlink(missing_ok=True))
+        state = state._replace(borrowed=program.placed_borrowed(given))
     else:
-        given = warm_start.first_weights(mixture, tokenizer, parent)
         state = program.first_state(mixture.random_weights, given)
-        del given, parent
+    given = {name: given[name] for name in mixture.borrowed}  # the final model needs these again
 
-    backend = trial.backend_for(mixture, mesh, state.weights, folder, resumed=bool(saved))
+    backend = trial.backend_for(
+        mixture, mesh, state.borrowed | state.weights, folder, resumed=bool(saved)
+    )
     if backend != mixture.config.model.backend:
         program = make_program(mixture.with_model(backend=backend), mesh, optimizer)
 
@@ -216,7 +227,29 @@ def _train(config: Config, folder: epath.Path, optimizer: Any, callbacks: Sequen
             f"Stopped and saved at step {ledger.step}. The same command goes on from there."
         )
         return Run(folder=folder, step=ledger.step, stopped_by=loop.stopped_by)
-    return _finish(mixture, tokenizer, program, folder, ledger)
+    return _finish(mixture, tokenizer, program, folder, ledger, given)
+
+
+def _given(
+    mixture: Mixture,
+    tokenizer: Tokenizer,
+    folder: epath.Path,
+    parent: Pipeline | None,
+    *,
+    resumed: bool,
+) -> Weights:
+    """The weights that come neither from a checkpoint nor from chance."""
+    config = mixture.config
+    if resumed:
+        given = base_weights(folder, config) if config.lora.rank else {}
+        hosts.on_first_host(lambda: model_folder.write_config(folder, config))
+    else:
+        given = warm_start.first_weights(mixture, tokenizer, parent)
+        if config.lora.rank and parent:
+            base = Base.of(str(config.init), warm_start.sources_in(parent, mixture), given)
+            hosts.on_first_host(lambda: base.write(folder))
+    mixture.inherited = frozenset(given)
+    return given
 
 
 def _keep_best_only_if_comparable(ledger: Ledger, mixture: Mixture) -> None:
@@ -268,14 +301,18 @@ def _resume(config: Config, folder: epath.Path) -> tuple[Mixture, Tokenizer, Mes
     record.changes(stored, mixture.config, folder)  # now with what the data fills in
     if changes:
         notices.say(f"Changed: {'; '.join(changes)}.")
-    hosts.on_first_host(lambda: model_folder.write_config(folder, mixture.config))
     return mixture, tokenizer, mesh
 
 
 def _finish(
-    mixture: Mixture, tokenizer: Tokenizer, program: Program, folder: epath.Path, ledger: Ledger
+    mixture: Mixture,
+    tokenizer: Tokenizer,
+    program: Program,
+    folder: epath.Path,
+    ledger: Ledger,
+    borrowed: Weights,
 ) -> Run:
-    """Writes the final model, and scores it on `data.test`."""
+    """Writes the final model, of a run with adapters only what it trained, and scores it on `data.test`."""
     shapes, average = program.state_shapes.weights, mixture.config.train.average
     weights, steps = recovery.final_weights(folder, shapes, average)
     tensors = hosts.to_host(weights)
@@ -283,6 +320,7 @@ def _finish(
     origin = f"the mean of {len(steps)} checkpoints" if steps[1:] else f"step {steps[0]}"
     notices.say(f"The model in {folder} is that of {origin}.")
 
+    weights |= program.placed_borrowed(borrowed)
     predictor, test, examples = mixture.predictor(weights, tokenizer, program.mesh), Metrics(), []
     for task in mixture.tasks.values():
         if task.data.test is not None:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from etils import epath
 
 from attn_jax import notices
+from attn_jax.config.schema import named_tasks
 from attn_jax.errors import UserError
 from attn_jax.metrics_file import read_metrics
 from attn_jax.parallel import hosts
@@ -80,9 +81,13 @@ def _file(run: epath.Path, split: str | None) -> epath.Path:
 def _subject(run: epath.Path) -> Any:
     config = model_folder.read_config(run)
     step = max((line["step"] for line in read_metrics(run)), default=0)
-    subject = {
+    subject: dict[str, Any] = {
         "step": step,
         "average": config.train.average,
         "decode": dataclasses.asdict(config.decode),
     }
+    if not config.decode.end_tokens:  # scores that were stored before that key still stand
+        del subject["decode"]["end_tokens"]
+    if metrics := [t.metric for t in named_tasks(config).values() if t.metric != "bleu"]:
+        subject["metrics"] = metrics
     return json.loads(json.dumps(subject))

@@ -118,9 +118,11 @@ def _try(kernel: str, mixture: Mixture, mesh: Mesh, weights: Weights) -> tuple[b
 def _gradient(mixture: Mixture, mesh: Mesh, weights: Weights, batch: Any) -> Callable[[], Weights]:
     def gradient(weights: Weights, batch: Any) -> Weights:
         key = jax.random.key(0, impl="threefry2x32")
-        return batch_gradient(mixture.objective(), weights, {}, batch, key)[1]
+        own = {name: weights[name] for name in trained}
+        return batch_gradient(mixture.objective(), own, weights, batch, key)[1]
 
-    function = jax.jit(gradient, out_shardings={n: w.sharding for n, w in weights.items()})
+    trained = sorted(weights.keys() - mixture.borrowed)
+    function = jax.jit(gradient, out_shardings={name: weights[name].sharding for name in trained})
     with jax.set_mesh(mesh), true_float32(mixture.config.model.dtype == "float32"):
         compiled = function.lower(weights, batch).compile(compiler_options(mesh))
     return functools.partial(compiled, weights, batch)

@@ -15,7 +15,7 @@ from attn_jax.config.schema import named_tasks, with_tasks
 from attn_jax.data import Tokenizer
 from attn_jax.data.vectors import with_vectors
 from attn_jax.errors import UserError
-from attn_jax.models import named_weights
+from attn_jax.models import lora, named_weights
 from attn_jax.models.weights import Weights
 from attn_jax.parallel import hosts
 from attn_jax.pipelines import Pipeline
@@ -40,6 +40,17 @@ def inherit(config: Config, parent: Config) -> Config:
     kinds = [task.kind for task in named_tasks(config).values()]
     if not model.decoder_layers and any(task_class(kind).needs_decoder for kind in kinds):
         raise UserError(f"init={config.init} is an encoder alone, and this task needs a decoder.")
+    if _is_causal(parent) != _is_causal(config):
+        what = (
+            "a causal model. Set task.kind=causal_lm"
+            if _is_causal(parent)
+            else "no causal model, as GPT-2 is"
+        )
+        raise UserError(f"init={config.init} is {what}.")
+    if config.lora.rank and config.tokenizer.vectors:
+        raise UserError(
+            "With lora.rank the embeddings stay those of init. Unset tokenizer.vectors."
+        )
     task = config.task
     if (
         task.pooler_activation == TaskConfig().pooler_activation
@@ -56,6 +67,12 @@ def inherit(config: Config, parent: Config) -> Config:
     return with_tasks(
         config, {name: _shaped_like(config, name, parent) for name in named_tasks(config)}
     )
+
+
+def _is_causal(config: Config) -> bool:
+    kinds = [task_class(task.kind) for task in named_tasks(config).values() if task.kind != "none"]
+    # A shape that is read for a plan has no task.
+    return not (any(kind.needs_encoder for kind in kinds) if kinds else config.model.encoder_layers)
 
 
 def _laid_over(own: Any, parents: Any, section: str, asked: Collection[str]) -> Any:
@@ -102,8 +119,9 @@ def first_weights(mixture: Mixture, tokenizer: Tokenizer, parent: Pipeline | Non
     return given
 
 
-def _inherited(mixture: Mixture, parent: Pipeline) -> Weights:
-    theirs, given, used = hosts.to_host(named_weights(parent.model)), {}, set[str]()
+def sources_in(parent: Pipeline, mixture: Mixture) -> dict[str, str]:
+    """For each weight that the parent has a twin of, the name of that."""
+    theirs, given = named_weights(parent.model), {}
     shapes, sources = named_weights(mixture.skeleton), dict[str, list[str]]()
     for head, layer in mixture.skeleton.heads.items():
         for part in named_weights(layer):
@@ -116,9 +134,15 @@ def _inherited(mixture: Mixture, parent: Pipeline) -> Weights:
     for name, shape in shapes.items():
         for source in sources.get(name, [name]):
             if source in theirs and theirs[source].shape == shape.shape:
-                given[name] = theirs[source]
-                used.add(source)
+                given[name] = source
                 break
+    return given
+
+
+def _inherited(mixture: Mixture, parent: Pipeline) -> Weights:
+    theirs, sources = hosts.to_host(named_weights(parent.model)), sources_in(parent, mixture)
+    shapes = [name for name in named_weights(mixture.skeleton) if not lora.is_adapter(name)]
+    given, used = {name: theirs[source] for name, source in sources.items()}, sources.values()
 
     def listing(title: str, names: Iterable[str], whole: Iterable[str]) -> str:
         return (
@@ -127,7 +151,7 @@ def _inherited(mixture: Mixture, parent: Pipeline) -> Weights:
 
     notices.say(
         f"Starting from {mixture.config.init}."
-        + listing("New", shapes.keys() - given.keys(), shapes)
+        + listing("New", set(shapes) - given.keys(), shapes)
         + listing(
             "Left behind, since this run has no place of their shape", theirs.keys() - used, theirs
         )

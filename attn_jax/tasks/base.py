@@ -30,6 +30,8 @@ class Task:
     """
 
     needs_decoder: ClassVar[bool] = False
+    needs_encoder: ClassVar[bool] = True
+    """Without one, the model is a `Decoder`, and the task cannot share it with one that needs one."""
     separable: ClassVar[bool] = False
     """No row's loss depends on another row. That lets a CPU take a batch in faster, smaller parts."""
     evaluates_unprepared: ClassVar[bool] = False
@@ -81,6 +83,10 @@ class Task:
 
     def texts(self) -> Iterable[str]:
         """Text for the vocabulary to be trained on."""
+        return ()
+
+    def markers(self) -> Sequence[str]:
+        """Special tokens that a new vocabulary must have, such as sentinels or language tags."""
         return ()
 
     def digest(self, split: str) -> str | None:
@@ -217,12 +223,12 @@ def blank_tokens(length: int, *, typed: bool = False) -> Tokens:
     return Tokens(zeros, zeros, zeros, zeros if typed else None)
 
 
-def report_packing(packing: Packing, source: str, total: int, noun: str) -> None:
+def report_packing(packing: Packing, source: str, total: int, noun: str, limit: str = "") -> None:
     """Says what training will see, and refuses if that is nothing."""
     used = total - packing.empty - packing.too_long
     reasons = {
         "with an empty side": packing.empty,
-        f"longer than data.row_length={packing.row_length}": packing.too_long,
+        f"longer than {limit or f'data.row_length={packing.row_length}'}": packing.too_long,
     }
     left_out = " and ".join(f"{count:,} {why}" for why, count in reasons.items() if count)
     cure = " data.too_long=cut keeps the start of those." * (10 * packing.too_long > total)

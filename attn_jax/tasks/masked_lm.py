@@ -11,22 +11,22 @@ from flax import nnx
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from attn_jax import notices, ops
-from attn_jax.config import DataConfig, TaskConfig
+from attn_jax.config import TaskConfig
 from attn_jax.data import Sequences, Tokenizer
-from attn_jax.data.documents import file_documents, open_documents
+from attn_jax.data.documents import file_documents, is_held_out, open_documents
 from attn_jax.data.masking import MaskedRows, MaskedText, document_edges
 from attn_jax.data.sequences import tokenised
-from attn_jax.data.splits import MissingSplit, Split
+from attn_jax.data.splits import Split
 from attn_jax.errors import UserError
 from attn_jax.inference.batches import batches, bucket
 from attn_jax.inference.predictor import Predictor
 from attn_jax.models import Encoder, MaskedLMHead, Tokens
 from attn_jax.ops.dropout import split_key
 from attn_jax.storage import PathLike
-from attn_jax.tasks.base import Heads, Metrics, Task, register_task, report_packing
+from attn_jax.tasks.base import Heads, Metrics, Task, register_task, report_packing, table_settings
+from attn_jax.tasks.running_text import HELD_OUT_SHARE, HELD_OUT_TOKENS
 from attn_jax.training.gradients import Loss
 
-_HELD_OUT_SHARE, _HELD_OUT_TOKENS = 0.05, 200_000
 _COUNTED_FOR_UNIGRAMS = 50_000_000
 _ROBERTAS = {"transform": "lm_head.dense", "norm": "lm_head.layer_norm", "bias": "lm_head.bias"}
 
@@ -87,7 +87,7 @@ class MaskedLM(Task):
     def prepare(self, tokenizer: Tokenizer) -> str:
         split = open_documents(self.data, self.data.train)
         lines, fingerprint = _lines(split, tokenizer)
-        if self._is_held_out(self.data.validation):
+        if is_held_out(self.data, self.data.validation):
             lines, self._held_out = _hold_out(lines)
         self.text = self._masked(lines, tokenizer, self.config.train.seed)
         sample = lines.ids[: min(lines.offsets[-1], _COUNTED_FOR_UNIGRAMS)]
@@ -101,7 +101,7 @@ class MaskedLM(Task):
 
     def check_split(self, split: str) -> None:
         too_short = self._unigram_losses is not None and self._held_out is None
-        if too_short or not self._is_held_out(split):
+        if too_short or not is_held_out(self.data, split):
             records = open_documents(self.data, split)
             if not any(line.strip() for (line,) in records):
                 raise UserError(f"{records.name} has only blank lines.")
@@ -131,7 +131,7 @@ class MaskedLM(Task):
         return losses
 
     def evaluate(self, predictor: Predictor, split: str, *, quick: bool = False) -> Metrics:
-        if self._unigram_losses is None and self._is_held_out(split):
+        if self._unigram_losses is None and is_held_out(self.data, split):
             self.prepare(predictor.tokenizer)
         if self._held_out is not None and split == self.data.validation:
             return self._measure(predictor, self._held_out)
@@ -139,7 +139,7 @@ class MaskedLM(Task):
 
     def evaluate_file(self, predictor: Predictor, path: PathLike, **options: Any) -> Metrics:
         return self.evaluate_split(
-            predictor, file_documents(path, encoding=options.get("encoding"))
+            predictor, file_documents(path, table_settings(self, options)[0])
         )
 
     def evaluate_split(self, predictor: Predictor, split: Split) -> Metrics:
@@ -166,18 +166,6 @@ class MaskedLM(Task):
             tokenizer.decode([t]).strip().strip("\ufffd") or tokenizer.pieces([t])[0] for t in best
         ]
         return [Guess(name, float(probabilities[t])) for name, t in zip(names, best, strict=True)]
-
-    def _is_held_out(self, split: str) -> bool:
-        """Whether it is the validation split, and has no file of its own."""
-        if split != self.data.validation:
-            return False
-        try:
-            open_documents(self.data, split)
-        except MissingSplit:
-            if split != DataConfig().validation:
-                raise
-            return True
-        return False
 
     def _masked(self, lines: Sequences, tokenizer: Tokenizer, seed: int) -> MaskedText:
         _mask_token(tokenizer)
@@ -225,7 +213,7 @@ def _lines(split: Split, tokenizer: Tokenizer) -> tuple[Sequences, str]:
 def _hold_out(lines: Sequences) -> tuple[Sequences, Sequences | None]:
     """The last documents, or of a few long ones the last lines, become the validation text."""
     total = lines.offsets[-1]
-    wanted = total - min(_HELD_OUT_SHARE * total, _HELD_OUT_TOKENS)
+    wanted = total - min(HELD_OUT_SHARE * total, HELD_OUT_TOKENS)
     for edges in (document_edges(lines), lines.offsets):
         cut = edges[edges <= wanted].max()
         if cut > 0 and total - cut <= 4 * (total - wanted):

@@ -7,6 +7,7 @@ import functools
 import hashlib
 import itertools
 import math
+from collections.abc import Collection
 from typing import Any
 
 import jax
@@ -23,7 +24,7 @@ from attn_jax.data import Tokenizer, load_tokenizer, train_tokenizer
 from attn_jax.data.splits import MissingSplit
 from attn_jax.errors import UserError
 from attn_jax.inference.predictor import Predictor
-from attn_jax.models import Encoder, Transformer, named_weights, with_weights
+from attn_jax.models import Decoder, Encoder, Transformer, lora, named_weights, with_weights
 from attn_jax.models.weights import Weights
 from attn_jax.ops.dropout import split_key
 from attn_jax.storage import as_path, cache_folder, check_cache_is_writable, write_whole
@@ -40,17 +41,27 @@ class Mixture:
         classes = {
             name: task_class(task.kind) for name, task in sorted(named_tasks(config).items())
         }
+        if len(encoders := {task.needs_encoder for task in classes.values()}) > 1:
+            raise UserError(
+                "A causal model has no encoder, so it cannot learn a task that needs one."
+            )
+        if not (has_encoder := encoders.pop()):
+            config = replace_keys(config, "model", encoder_layers=0)
+        if config.lora.rank and config.init is None:
+            raise UserError("lora.rank adapts a trained model. Name one with init=.")
         if not any(task.needs_decoder for task in classes.values()):
             config = replace_keys(config, "model", decoder_layers=0)
         elif not config.model.decoder_layers:
             raise UserError("This task needs a decoder, and model.decoder_layers is 0.")
-        self.config, self.tasks = config, dict[str, Task]()
+        self.config, self.tasks, self._has_encoder = config, dict[str, Task](), has_encoder
         for name, kind in classes.items():
             self.tasks[name] = kind(name, config) if like is None else copy.copy(like.tasks[name])
             self.tasks[name].config = config
         self.fingerprints: dict[str, str] = {} if like is None else like.fingerprints
         """Of each task's training data, once that is prepared."""
         self.validated: list[str] = [] if like is None else like.validated
+        self.inherited: Collection[str] | None = None if like is None else like.inherited
+        """The weights that come from `init`, once that has been read."""
 
     def make_tokenizer(self) -> Tokenizer:
         """The user's, or one trained on the text of all tasks."""
@@ -58,7 +69,10 @@ class Mixture:
         if settings.path is not None:
             return load_tokenizer(settings.path)
         digests = [(type(task).__name__, task.digest(task.data.train)) for task in tasks]
-        key = hashlib.sha256(repr((digests, settings.kind, settings.size)).encode()).hexdigest()
+        markers = list(dict.fromkeys(marker for task in tasks for marker in task.markers()))
+        key = hashlib.sha256(
+            repr((digests, settings.kind, settings.size, *markers)).encode()
+        ).hexdigest()
         cached = as_path(cache_folder("vocabularies")) / f"{key[:32]}.model"
         cacheable = all(digest for _, digest in digests)
         if cacheable and cached.exists():
@@ -68,7 +82,7 @@ class Mixture:
             check_cache_is_writable(cached.parent)
         notices.say(f"Training a {settings.kind} vocabulary.")
         texts = itertools.chain.from_iterable(task.texts() for task in tasks)
-        tokenizer = train_tokenizer(texts, settings.size, kind=settings.kind)
+        tokenizer = train_tokenizer(texts, settings.size, kind=settings.kind, markers=markers)
         if cacheable:
             write_whole(cached, *tokenizer.files.values())
         return tokenizer
@@ -124,21 +138,33 @@ class Mixture:
         """The same tasks and data, around a model with other `settings`."""
         return Mixture(replace_keys(self.config, "model", **settings), like=self)
 
-    def build_model(self, key: PRNGKeyArray) -> Encoder:
+    def build_model(self, key: PRNGKeyArray) -> Encoder | Decoder:
         rngs, config = nnx.Rngs(params=key), self.config.model
-        model = (Transformer if config.decoder_layers else Encoder)(config, rngs=rngs)
+        with_encoder = Transformer if config.decoder_layers else Encoder
+        model: Any = (with_encoder if self._has_encoder else Decoder)(config, rngs=rngs)
         for name, task in self.tasks.items():
             if (head := task.head(rngs)) is not None:
                 model.heads[name] = head
+        if self.config.lora.rank:
+            lora.adapt(model, self.config.lora, rngs=rngs)
         return model
 
     def random_weights(self, key: PRNGKeyArray) -> Weights:
         return named_weights(self.build_model(key))
 
     @functools.cached_property
-    def skeleton(self) -> Encoder:
+    def skeleton(self) -> Encoder | Decoder:
         """The model with shapes in place of weights."""
         return jax.eval_shape(lambda: self.build_model(jax.random.key(0)))
+
+    @property
+    def borrowed(self) -> frozenset[str]:
+        """The weights that a run with adapters neither trains nor saves. A plan takes heads to be new."""
+        if not self.config.lora.rank:
+            return frozenset()
+        names = named_weights(self.skeleton)
+        body = (n for n in names if not (lora.is_adapter(n) or n.startswith("heads.")))
+        return frozenset(body if self.inherited is None else self.inherited)
 
     def predictor(self, weights: Weights, tokenizer: Tokenizer, mesh: Mesh) -> Predictor:
         return Predictor(with_weights(self.skeleton, weights), tokenizer, self.config, mesh)
@@ -191,6 +217,9 @@ class Mixture:
                 facts += [task.name, task.digest(task.data.validation)]
         decode = self.config.decode
         facts += [decode.extra_length, decode.max_length, decode.min_length, decode.no_repeat_ngram]
+        facts += [
+            task.settings.metric for task in self.tasks.values() if task.settings.metric != "bleu"
+        ]
         return hashlib.sha256(repr(facts).encode()).hexdigest()
 
     def label(self, task: Task, name: str) -> str:

@@ -1,10 +1,9 @@
-"""Translation, and any other task from one text to another."""
+"""Translation, summarising, and any other task that is learned from pairs of texts."""
 
-import dataclasses
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,13 +11,16 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from attn_jax import notices, ops
-from attn_jax.config import TaskConfig
-from attn_jax.data import Packing, Tokenizer, unicode_forms
+from attn_jax.config import DataConfig, TaskConfig
+from attn_jax.data import Packing, Sequences, Tokenizer, directions, unicode_forms
+from attn_jax.data.directions import Tags
+from attn_jax.data.languages import language_of
 from attn_jax.data.pairs import open_pairs, table_pairs
+from attn_jax.data.sampling import Turns
 from attn_jax.data.sequences import tokenised
+from attn_jax.data.splits import Split
 from attn_jax.data.tokenizers.base import start_token
-from attn_jax.decoding import Beam, Greedy, Sampling
-from attn_jax.errors import UserError
+from attn_jax.errors import UserError, suggestion
 from attn_jax.inference.generation import Request
 from attn_jax.inference.likelihood import Batch, log_probabilities, pair_batch
 from attn_jax.inference.predictor import Predictor
@@ -26,33 +28,40 @@ from attn_jax.inference.translating import Candidate, translate
 from attn_jax.models import Transformer
 from attn_jax.ops.losses import symmetric_divergence
 from attn_jax.storage import PathLike
+from attn_jax.tasks import bleu, rouge
 from attn_jax.tasks.base import (
     Heads,
     Metrics,
-    Task,
     blank_tokens,
     register_task,
     report_packing,
     table_settings,
 )
-from attn_jax.tasks.bleu import corpus_scores
+from attn_jax.tasks.text_to_text import Pairs, TextToText, note_spelled
 from attn_jax.training.gradients import Loss
 
 _SAMPLE = 20_000
+_METRICS = ("bleu", "rouge")
 
-Pairs = Sequence[Sequence[str]]
+
+class _Packed(NamedTuple):
+    """One direction's training data."""
+
+    sides: Sequence[Sequences]
+    packing: Packing
+    fingerprint: str
 
 
 @register_task("translation")
-class Translation(Task):
-    needs_decoder = True
-    separable = True
+class Translation(TextToText):
     evaluates_unprepared = True
     huggingface_heads: ClassVar[Heads] = {
         "t5": ("T5ForConditionalGeneration", {}),
+        "mt5": ("MT5ForConditionalGeneration", {}),
         "bart": ("BartForConditionalGeneration", {}),
         "marian": ("MarianMTModel", {}),
         "pegasus": ("PegasusForConditionalGeneration", {}),
+        "m2m_100": ("M2M100ForConditionalGeneration", {}),
     }
 
     @classmethod
@@ -60,63 +69,53 @@ class Translation(Task):
         return TaskConfig()
 
     def texts(self) -> Iterable[str]:
-        return (text.strip() for pair in open_pairs(self.data, self.data.train) for text in pair)
+        splits = (self._open(data, data.train) for data in self._directions.values())
+        return (text.strip() for split in splits for pair in split for text in pair)
+
+    def markers(self) -> list[str]:
+        targets = {target for _, target in self.data.directions if self.data.pairs}
+        return list(map(directions.TARGET_TAG.format, sorted(targets)))
 
     def digest(self, split: str) -> str:
-        return open_pairs(self.data, split).digest
+        return "+".join(self._open(data, split).digest for data in self._directions.values())
 
     def prepare(self, tokenizer: Tokenizer) -> str:
-        data, frame = self.data, tokenizer.translation_frame
-        room = data.row_length - len(frame.around([])) if data.too_long == "cut" else None
-
-        def encode(pairs: list[tuple[str, ...]]) -> list[list[list[int]]]:
-            read, sides, cut = (
-                tokenizer.encode_prompts if data.special_tokens else tokenizer.encode,
-                [],
-                [],
-            )
-            for side, prefix in enumerate((data.prefix, "")):
-                texts = [pair[side].strip() for pair in pairs]
-                encoded = read([prefix + text for text in texts], target=side == 1)
-                framed = (frame.around(ids[:room]) for ids in encoded)
-                sides.append([ids if text else [] for ids, text in zip(framed, texts, strict=True)])
-                cut.append([len(ids) > (room or math.inf) for ids in encoded])
-            # One token for each pair that is cut, so that the cache keeps their count.
-            marks = [[1] * any(pair) for pair in zip(*cut, strict=True)]
-            return [*sides, marks] if room else sides
-
-        split = open_pairs(data, data.train).announced()
-        unicode_forms.check_training(tokenizer, split)
-        if not data.special_tokens:
-            what = f"of the first {_SAMPLE:,} pairs of {split.name}"
-            _note_spelled(
-                tokenizer, itertools.islice(split, _SAMPLE), what, "set data.special_tokens=true"
-            )
-        settings = ("pairs", tokenizer.digest, data.prefix, data.special_tokens, room)
-        fields, fingerprint = tokenised(split, encode, settings)
-        self.sides, self._start = fields[:2], start_token(self.config.decode, tokenizer)
-        lengths = [side.lengths for side in self.sides]
-        self.packing = Packing(lengths, data.row_length, seed=self.config.train.seed)
-        report_packing(self.packing, split.name, len(lengths[0]), "pairs")
-        if room and (count := len(fields[2].ids)):
+        self._start = start_token(self.config.decode, tokenizer)
+        self._packed = [self._pack(tokenizer, data) for data in self._directions.values()]
+        self.sides, self.packing, _ = self._packed[0]
+        rows = np.array([len(each.packing) for each in self._packed])
+        pairs = np.array([each.packing.examples for each in self._packed])
+        drawn = (pairs / pairs.max()) ** (1 / self.data.temperature)
+        self._turns = Turns(drawn * rows / pairs)
+        if self.data.pairs:
+            shares = zip(self._directions, drawn / drawn.sum(), strict=True)
             notices.say(
-                f"{count:,} of the pairs are cut to data.row_length={data.row_length} tokens."
+                f"Pairs are drawn as {', '.join(f'{n} {share:.1%}' for n, share in shares)}."
             )
-        return fingerprint
+        return "+".join(each.fingerprint for each in self._packed)
 
     def rows_per_epoch(self) -> int:
-        return len(self.packing)
+        return sum(len(each.packing) for each in self._packed)
 
     def check_split(self, split: str) -> None:
-        open_pairs(self.data, split).announced()
-        self._read(split)
+        for data in self._directions.values():
+            self._read(self._open(data, split).announced())
 
     def batch(self, rows: np.ndarray) -> Batch:
-        return pair_batch(self.packing.rows(rows), self.sides, self._start)
+        turns, numbers = self._turns.of(rows)
+        parts = [
+            pair_batch(
+                packing.rows(numbers[turns == n]), sides, self._start, self.data.target_length
+            )
+            for n, (sides, packing, _) in enumerate(self._packed)
+            if n in turns
+        ]
+        places = turns.argsort(kind="stable").argsort()
+        return jax.tree.map(lambda *arrays: np.concatenate(arrays)[places], *parts)
 
     def blank(self) -> Batch:
-        tokens = blank_tokens(self.data.row_length)
-        return Batch(tokens, tokens, tokens.ids)
+        target = blank_tokens(self.data.target_length or self.data.row_length)
+        return Batch(blank_tokens(self.data.row_length), target, target.ids)
 
     def losses(self, model: Transformer, batch: Batch, key: PRNGKeyArray | None) -> dict[str, Loss]:
         smoothing, real = self.settings.label_smoothing, batch.target.segments != 0
@@ -135,6 +134,7 @@ class Translation(Task):
         return {name: Loss(jnp.where(real, each[name], 0).sum(), real.sum()) for name in each}
 
     def evaluate(self, predictor: Predictor, split: str, *, quick: bool = False) -> Metrics:
+        """With several pairs, each measure is their mean, and `bleu_en-de` and the like are their own."""
         return self._evaluate(predictor, split, quick=quick)[0]
 
     def evaluate_with_texts(
@@ -146,132 +146,184 @@ class Translation(Task):
 
     def evaluate_file(self, predictor: Predictor, path: PathLike, **options: Any) -> Metrics:
         data, trained_on = table_settings(self, options)
+        if self.data.pairs or directions.is_multilingual(predictor.tokenizer):
+            self.tags(predictor.tokenizer, options)  # which asks for a language that is not known
+            data, trained_on = (
+                directions.asked(data, options.get("to"), options.get("source")),
+                None,
+            )
         pairs = list(table_pairs(path, data, trained_on=trained_on).announced())
         return self.evaluate_pairs(predictor, pairs, **options)
 
     def evaluate_pairs(
-        self, predictor: Predictor, pairs: Pairs, *, tokenize: str | None = None, **options: Any
+        self,
+        predictor: Predictor,
+        pairs: Pairs,
+        *,
+        tokenize: str | None = None,
+        metric: str | None = None,
+        **options: Any,
     ) -> Metrics:
         if not pairs:
             raise UserError("There are no sentences to evaluate on.")
-        if not (request := self.request(**options)).special:
-            _note_spelled(
-                predictor.tokenizer, pairs, "pair(s)", "train with data.special_tokens=true"
+        if (metric := metric or self.settings.metric) not in _METRICS:
+            raise UserError(f"Unknown metric {metric!r}. {suggestion(metric, _METRICS)}")
+        if tokenize and metric != "bleu":
+            raise UserError(
+                "--tokenize chooses the tokenizer of BLEU, and this is scored by ROUGE."
             )
-        return _scores(predictor, pairs, request, tokenize=tokenize)[0]
+        if not (request := self.request(predictor.tokenizer, **options)).special:
+            cure = "train with data.special_tokens=true"
+            note_spelled(predictor.tokenizer, pairs, "pair(s)", cure)
+        return _scores(predictor, pairs, request, metric, tokenize=tokenize)[0]
 
     def score(self, metrics: Metrics) -> float:
+        if "rouge1" in metrics:
+            return (metrics["rouge1"] + metrics["rouge2"] + metrics["rougeL"]) / 3
         # Early on BLEU is noise about 0, and the loss tells checkpoints apart better.
         return metrics["bleu"] if metrics["bleu"] >= 1 else -metrics["loss"]
 
     def examples(self, predictor: Predictor, split: str) -> list[str]:
-        sources = [source for source, _ in self._read(split)[:5]]
-        outputs = self.predict(predictor, sources)
-        return [f"{source}\n  -> {output}" for source, output in zip(sources, outputs, strict=True)]
-
-    def predict(self, predictor: Predictor, texts: Sequence[Any]) -> list[str]:
-        if not all(isinstance(text, str) for text in texts):
-            raise UserError("A translation model takes texts, and not pairs of them.")
-        return [best.text for best, *_ in translate(predictor, texts, self.request())]
+        lines = list[str]()
+        for data in self._directions.values():
+            pairs = self._read(self._open(data, split))[: max(1, 5 // len(self._directions))]
+            request = self.request(predictor.tokenizer, **self._languages(data))
+            found = translate(predictor, [pair[0] for pair in pairs], request)
+            lines += [
+                f"{pair[0]}\n  -> {each[0].text}" for pair, each in zip(pairs, found, strict=True)
+            ]
+        return lines
 
     def translate_groups(
         self, predictor: Predictor, groups: Iterable[list[str]], n: int, **options: Any
     ) -> Iterator[list[list[Candidate]]]:
-        request, line = self.request(n, **options), 1
+        request, line = self.request(predictor.tokenizer, n, **options), 1
         for texts in groups:
             yield translate(predictor, texts, request, first_line=line)
             line += len(texts)
 
-    def generate(
-        self,
-        predictor: Predictor,
-        prompts: Sequence[str],
-        *,
-        keep_special: bool | None,
-        **options: Any,
-    ) -> list[str]:
-        keep = self.data.special_tokens if keep_special is None else keep_special
-        request = self.request(**options)
-        request = dataclasses.replace(request, never_blank=False, special=True, keep_special=keep)
-        return [best.text for best, *_ in translate(predictor, prompts, request)]
+    def tags(self, tokenizer: Tokenizer, given: Mapping[str, Any]) -> Tags:
+        to, data, train = given.get("to"), self.data, self.config.train
+        # Only a run's `data.target` says what a model writes. An import's is the default.
+        trained = train.steps or train.epochs or train.minutes
+        if to and trained and not (data.pairs or directions.is_multilingual(tokenizer)):
+            if (language_of(to) or to) == (language_of(data.target) or data.target):
+                to = None
+            elif not directions.target_tags(tokenizer):
+                raise UserError(f"This model writes only {data.target}, and not {to}.")
+        return directions.tags_for(tokenizer, data, to, given.get("source"))
 
-    def log_probabilities(
-        self, predictor: Predictor, pairs: Pairs, *, special: bool | None, **options: Any
-    ) -> list[float]:
-        request = self.request(**options)
-        if special is not None:
-            request = dataclasses.replace(request, special=special)
-        elif not request.special:
-            _note_spelled(predictor.tokenizer, pairs, "pair(s)", "pass special=True")
-        return log_probabilities(predictor, pairs, request)[0].tolist() if pairs else []
+    @property
+    def _directions(self) -> dict[str, DataConfig]:
+        return directions.for_each_pair(self.data)
 
-    def request(self, n: int = 1, **given: Any) -> Request:
-        """How to write `n` outputs, with those of `Options` that are `given`."""
+    def _languages(self, data: DataConfig) -> dict[str, Any]:
+        """The options that choose this direction."""
+        return {"to": data.target, "source": data.source} if self.data.pairs else {}
 
-        def pick(*names: str) -> dict[str, Any]:
-            return {name: given[name] for name in names if name in given}
+    def _open(self, data: DataConfig, split: str) -> Split:
+        return open_pairs(data, directions.split_of_pair(data, split) if self.data.pairs else split)
 
-        lengths = pick("beam", "length_penalty", "max_length", "min_length")
-        lengths.setdefault("beam", max(n, self.config.decode.beam))
-        decode = dataclasses.replace(self.config.decode, **lengths)
-        sampling = pick("temperature", "top_k", "top_p")
-        if sampling and (given.get("beam", 1) > 1 or n > 1):
-            raise UserError(
-                "Sampling gives one output, and takes no beam. Choose one or the other."
-            )
-        if given.get("split_sentences") and n > 1:
-            raise UserError(
-                "A paragraph has one translation. Choose n-best or splitting, not both."
-            )
-        search: Greedy | Beam = Sampling(**sampling) if sampling else Greedy()
-        if not sampling and (decode.beam, n) != (1, 1):
-            search = Beam(
-                decode.beam, alpha=decode.length_penalty, offset=decode.length_offset, outputs=n
-            )
-        return Request(
-            strategy=search,
-            decode=decode,
-            prefix=given.get("prefix", self.data.prefix),
-            special=self.data.special_tokens,
-            keep_special=self.data.special_tokens,
-            split_in=self.data.source if given.get("split_sentences") else None,
-            **pick("batch_size", "seed"),
+    def _read(self, split: Split) -> list[tuple[str, ...]]:
+        if not (pairs := list(split)):
+            raise UserError(f"{split.name} is empty.")
+        return pairs
+
+    def _pack(self, tokenizer: Tokenizer, data: DataConfig) -> _Packed:
+        frame, tags = tokenizer.translation_frame, self.tags(tokenizer, self._languages(data))
+        lengths, cuts = (
+            (data.row_length, data.target_length or data.row_length),
+            data.too_long == "cut",
         )
+        rooms = [
+            n - len(frame.around(tag)) if cuts else None
+            for n, tag in zip(lengths, tags, strict=True)
+        ]
+        read = tokenizer.encode_prompts if data.special_tokens else tokenizer.encode
+
+        def encode(records: list[tuple[str, ...]]) -> list[list[list[int]]]:
+            pairs, sides, cut = (
+                [(source, each) for source, *all_ in records for each in all_],
+                [],
+                [],
+            )
+            for side, (prefix, room) in enumerate(zip((data.prefix, ""), rooms, strict=True)):
+                texts = [pair[side].strip() for pair in pairs]
+                encoded = read([prefix + text for text in texts], target=side == 1)
+                framed = (frame.around([*tags[side], *ids[:room]]) for ids in encoded)
+                sides.append([ids if text else [] for ids, text in zip(framed, texts, strict=True)])
+                cut.append([len(ids) > (room or math.inf) for ids in encoded])
+            # One token for each pair that is cut, so that the cache keeps their count.
+            marks = [[1] * any(pair) for pair in zip(*cut, strict=True)]
+            return [*sides, marks] if cuts else sides
+
+        split = self._open(data, data.train).announced()
+        unicode_forms.check_training(tokenizer, split)
+        if not data.special_tokens:
+            what, cure = (
+                f"of the first {_SAMPLE:,} pairs of {split.name}",
+                "set data.special_tokens=true",
+            )
+            note_spelled(tokenizer, itertools.islice(split, _SAMPLE), what, cure)
+        settings = ("pairs", tokenizer.digest, data.prefix, data.special_tokens, rooms, tags)
+        (sources, targets, *marks), fingerprint = tokenised(split, encode, settings)
+        # A target is planned as if it were as much longer as its row is shorter.
+        stretched = -(-targets.lengths * lengths[0] // lengths[1])
+        packing = Packing([sources.lengths, stretched], lengths[0], seed=self.config.train.seed)
+        limit = f"data.row_length={lengths[0]}"
+        limit += f" or data.target_length={lengths[1]}" * bool(data.target_length)
+        name = split.name + f" ({data.source}-{data.target})" * bool(self.data.pairs)
+        report_packing(packing, name, len(sources), "pairs", limit)
+        if marks and (count := len(marks[0].ids)):
+            notices.say(f"{count:,} of the pairs are cut to {limit} tokens.")
+        if any(tags):
+            spelled = [" ".join(tokenizer.pieces(tag)) or "nothing" for tag in tags]
+            notices.say("{} comes before each source, and {} before each target.".format(*spelled))
+        return _Packed((sources, targets), packing, fingerprint)
 
     def _evaluate(
         self, predictor: Predictor, split: str, *, quick: bool
     ) -> tuple[Metrics, list[str], list[str]]:
-        request, pairs = self.request(beam=1) if quick else self.request(), self._read(split)
-        unicode_forms.check_pairs(predictor.tokenizer, pairs, open_pairs(self.data, split).files)
-        metrics, outputs = _scores(predictor, pairs, request, chrf=not quick)
-        return metrics, outputs, [target for _, target in pairs]
-
-    def _read(self, split: str) -> list[tuple[str, ...]]:
-        records = open_pairs(self.data, split)
-        if not (pairs := list(records)):
-            raise UserError(f"{records.name} is empty.")
-        return pairs
+        each, metric = dict[str, Metrics](), self.settings.metric
+        for name, data in self._directions.items():
+            options = self._languages(data) | ({"beam": 1} if quick else {})
+            pairs = self._read(records := self._open(data, split))
+            unicode_forms.check_pairs(predictor.tokenizer, pairs, records.files)
+            request = self.request(predictor.tokenizer, **options)
+            each[name], outputs = _scores(predictor, pairs, request, metric, chrf=not quick)
+        if self.data.pairs:
+            return _combined(each), [], []
+        testable = metric == "bleu" and all(len(pair) == 2 for pair in pairs)
+        return each[name], outputs * testable, [pair[1] for pair in pairs] * testable
 
 
 def _scores(
-    predictor: Predictor, pairs: Pairs, request: Request, **scoring: Any
+    predictor: Predictor, pairs: Pairs, request: Request, metric: str, **for_bleu: Any
 ) -> tuple[Metrics, list[str]]:
-    """Scores and translations. Empty and over-long pairs count too. `loss` has no label smoothing."""
-    found = translate(predictor, [source for source, _ in pairs], request)
-    outputs = [best.text for best, *_ in found]
+    """Scores and outputs. Empty and over-long pairs count too. `loss` has no label smoothing."""
+    found = translate(predictor, [pair[0] for pair in pairs], request)
+    outputs, references = [best.text for best, *_ in found], [pair[1:] for pair in pairs]
     unicode_forms.check_pairs(predictor.tokenizer, pairs, outputs=outputs)
-    scores = corpus_scores(outputs, [target for _, target in pairs], **scoring)
+    if metric == "rouge":
+        scores = rouge.corpus_scores(outputs, references)
+    else:
+        scores = bleu.corpus_scores(outputs, references, **for_bleu)
     log_probs, lengths = log_probabilities(predictor, pairs, request)
     loss = float(-log_probs.sum() / lengths.sum())
     scores |= {"loss": loss, "perplexity": math.exp(min(loss, 80)), "sentences": len(pairs)}
     return scores, outputs
 
 
-def _note_spelled(
-    tokenizer: Tokenizer, pairs: Iterable[Sequence[str]], what: str, cure: str
-) -> None:
-    if found := tokenizer.spelled_markers(map(" ".join, pairs)):
-        notices.say(
-            f"{len(found):,} {what} spell a special token, such as {found[0]}, which is read as "
-            f"plain text. To read it as the token, {cure}."
-        )
+def _combined(each: Mapping[str, Metrics]) -> Metrics:
+    first, *_ = scores = list(each.values())
+    measures = [name for name in first if isinstance(first[name], float) and name != "perplexity"]
+    means = {name: float(np.mean([pair[name] for pair in scores])) for name in measures}
+    return (
+        means
+        | {f"{name}_{pair}": each[pair][name] for name in measures for pair in each}
+        | {
+            "signature": " ".join(dict.fromkeys(pair["signature"] for pair in scores)),
+            "perplexity": math.exp(min(means["loss"], 80)),
+            "sentences": sum(pair["sentences"] for pair in scores),
+        }
+    )

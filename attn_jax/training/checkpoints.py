@@ -68,7 +68,9 @@ class CheckpointWriter:
     def _check_room(self, state: State) -> None:
         """Beforehand, since TensorStore prints a traceback for each array that it cannot write."""
         if jax.process_count() == 1 and not is_remote(self._folder):
-            needed = sum(array.nbytes for array in jax.tree.leaves(state))
+            needed = sum(
+                array.nbytes for array in jax.tree.leaves((state.weights, state.optimizer))
+            )
             if (free := shutil.disk_usage(self._folder).free) < needed:
                 raise OSError(
                     f"it needs {needed / 1e6:,.1f} MB, and the disk has {free / 1e6:,.1f}."

@@ -133,7 +133,7 @@ class Loop:
 
     def _validate(self, state: State, line: Line) -> Line:
         try:
-            metrics, score = self.validate(state.weights)
+            metrics, score = self.validate(state.borrowed | state.weights)
         except Exception:
             if jax.process_count() == 1:  # other hosts would not know to join in
                 self._write(line)

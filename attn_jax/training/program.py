@@ -47,13 +47,12 @@ class Program:
     weight_shapes: Weights
     weight_axes: Mapping[str, Axes]
     batch_shapes: Any
+    borrowed: frozenset[str] = frozenset()
 
     @functools.cached_property
     def state_shapes(self) -> State:
         """With the sharding of every array."""
-        shapes = jax.eval_shape(
-            functools.partial(initial_state, self.config, self.optimizer), self.weight_shapes
-        )
+        shapes = jax.eval_shape(self._state_of, self.weight_shapes)
         shardings = weight_shardings(shapes, self.mesh, axes=self.weight_axes)
         if device_of(self.mesh).shares_host_memory and self.mesh.size == self.mesh.shape["data"]:
             shardings = shardings._replace(
@@ -129,11 +128,20 @@ class Program:
 
         def make(seed: jax.Array, given: Weights) -> State:
             key = jax.random.key(seed, impl="threefry2x32")
-            return initial_state(self.config, self.optimizer, random_weights(key) | given)
+            return self._state_of(random_weights(key) | given)
 
-        placed = place(given, {name: shardings.weights[name] for name in given})
+        of_weights = shardings.weights | shardings.borrowed
+        placed = place(given, {name: of_weights[name] for name in given})
         with jax.set_mesh(self.mesh):
             return jax.jit(make, out_shardings=shardings)(np.uint32(self.config.train.seed), placed)
+
+    def placed_borrowed(self, weights: Weights) -> Weights:
+        return place(
+            weights, {name: each.sharding for name, each in self.state_shapes.borrowed.items()}
+        )
+
+    def _state_of(self, weights: Weights) -> State:
+        return initial_state(self.config, self.optimizer, weights, self.borrowed)
 
     def signals(self, step: int, *, seconds: float, stop: int) -> Signals:
         train = self.config.train

@@ -1,7 +1,7 @@
 """One step of training, as a pure function."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import jax
@@ -19,6 +19,8 @@ from attn_jax.training.optimizer import Optimizer, global_norm, learning_rate, t
 class State(NamedTuple):
     weights: Weights
     optimizer: Any
+    borrowed: Weights = {}  # noqa: RUF012
+    """The weights of another model, under adapters. No checkpoint holds them."""
 
 
 class Signals(NamedTuple):
@@ -44,9 +46,12 @@ class Report(NamedTuple):
     signals: Signals
 
 
-def initial_state(config: Config, optimizer: Optimizer, weights: Weights) -> State:
-    trainable = {name: weights[name] for name in trainable_names(weights, config.train.freeze)}
-    return State(weights, optimizer.rule.init(trainable))
+def initial_state(
+    config: Config, optimizer: Optimizer, weights: Weights, borrowed: Collection[str] = ()
+) -> State:
+    own = {name: weight for name, weight in weights.items() if name not in borrowed}
+    trainable = {name: own[name] for name in trainable_names(own, config.train.freeze)}
+    return State(own, optimizer.rule.init(trainable), {name: weights[name] for name in borrowed})
 
 
 def train_step(
@@ -62,7 +67,9 @@ def train_step(
     key = jax.random.fold_in(jax.random.key(signals.seed, impl="threefry2x32"), signals.step)
     names = trainable_names(state.weights, config.train.freeze)
     trainable = {name: state.weights[name] for name in names}
-    frozen = {name: weight for name, weight in state.weights.items() if name not in trainable}
+    frozen = state.borrowed | {
+        name: w for name, w in state.weights.items() if name not in trainable
+    }
     gradient: Callable[..., tuple[Losses, Weights]] = batch_gradient
     if local_gradient.applies(objective, asked := config.train.reduce_dtype):
         width, dtype = config.model.d_model, "float32" if asked == "auto" else asked
@@ -85,4 +92,4 @@ def train_step(
         updated = optax.apply_updates(trainable, updates)
         norm = global_norm(gradients)
     report = Report(losses, objective.count_tokens(batch), norm, rate, signals)
-    return State(state.weights | updated, moments), report
+    return State(state.weights | updated, moments, state.borrowed), report

@@ -31,6 +31,9 @@ _MEASURES = {
     "perplexity": ("perplexity", 2),
     "bleu": ("BLEU", 2),
     "chrf": ("chrF", 2),
+    "rouge1": ("ROUGE-1", 2),
+    "rouge2": ("ROUGE-2", 2),
+    "rougeL": ("ROUGE-L", 2),
     "tokens_per_second": ("tokens/s", 0),
 }
 _ENTITIES = {"&": "&amp;", "<": "&lt;"}
@@ -174,7 +177,7 @@ class Report:
                 f"p: paired bootstrap of BLEU against {self.baseline}, on one run of each. "
                 "It covers the choice of sentences, not of seeds."
             )
-        notes += [f"BLEU: {signature}" for signature in self.signatures]
+        notes += [f"{'ROUGE' if 'rouge' in each else 'BLEU'}: {each}" for each in self.signatures]
         return list(map(_one_line, notes))
 
     def _samples(self) -> list[str]:

@@ -11,6 +11,7 @@ import attn_jax as aj
 from attn_jax.inference.left_kernels import with_left_kernels
 from attn_jax.inference.shortlist import with_shortlist
 from attn_jax.models import Tokens, Transformer, count_parameters
+from attn_jax.ops.device import Device
 from tests.helpers import small_model
 
 VARIANTS = {
@@ -161,7 +162,8 @@ def test_a_loop_over_layers_gives_the_same_loss_and_gradients_with_dropout(setti
 
 
 @pytest.mark.parametrize("settings", [{}, pytest.param(MODERN, marks=pytest.mark.long)])
-def test_a_deep_stack_trains_as_a_loop_whatever_its_depth(settings):
+def test_on_an_accelerator_a_deep_stack_trains_as_a_loop_whatever_its_depth(settings, monkeypatch):
+    monkeypatch.setattr("attn_jax.models.scanning.current_device", lambda: Device(platform="gpu"))
     deep, deeper = (products_in(encoder_layers=n, decoder_layers=1, **settings) for n in (13, 17))
     assert deep == deeper
 

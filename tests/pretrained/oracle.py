@@ -12,6 +12,7 @@ sentence_transformers, seqeval = _Oracle("sentence_transformers"), _Oracle("seqe
 sklearn = _Oracle("sklearn.metrics")
 CLASSES = {
     "translation": "AutoModelForSeq2SeqLM",
+    "causal_lm": "AutoModelForCausalLM",
     "masked_lm": "AutoModelForMaskedLM",
     "classification": "AutoModelForSequenceClassification",
     "regression": "AutoModelForSequenceClassification",

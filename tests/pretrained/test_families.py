@@ -269,8 +269,8 @@ def test_what_does_not_add_up_is_refused(tmp_path):
     (tmp_path / "model.safetensors.index.json").write_text('{"weight_map": {"a": "../elsewhere"}}')
     with pytest.raises(aj.UserError, match="not a file in its folder"):
         aj.load(tmp_path)
-    (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
-    with pytest.raises(aj.UserError, match=r"gpt2, is unknown.*bart, bert, distilbert, marian"):
+    (tmp_path / "config.json").write_text('{"model_type": "mamba"}')
+    with pytest.raises(aj.UserError, match=r"mamba, is unknown.*bart, bert, distilbert, gpt2"):
         aj.load(tmp_path)
 
 

@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 from attn_jax.config import DecodeConfig
 
+SENTINEL = "<extra_id_{}>"
+
 
 class Frame(NamedTuple):
     """The special tokens around one text, or around and between two: [CLS] a [SEP] b [SEP]."""
@@ -56,6 +58,23 @@ class Tokenizer(abc.ABC):
     @abc.abstractmethod
     def pieces(self, ids: Sequence[int]) -> list[str]:
         """Each token as the vocabulary spells it."""
+
+    @property
+    def before_prompt(self) -> tuple[int, ...]:
+        """What a causal model reads before a text."""
+        return self.translation_frame.before
+
+    @functools.cached_property
+    def ids(self) -> dict[str, int]:
+        """The reverse of `pieces`."""
+        return dict(zip(self.pieces(range(self.size)), range(self.size), strict=True))
+
+    @functools.cached_property
+    def sentinels(self) -> tuple[int, ...]:
+        """T5's `<extra_id_0>`, `<extra_id_1>` and so on, which in mT5 are ordinary pieces."""
+        names = map(SENTINEL.format, itertools.count())
+        found = (self.ids.get(name, self.ids.get(f"▁{name}", -1)) for name in names)
+        return tuple(itertools.takewhile(lambda token: token >= 0, found))
 
     def encode_prompts(self, texts: Sequence[str], *, target: bool = False) -> list[list[int]]:
         """As `encode`, but markers such as T5's `<extra_id_0>` become their special tokens."""

@@ -14,8 +14,8 @@ from attn_jax.errors import UserError
 ROLES = {
     "pad": ("<pad>", "[PAD]"),
     "unk": ("<unk>", "[UNK]"),
-    "bos": ("<s>", "[CLS]"),
-    "eos": ("</s>", "[SEP]", "<|endoftext|>"),
+    "bos": ("<s>", "[CLS]", "<|begin_of_text|>"),
+    "eos": ("</s>", "[SEP]", "<|endoftext|>", "<|end_of_text|>"),
     "mask": ("<mask>", "[MASK]"),
 }
 # pip picks 1.x for a plain install, and 0.x beside Transformers. Their interfaces differ.

@@ -2,7 +2,11 @@
 
 from attn_jax.data.tokenizers.base import Tokenizer
 from attn_jax.data.tokenizers.hugging_face import JsonTokenizer
-from attn_jax.data.tokenizers.sentence_piece import MarianTokenizer, SentencePieceTokenizer
+from attn_jax.data.tokenizers.sentence_piece import (
+    M2MTokenizer,
+    MarianTokenizer,
+    SentencePieceTokenizer,
+)
 from attn_jax.errors import UserError
 from attn_jax.storage import PathLike, as_path
 
@@ -14,7 +18,12 @@ def load_tokenizer(path: PathLike) -> Tokenizer:
         raise UserError(f"The tokenizer {path} does not exist.")
     if place.is_dir():
         place = place / "tokenizer" if (place / "tokenizer").is_dir() else place
-        choices = [MarianTokenizer.FILES, [JsonTokenizer.FILE], [SentencePieceTokenizer.FILE]]
+        choices = [
+            MarianTokenizer.FILES,
+            (JsonTokenizer.FILE,),
+            (SentencePieceTokenizer.FILE,),
+            M2MTokenizer.FILES,
+        ]
         names = next((names for names in choices if all((place / n).exists() for n in names)), None)
         if names is None:
             raise UserError(f"{path} holds no tokenizer.model and no tokenizer.json.")
@@ -23,7 +32,7 @@ def load_tokenizer(path: PathLike) -> Tokenizer:
         files = {place.name: place.read_bytes()}
     try:
         if len(files) > 1:
-            return MarianTokenizer(files)
+            return (M2MTokenizer if len(files) == 2 else MarianTokenizer)(files)
         (content,) = files.values()
         text = content.removeprefix(b"\xef\xbb\xbf")
         return JsonTokenizer(text) if text.lstrip()[:1] == b"{" else SentencePieceTokenizer(content)

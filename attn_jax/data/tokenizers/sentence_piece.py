@@ -1,6 +1,7 @@
-"""SentencePiece vocabularies: our own, a user's, and Marian's pair of them."""
+"""SentencePiece vocabularies: our own, a user's, and Marian's and M2M-100's with their own ids."""
 
 import functools
+import itertools
 import json
 import re
 from collections.abc import Sequence
@@ -12,6 +13,13 @@ from attn_jax.errors import UserError
 
 SPACE = "▁"
 MASK = "<mask>"
+# In the order of their ids, which no file of that model lists.
+_M2M_LANGUAGES = (
+    "af am ar ast az ba be bg bn br bs ca ceb cs cy da de el en es et fa ff fi fr fy ga gd gl "
+    "gu ha he hi hr ht hu hy id ig ilo is it ja jv ka kk km kn ko lb lg ln lo lt lv mg mk ml mn "
+    "mr ms my ne nl no ns oc or pa pl ps pt ro ru sd si sk sl so sq sr ss su sv sw ta th tl tn "
+    "tr uk ur uz vi wo xh yi yo zh zu "
+)
 
 
 class SentencePieceTokenizer(Tokenizer):
@@ -34,7 +42,7 @@ class SentencePieceTokenizer(Tokenizer):
             | masks
             | {processor.unk_id()}
         )
-        self.unwritable = tuple(sorted(self.special - {self.end}))
+        self.unwritable = tuple(sorted(self.special - {self.end, *self.sentinels}))
         self.encoder_frame = Frame((self.start,), (self.end,), (self.end,))
         self.translation_frame = Frame((), (self.end,), (self.end,))
         self._bytes = [processor.piece_to_id(f"<0x{byte:02X}>") for byte in range(256)]
@@ -43,6 +51,10 @@ class SentencePieceTokenizer(Tokenizer):
         # A word vocabulary spells out an unknown word together with the mark of its space.
         unknown = processor.encode("a \U0010fffd")
         self._spells_spaces = self._has_bytes and self._bytes[SPACE.encode()[0]] in unknown
+
+    @property
+    def before_prompt(self) -> tuple[int, ...]:
+        return (self.start,)
 
     def encode(self, texts: Sequence[str], *, target: bool = False) -> list[list[int]]:
         encoded = self._encode(list(texts))
@@ -89,18 +101,21 @@ class SentencePieceTokenizer(Tokenizer):
 class MarianTokenizer(Tokenizer):
     """One SentencePiece model for each language, and one table of ids for both."""
 
-    FILES = ("source.spm", "target.spm", "vocab.json")
+    FILES: tuple[str, ...] = ("source.spm", "target.spm", "vocab.json")
+    _LANGUAGES: Sequence[str] = ()
 
     def __init__(self, files: dict[str, bytes]) -> None:
         self.files = {name: files[name] for name in self.FILES}
         self._source, self._target = (
-            sentencepiece.SentencePieceProcessor(model_proto=files[name]) for name in self.FILES[:2]
+            sentencepiece.SentencePieceProcessor(model_proto=files[self.FILES[n]]) for n in (0, -2)
         )
-        self._ids: dict[str, int] = json.loads(files["vocab.json"])
-        self._pieces = {token: piece for piece, token in self._ids.items()}
+        self.ids = json.loads(files["vocab.json"])
+        languages = dict(zip(self._LANGUAGES, itertools.count(len(self.ids))))
+        self.ids |= languages
+        self._pieces = {token: piece for piece, token in self.ids.items()}
         self.size, self.mask = max(self._pieces) + 1, None
-        self.start, self.end, self.unknown = (self._ids[n] for n in ("<pad>", "</s>", "<unk>"))
-        self.special = frozenset({self.start, self.end, self.unknown})
+        self.start, self.end, self.unknown = (self.ids[n] for n in ("<pad>", "</s>", "<unk>"))
+        self.special = frozenset({self.start, self.end, self.unknown, *languages.values()})
         self.encoder_frame = self.translation_frame = Frame((), (), (self.end,))
 
     def encode(self, texts: Sequence[str], *, target: bool = False) -> list[list[int]]:
@@ -110,7 +125,7 @@ class MarianTokenizer(Tokenizer):
             rest = text[code.end() :] if code else text
             pieces = (self._target if target else self._source).encode(rest, out_type=str)
             pieces = [code[0], *pieces] if code else pieces
-            encoded.append([self._ids.get(piece, self.unknown) for piece in pieces])
+            encoded.append([self.ids.get(piece, self.unknown) for piece in pieces])
         return encoded
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -118,4 +133,19 @@ class MarianTokenizer(Tokenizer):
         return self._target.decode_pieces(pieces).replace(SPACE, " ").strip() if pieces else ""
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
-        return [self._pieces[int(token)] for token in ids]
+        return [self._pieces.get(int(token), f"<{token}>") for token in ids]
+
+
+class M2MTokenizer(MarianTokenizer):
+    """One SentencePiece model, and a table of ids that a token for each language follows."""
+
+    FILES = ("sentencepiece.bpe.model", "vocab.json")
+    _LANGUAGES = tuple(f"__{code}__" for code in _M2M_LANGUAGES.split())
+
+    def __init__(self, files: dict[str, bytes]) -> None:
+        super().__init__(files)
+        self.special |= {self.ids["<s>"]}
+
+    def encode(self, texts: Sequence[str], *, target: bool = False) -> list[list[int]]:
+        encoded = self._source.encode(list(texts), out_type=str)
+        return [[self.ids.get(piece, self.unknown) for piece in pieces] for pieces in encoded]

@@ -3,7 +3,7 @@
 import io
 import random
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import sentencepiece
 
@@ -16,10 +16,13 @@ _SAMPLE_CHARACTERS = 50_000_000
 _LONGEST = 1000  # characters; SentencePiece skips longer texts, so they are cut into parts
 
 
-def train_tokenizer(texts: Iterable[str], size: int, *, kind: str = "bpe") -> Tokenizer:
+def train_tokenizer(
+    texts: Iterable[str], size: int, *, kind: str = "bpe", markers: Sequence[str] = ()
+) -> Tokenizer:
     """A `bpe`, `unigram`, `word` or `char` vocabulary of at most `size` tokens.
 
-    Of a large corpus, an even sample is used. What it lacks is spelled in bytes.
+    Of a large corpus, an even sample is used. What it lacks is spelled in bytes. `markers` are more
+    special tokens, such as T5's `<extra_id_0>`.
 
     >>> tokenizer = train_tokenizer(["a cat", "a hat"], 300, kind="char")
     >>> tokenizer.decode(tokenizer.encode(["你好 </s>"])[0])
@@ -44,7 +47,7 @@ def train_tokenizer(texts: Iterable[str], size: int, *, kind: str = "bpe") -> To
             unk_id=1,
             bos_id=2,
             eos_id=3,
-            control_symbols=[MASK],
+            control_symbols=[MASK, *markers],
             minloglevel=2,
         )
     except (RuntimeError, ValueError) as error:

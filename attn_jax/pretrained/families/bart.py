@@ -1,4 +1,4 @@
-"""BART, and Marian and Pegasus, which share its names."""
+"""BART, and Marian, Pegasus and M2M-100, which share its names."""
 
 import dataclasses
 
@@ -71,4 +71,13 @@ PEGASUS = dataclasses.replace(
     model_type="pegasus",
     fixed={**MARIAN.fixed, "pre_norm": True},
     keys=BART.keys,
+)
+
+# NLLB has the same model, and another tokenizer.
+M2M_100 = dataclasses.replace(
+    PEGASUS,
+    model_type="m2m_100",
+    fixed={"positions": "sinusoidal_fairseq", "pre_norm": True},
+    defaults={"activation_function": "relu", "scale_embedding": True},
+    unused=r".*embed_positions\.(weights|_float_tensor)",
 )

@@ -14,6 +14,7 @@ class Kind(Protocol):
     """What a task's class says of Hugging Face. `Task` describes each."""
 
     needs_decoder: bool
+    needs_encoder: bool
     follows_recipe: bool
     huggingface_heads: Mapping[str, tuple[str, Mapping[str, str]]]
 
@@ -62,6 +63,8 @@ class Family:
     """A pattern of biases that a model may lack."""
     fused: Mapping[str, int] = dataclasses.field(default_factory=dict)
     """Layers that are so many of ours in one. `names` calls their parts `layer/0`, `layer/1` and so on."""
+    inputs_first: str = ""
+    """A pattern of kernels that are stored as `[inputs, outputs]`, which is unlike PyTorch's."""
 
     def task_settings(self, config: Json) -> Json:
         """The `task` keys that give a head the form that it has in this family."""
@@ -76,6 +79,7 @@ class Family:
         parted = dict[str, np.ndarray]()
         for name, tensor in tensors.items():
             layer, _, kind = name.rpartition(".")
+            tensor = self._turned(name, tensor)
             if count := self.fused.get(layer.rpartition(".")[2]):
                 parted |= {
                     f"{layer}/{n}.{kind}": part
@@ -90,7 +94,13 @@ class Family:
         parts = dict[str, list[np.ndarray]]()
         for name in sorted(tensors):
             parts.setdefault(re.sub(r"/\d", "", name), []).append(tensors[name])
-        return {name: np.concatenate(each) if each[1:] else each[0] for name, each in parts.items()}
+        return {
+            name: self._turned(name, np.concatenate(each) if each[1:] else each[0])
+            for name, each in parts.items()
+        }
+
+    def _turned(self, name: str, tensor: np.ndarray) -> np.ndarray:
+        return tensor.T if re.fullmatch(self.inputs_first, name) else tensor
 
     def their_name(self, name: str, kind: Kind, *, gated: bool = False) -> str | None:
         """The tensor for one of our weights, other than the embedding matrices."""

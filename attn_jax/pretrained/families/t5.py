@@ -1,4 +1,6 @@
-"""T5 and Flan-T5."""
+"""T5, Flan-T5 and mT5."""
+
+import dataclasses
 
 from attn_jax.config import ModelConfig
 from attn_jax.pretrained.families.family import Family, Json, attention, below
@@ -84,4 +86,12 @@ T5 = Family(
         "output": ("lm_head.weight",),
     },
     unused=r".*EncDecAttention\.relative_attention_bias\.weight",
+)
+
+MT5 = dataclasses.replace(
+    T5,
+    model_type="mt5",
+    read=lambda config: (
+        _read({"feed_forward_proj": "gated-gelu"} | config) | {"scale_output": False}
+    ),
 )

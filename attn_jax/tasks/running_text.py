@@ -1,0 +1,107 @@
+"""What the tasks that learn from one long run of tokens share: its windows, and its held-out end."""
+
+from collections.abc import Iterable
+from typing import Any, ClassVar
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from attn_jax import notices
+from attn_jax.data import Tokenizer
+from attn_jax.data.corpus import token_stream
+from attn_jax.data.documents import Documents, file_documents, is_held_out, open_documents
+from attn_jax.data.sampling import window_starts
+from attn_jax.errors import UserError
+from attn_jax.inference.predictor import Predictor
+from attn_jax.storage import PathLike
+from attn_jax.tasks.base import Metrics, Task, table_settings
+
+HELD_OUT_SHARE, HELD_OUT_TOKENS = 0.05, 200_000
+_COUNTED_FOR_UNIGRAMS = 2**22  # tokens, in stretches from all over the text
+_STRETCHES = 64
+
+
+class RunningText(Task):
+    """A subclass says how many tokens a row takes, and `measure`s a text."""
+
+    separable = True
+    needs_decoder = True
+    evaluates_unprepared = True
+    _ended: ClassVar[bool] = False
+    """Whether the end token follows each document."""
+    _held_out: np.ndarray | None = None
+    _unigram_losses: Float[np.ndarray, " vocab"] | None = None
+
+    def window(self, tokenizer: Tokenizer) -> int:
+        raise NotImplementedError
+
+    def measure(self, predictor: Predictor, tokens: Int[np.ndarray, " tokens"]) -> Metrics:
+        raise NotImplementedError
+
+    def texts(self) -> Iterable[str]:
+        lines = (line.strip() for (line,) in open_documents(self.data, self.data.train))
+        with notices.progress_bar("Reading", iterable=lines, unit=" lines", unit_scale=True) as bar:
+            yield from bar
+
+    def digest(self, split: str) -> str:
+        return open_documents(self.data, split).digest
+
+    def prepare(self, tokenizer: Tokenizer) -> str:
+        self.tokenizer, self._window = tokenizer, self.window(tokenizer)
+        documents = open_documents(self.data, self.data.train)
+        self.tokens, fingerprint = self._stream(documents, tokenizer)
+        if is_held_out(self.data, self.data.validation) and (cut := self._last_start()):
+            notices.say(
+                f"No validation file, so the last {len(self.tokens) - cut:,} tokens are held out."
+            )
+            self.tokens, self._held_out = self.tokens[:cut], self.tokens[cut:]
+        stretches = np.array_split(self.tokens, _STRETCHES)
+        sample = np.concatenate([each[: _COUNTED_FOR_UNIGRAMS // _STRETCHES] for each in stretches])
+        counts = np.bincount(sample, minlength=tokenizer.size) + 1
+        self._unigram_losses = -np.log(counts / counts.sum())
+        notices.say(
+            f"{documents.name}: {len(self.tokens):,} tokens in {self.rows_per_epoch():,} rows."
+        )
+        return f"{fingerprint}:{len(self.tokens)}"
+
+    def rows_per_epoch(self) -> int:
+        return -(-len(self.tokens) // self._window)
+
+    def windows(self, rows: Int[np.ndarray, " rows"], *, more: int = 0) -> np.ndarray:
+        """Each row's tokens, and `more` of those that follow them."""
+        starts = window_starts(rows, len(self.tokens), self._window, self.config.train.seed)
+        places = (starts[:, None] + np.arange(self._window + more)) % len(self.tokens)
+        return self.tokens[places].astype(np.int32)
+
+    def check_split(self, split: str) -> None:
+        too_short = self._unigram_losses is not None and self._held_out is None
+        if too_short or not is_held_out(self.data, split):
+            documents = open_documents(self.data, split)
+            if not any(line.strip() for (line,) in documents):
+                raise UserError(f"{documents.name} has only blank lines.")
+
+    def evaluate(self, predictor: Predictor, split: str, *, quick: bool = False) -> Metrics:
+        if self._unigram_losses is None and is_held_out(self.data, split):
+            self.prepare(predictor.tokenizer)
+        if self._held_out is not None and split == self.data.validation:
+            return self.measure(predictor, self._held_out)
+        documents = open_documents(self.data, split)
+        return self.measure(predictor, self._stream(documents, predictor.tokenizer)[0])
+
+    def evaluate_file(self, predictor: Predictor, path: PathLike, **options: Any) -> Metrics:
+        documents = file_documents(path, table_settings(self, options)[0])
+        if options:
+            raise UserError(f"The task {self.settings.kind} takes no {', '.join(options)}.")
+        return self.measure(predictor, self._stream(documents, predictor.tokenizer)[0])
+
+    def _stream(self, documents: Documents, tokenizer: Tokenizer) -> tuple[np.ndarray, str]:
+        return token_stream(
+            documents, tokenizer, ended=self._ended, special=self.data.special_tokens
+        )
+
+    def _last_start(self) -> int:
+        """Where the held-out text starts: with a document, if one starts near enough."""
+        size = int(min(HELD_OUT_SHARE * len(self.tokens), HELD_OUT_TOKENS))
+        cut = len(self.tokens) - size
+        ends = np.flatnonzero(self.tokens[cut - size : cut] == self.tokenizer.end)
+        return size and (cut - size + int(ends[-1]) + 1 if len(ends) else cut)

@@ -1,0 +1,93 @@
+"""What every task of an encoder-decoder can do with its model: write a text for a text, and score one."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from attn_jax import notices
+from attn_jax.data import Tokenizer
+from attn_jax.data.directions import Tags
+from attn_jax.errors import UserError
+from attn_jax.inference.generation import Request, search_request
+from attn_jax.inference.likelihood import log_probabilities
+from attn_jax.inference.predictor import Predictor
+from attn_jax.inference.translating import translate
+from attn_jax.tasks.base import Task
+
+Pairs = Sequence[Sequence[str]]
+"""Each is a source and its reference, and perhaps further references."""
+
+
+class TextToText(Task):
+    needs_decoder = True
+    separable = True
+
+    @property
+    def means_special(self) -> bool:
+        """Whether special tokens are read in texts, and kept in outputs, unless a call says otherwise."""
+        return self.data.special_tokens
+
+    def tags(self, tokenizer: Tokenizer, given: Mapping[str, Any]) -> Tags:
+        """For the languages among the `given` options."""
+        if given.keys() & {"to", "source"}:
+            raise UserError("This model does not translate, so it takes no language.")
+        return Tags()
+
+    def request(self, tokenizer: Tokenizer, n: int = 1, **given: Any) -> Request:
+        """How to write `n` outputs, with those of `Options` that are `given`."""
+        if given.get("split_sentences") and n > 1:
+            raise UserError(
+                "A paragraph has one translation. Choose n-best or splitting, not both."
+            )
+        language = given.get("source", self.data.directions[0][0])
+        return search_request(
+            self.config.decode,
+            n,
+            given,
+            prefix=self.data.prefix,
+            tags=self.tags(tokenizer, given),
+            special=self.means_special,
+            keep_special=self.means_special,
+            split_in=language if given.get("split_sentences") else None,
+        )
+
+    def generate(
+        self,
+        predictor: Predictor,
+        prompts: Sequence[str],
+        *,
+        keep_special: bool | None,
+        first_line: int = 1,
+        **options: Any,
+    ) -> list[str]:
+        keep = self.means_special if keep_special is None else keep_special
+        request = self.request(predictor.tokenizer, **options)
+        request = dataclasses.replace(request, never_blank=False, special=True, keep_special=keep)
+        found = translate(predictor, prompts, request, first_line=first_line)
+        return [best.text for best, *_ in found]
+
+    def predict(self, predictor: Predictor, texts: Sequence[Any]) -> list[str]:
+        if not all(isinstance(text, str) for text in texts):
+            raise UserError("This model takes texts, and not pairs of them.")
+        request = self.request(predictor.tokenizer)
+        return [best.text for best, *_ in translate(predictor, texts, request)]
+
+    def log_probabilities(
+        self, predictor: Predictor, pairs: Pairs, *, special: bool | None, **options: Any
+    ) -> list[float]:
+        request = self.request(predictor.tokenizer, **options)
+        if special is not None:
+            request = dataclasses.replace(request, special=special)
+        elif not request.special:
+            note_spelled(predictor.tokenizer, pairs, "pair(s)", "pass special=True")
+        return log_probabilities(predictor, pairs, request)[0].tolist() if pairs else []
+
+
+def note_spelled(
+    tokenizer: Tokenizer, pairs: Iterable[Sequence[str]], what: str, cure: str
+) -> None:
+    if found := tokenizer.spelled_markers(map(" ".join, pairs)):
+        notices.say(
+            f"{len(found):,} {what} spell a special token, such as {found[0]}, which is read as "
+            f"plain text. To read it as the token, {cure}."
+        )
