@@ -122,8 +122,9 @@ def _write(
     with contextlib.closing(bar), (folder / "tokens").open("ab") as file:
         file.truncate(done.tokens * dtype.itemsize)
         said = time.monotonic()
-        for ids, done.parts, done.pieces in blocks:
-            tokens = np.fromiter(ids, dtype)
+        for block, whole_parts, pieces in _blocks(documents, done):
+            tokens = np.fromiter(encode(block), dtype)
+            done.parts, done.pieces = whole_parts, pieces
             file.write(tokens.tobytes())
             file.flush()
             os.fsync(file.fileno())

@@ -46,7 +46,15 @@ def open_documents(data: DataConfig, split: str) -> Documents:
         parts = [Part(lambda: (text for (text,) in records), by_lines=False)]
         read = functools.partial(_lines, parts)
         return Documents(records.name, read, records.files, records.settings, parts=parts)
-    return _documents(_find(data, split), data)
+    files, folder = _find(data, split), as_path(data.path or ".")
+    taken, held = set(files), (*_NOT_FOR_TRAINING, data.validation, data.test or "test")
+    left = [f.name for f in _texts_in(folder) if f not in taken and not _is_named(f.name, held)]
+    note = (
+        f"Not used of {folder}: {', '.join(left[:5])}. A pattern, as in {folder / '*'}, takes more."
+    )
+    return dataclasses.replace(
+        _documents(files, data), notes=[note] * bool(left and split == data.train)
+    )
 
 
 def file_documents(path: PathLike, data: DataConfig) -> Documents:
@@ -160,7 +168,7 @@ def _matching(data: DataConfig, split: str) -> list[epath.Path]:
 
     if split == data.train:
         others = {*of(data.validation), *of(data.test or "test")}
-        return [file for file in files if file not in others] or files
+        return [f for f in files if not (f in others or _is_named(f.name, _NO_TEXT))] or files
     if not (found := of(split)) or found == files:
         raise MissingSplit(f"{data.path} has no {split}. Name a file in data.validation.")
     return found

@@ -85,7 +85,7 @@ class MaskedLM(Task):
         return open_documents(self.data, split).digest
 
     def prepare(self, tokenizer: Tokenizer) -> str:
-        split = open_documents(self.data, self.data.train)
+        split = open_documents(self.data, self.data.train).announced()
         lines, fingerprint = _lines(split, tokenizer)
         if is_held_out(self.data, self.data.validation):
             lines, self._held_out = _hold_out(lines)

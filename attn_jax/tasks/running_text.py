@@ -48,7 +48,7 @@ class RunningText(Task):
 
     def prepare(self, tokenizer: Tokenizer) -> str:
         self.tokenizer, self._window = tokenizer, self.window(tokenizer)
-        documents = open_documents(self.data, self.data.train)
+        (documents := open_documents(self.data, self.data.train)).announced()
         self.tokens, fingerprint = self._stream(documents, tokenizer)
         if is_held_out(self.data, self.data.validation) and (cut := self._last_start()):
             notices.say(

@@ -51,7 +51,8 @@ def read(tokenizer, path, split="train", **keys):
 @pytest.mark.parametrize(
     ("names", "path"),
     [
-        (["a.txt", "b.jsonl", "c.csv"], ""),
+        (["a.txt", "b.jsonl", "c.csv"], "*"),
+        (["a.txt", "b.txt.gz", "c.csv"], ""),
         ([f"c4-train.0000{n}-of-00003.json.gz" for n in range(3)], ""),
         ([f"c4-train.0000{n}-of-00003.json.gz" for n in range(3)], "c4-*.gz"),
         ([f"train/{n}.txt.gz" for n in range(3)], ""),
@@ -72,6 +73,12 @@ def test_any_layout_gives_the_tokens_of_one_file(tmp_path, tokenizer, names, pat
             read(tokenizer, tmp_path / "many" / path, "val")
     else:
         assert read(tokenizer, tmp_path / "many" / path, "val")[0] == ["Held out."]
+
+
+def test_a_folder_with_one_text_file_is_that_file_and_says_what_is_left(tmp_path):
+    write(tmp_path / "valid.txt", ["A."]), write(tmp_path / "more.jsonl", ["B."])
+    found = open_documents(DataConfig(path=tmp_path), "train")
+    assert (next(iter(found)), "more.jsonl" in found.notes[0]) == ((" A.",), True)
 
 
 def test_json_keeps_blank_lines_and_indents(tmp_path, tokenizer):

@@ -41,6 +41,9 @@ def save_model(folder, family, kind, tokenizer, **settings):
     torch.manual_seed(0)
     for name, tensor in model.state_dict().items():
         tensor.normal_(float("norm.weight" in name or (".ln_" in name and "weight" in name)), 0.3)
+    if family == "m2m_100":  # or it would write nothing but a language's tag
+        model.model.shared.weight[90:] *= 0.3
+        model.generation_config.no_repeat_ngram_size = 1
     model.save_pretrained(folder), tokenizer.save_pretrained(folder)
     return model.eval(), tokenizer
 
@@ -95,7 +98,7 @@ def assert_same_causal(ours, peer, tokenizer, prompts=PROMPTS, atol=1e-4, length
     ids, given = batch["input_ids"][0][valid[0]], len(tokenizer(head)["input_ids"])
     log_probs = torch.tensor(expected[0]).log_softmax(-1)[range(len(ids) - 1), ids[1:]]
     assert ours.score(head, space + tail) == pytest.approx(
-        [log_probs[given - 1 :].sum()], abs=10 * atol
+        [float(log_probs[given - 1 :].sum())], abs=10 * atol
     )
     return float(abs(found - expected)[valid].max())
 
