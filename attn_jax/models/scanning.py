@@ -16,7 +16,7 @@ from attn_jax import notices
 from attn_jax.config import ModelConfig
 from attn_jax.models.attention import MultiHeadAttention
 from attn_jax.models.block import Block, attention_layers
-from attn_jax.ops.device import current_device
+from attn_jax.ops.device import Device, current_device
 
 Apply = Callable[[Block, Array, PRNGKeyArray | None], Array]
 
@@ -39,12 +39,28 @@ def is_wanted(config: ModelConfig, blocks: Sequence[Block], *, training: bool) -
     """Stacking copies the weights, which only a training step does enough work to hide."""
     if config.scan is not None:
         return config.scan
-    ours = all(
-        type(layer) is MultiHeadAttention for block in blocks for layer in attention_layers(block)
-    )
-    if wanted := training and ours and len(blocks) > current_device().deepest_unrolled:
+    if wanted := training and _is_deep(blocks, current_device()):
         _say_once()
     return wanted
+
+
+def looped_lists(model: Any, device: Device) -> tuple[str, ...]:
+    """The names of the model's lists of layers that train as a loop there."""
+    stacks = {name: getattr(model, name) for name in ("encoder", "decoder") if hasattr(model, name)}
+    asked = model.config.scan
+    return tuple(
+        f"{name}.layers"
+        for name, stack in stacks.items()
+        if (_is_deep(stack.layers, device) if asked is None else asked)
+    )
+
+
+def _is_deep(blocks: Sequence[Block], device: Device) -> bool:
+    """An attention of the user's own may read its layer's number, which a loop cannot give."""
+    layers = (layer for block in blocks for layer in attention_layers(block))
+    return len(blocks) > device.deepest_unrolled and all(
+        type(each) is MultiHeadAttention for each in layers
+    )
 
 
 @functools.cache

@@ -98,7 +98,7 @@ def sentence_piece(tokenizer: SentencePieceTokenizer, frame: Frame) -> Json:
         step("Fuse"),
         step("Strip", content=" ", start=int(spec.add_dummy_prefix), stop=0),
     ]
-    return _tokenizer(
+    built = _tokenizer(
         ids,
         tokenizer.pieces(sorted(tokenizer.special)),
         frame,
@@ -107,6 +107,11 @@ def sentence_piece(tokenizer: SentencePieceTokenizer, frame: Frame) -> Json:
         decoder=step("Sequence", decoders=decoders),
         model=model | {"byte_fallback": trainer.byte_fallback},
     )
+    for token in built[
+        "added_tokens"
+    ]:  # a sentinel, like a mask, stands for the space before it too
+        token["lstrip"] |= token["id"] in tokenizer.sentinels
+    return built
 
 
 def step(kind: str, **settings: Any) -> Json:

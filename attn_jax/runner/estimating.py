@@ -72,7 +72,8 @@ def _kernels(items: Items) -> list[Work]:
 def _share(program: Program) -> Share:
     """A trace has whole shapes. One like a weight's lies as that does, and all else is split evenly."""
     mesh, state = program.mesh, program.state_shapes
-    weights = (state.borrowed | state.weights).values()
+    named = state.borrowed | state.weights
+    weights = (named | program.stacking.stacked(named)).values()
     kept = {w.shape: math.prod(w.sharding.shard_shape(w.shape)) / w.size for w in weights}
     kept |= {shape[::-1]: share for shape, share in kept.items()}
 

@@ -11,7 +11,8 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from attn_jax.estimates.traced import products_in
-from attn_jax.models import named_weights
+from attn_jax.models import named_weights, scanning
+from attn_jax.ops.device import device_of
 from attn_jax.tasks.mixture import Mixture
 
 
@@ -19,7 +20,8 @@ def model_flops(mixture: Mixture, mesh: Mesh) -> int:
     """Of one step, by the usual convention: what is recomputed or fused counts as if it were not."""
     config = mixture.config
     backend: Any = "reference" if config.model.window is None else "blockwise"
-    plain = mixture.with_model(remat=False, backend=backend, dtype="float32")
+    looped = bool(scanning.looped_lists(mixture.skeleton, device_of(mesh)))  # which traces sooner
+    plain = mixture.with_model(remat=False, backend=backend, dtype="float32", scan=looped)
     objective = plain.objective()
 
     def loss(own: dict, borrowed: dict, batch: dict) -> jax.Array:

@@ -16,7 +16,7 @@ from attn_jax.config import Config, DataConfig, TaskConfig
 from attn_jax.data import Tokenizer, load_tokenizer, rows
 from attn_jax.errors import UserError
 from attn_jax.metrics_file import Line, read_metrics
-from attn_jax.models import count_parameters, named_weights, weight_axes
+from attn_jax.models import count_parameters, named_weights, scanning, weight_axes
 from attn_jax.models.weights import Weights
 from attn_jax.ops.device import device_of
 from attn_jax.parallel import connect, hosts, launchers, machine, make_mesh
@@ -145,9 +145,12 @@ def make_program(
     optimizer = (
         make_optimizer(config.optimizer, axes) if own is None else Optimizer(own, scheduled=False)
     )
+    # Only Adam treats a stack as it treats its weights one by one, and only if none is frozen.
+    stacks = own is None and config.optimizer.kind == "adam" and not config.train.freeze
+    looped = scanning.looped_lists(mixture.skeleton, device_of(mesh)) if stacks else ()
     shapes, batch = named_weights(mixture.skeleton), mixture.feed(mesh).shapes()
     return Program(
-        config, mesh, mixture.objective(), optimizer, shapes, axes, batch, mixture.borrowed
+        config, mesh, mixture.objective(), optimizer, shapes, axes, batch, mixture.borrowed, looped
     )
 
 

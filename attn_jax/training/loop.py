@@ -80,15 +80,20 @@ class Loop:
             )
             profile = stack.enter_context(Profile(self.folder / "tensorboard", self.train.profile))
             self._zero = time.monotonic() - self.ledger.seconds
-            self._mark = dataclasses.replace(self.ledger)
+            self._mark, state = (
+                dataclasses.replace(self.ledger),
+                self.program.stacking.stacked(state),
+            )
             for step, batch in enumerate(batches, self.ledger.step + 1):
                 profile.before_step(step, state)
                 stop = _CALLBACK_FAILED if self._failure else request.signal
                 signals = self.program.signals(step, seconds=self._seconds(), stop=stop)
                 state, report = step_function(state, batch, signals)
                 self._reports.append(report)
-                if self._after_step(step, state):
-                    break
+                if self._is_pause(step):
+                    if self._pause(step, state := self.program.stacking.unstacked(state)):
+                        break
+                    state = self.program.stacking.stacked(state)
         hosts.on_every_host(self._raise_failure)
 
     def _raise_failure(self) -> None:
@@ -96,18 +101,21 @@ class Loop:
             error.add_note(f"A callback raised this. The run is saved at step {self.ledger.step}.")
             raise error
 
-    def _after_step(self, step: int, state: State) -> bool:
-        """Whether to stop."""
-        train, ledger = self.train, self.ledger
+    def _is_pause(self, step: int) -> bool:
+        """Whether to validate, save or stop."""
         while len(self._reports) > _IN_FLIGHT:
             self._log_if_due(self._read_report())
-        regular = step % train.checkpoint_every == 0
-        validating = train.validate_every > 0 and step % train.validate_every == 0
-        if not (
-            regular or validating or step == train.steps or self._out_of_time or self.stopped_by
-        ):
-            return False
+        last = step == self.train.steps or self._out_of_time or self.stopped_by
+        return bool(last) or any(self._due(step))
 
+    def _due(self, step: int) -> tuple[bool, bool]:
+        """A checkpoint, and a validation."""
+        every = self.train.validate_every
+        return step % self.train.checkpoint_every == 0, every > 0 and step % every == 0
+
+    def _pause(self, step: int, state: State) -> bool:
+        """Whether to stop."""
+        train, ledger, (regular, validating) = self.train, self.ledger, self._due(step)
         while len(self._reports) > 1:
             self._log_if_due(self._read_report())
         report = self._read_report()

@@ -2,7 +2,7 @@
 
 import fnmatch
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,7 @@ from attn_jax.models.weights import Axes
 from attn_jax.ops import paper_schedule
 from attn_jax.ops.device import current_device
 from attn_jax.training import muon
+from attn_jax.training.stacking import own_rank
 
 _LONGEST_WARMUP = 0.25  # of a run
 
@@ -100,5 +101,5 @@ def _clipped(most: float) -> optax.GradientTransformation:
     )
 
 
-def _matrices(weights: optax.Params) -> optax.Params:
-    return jax.tree.map(lambda weight: weight.ndim > 1, weights)
+def _matrices(weights: Any) -> dict[str, bool]:
+    return {name: own_rank(name, weight) > 1 for name, weight in weights.items()}

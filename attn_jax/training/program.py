@@ -29,8 +29,9 @@ from attn_jax.parallel.rules import (
     shared_among_cores,
     weight_shardings,
 )
-from attn_jax.training.gradients import Objective
+from attn_jax.training.gradients import Losses, Objective
 from attn_jax.training.optimizer import Optimizer
+from attn_jax.training.stacking import Stacking
 from attn_jax.training.step import Signals, State, initial_state, train_step
 
 _SIGNAL_TYPES = (np.int32, np.float32, np.float32, np.int32, np.uint32)
@@ -48,6 +49,12 @@ class Program:
     weight_axes: Mapping[str, Axes]
     batch_shapes: Any
     borrowed: frozenset[str] = frozenset()
+    looped: tuple[str, ...] = ()
+    """The lists of layers, such as `encoder.layers`, whose state the step takes stacked."""
+
+    @functools.cached_property
+    def stacking(self) -> Stacking:
+        return Stacking.of(self.weight_shapes, self.looped, self.borrowed)
 
     @functools.cached_property
     def state_shapes(self) -> State:
@@ -71,16 +78,23 @@ class Program:
 
     @functools.cached_property
     def traced(self) -> jax.stages.Traced:
-        state_shardings = jax.tree.map(lambda leaf: leaf.sharding, self.state_shapes)
+        def losses(weights: Weights, batch: Any, key: jax.Array) -> Losses:
+            return self.objective.losses(self.stacking.named(weights), batch, key)
+
+        state, objective = (
+            self.stacking.stacked(self.state_shapes),
+            self.objective._replace(losses=losses),
+        )
+        state_shardings = jax.tree.map(lambda leaf: leaf.sharding, state)
         step = jax.jit(
-            functools.partial(train_step, self.config, self.objective, self.optimizer),
+            functools.partial(train_step, self.config, objective, self.optimizer),
             out_shardings=(state_shardings, replicated(self.mesh)),
             donate_argnums=0,
         )
         batch = described(self.batch_shapes, batch_sharding(self.mesh, axis=1))
         signals = described([np.zeros(self.mesh.size, t) for t in _SIGNAL_TYPES], self._each)
         with self._on_its_mesh():
-            return step.trace(self.state_shapes, batch, Signals(*signals))
+            return step.trace(state, batch, Signals(*signals))
 
     def lower(self) -> tuple[jax.stages.Lowered, list[str]]:
         """The step, and the attention back ends in it."""

@@ -1,4 +1,4 @@
-"""Real taggers, answerers, rerankers and embedders, on real text, against their own libraries."""
+"""Real taggers, answerers, rerankers, embedders and causal models, against their own libraries."""
 
 import huggingface_hub
 import numpy as np
@@ -14,6 +14,7 @@ from attn_jax.data.tagged import file_tagged
 from attn_jax.tasks.measures import answer_scores
 from tests.helpers import shared, torch, transformers
 from tests.pretrained.oracle import assert_same_logits, open_peer, sentence_transformers
+from tests.pretrained.test_generative_families import assert_same_causal
 
 pytestmark = [pytest.mark.long, pytest.mark.xdist_group("real models")]
 NER, SQUAD = "dslim/bert-base-NER", "distilbert/distilbert-base-cased-distilled-squad"
@@ -128,3 +129,15 @@ def test_words_lie_where_the_tokenizers_library_says(name):
             assert text[start:end].strip().strip("\ufe0f") == text[word.start : word.end].strip(
                 "\ufe0f"
             )
+
+
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+def test_a_causal_model_gives_the_same_logits_and_greedy_text(name):
+    ours, (peer, tokenizer) = load(name), open_peer(name, "causal_lm")
+    tokenizer.pad_token = tokenizer.eos_token
+    prompts = [
+        text[:n].rpartition(" ")[0]
+        for text, n in zip(paragraphs(), (90, 20, 300, 140), strict=False)
+    ]
+    prompts += [tweets()[0], "def fibonacci(n):\n", "In 1984, 你好"]
+    print(f"largest difference {assert_same_causal(ours, peer, tokenizer, prompts, 1e-3, 30):.1e}")

@@ -15,7 +15,17 @@ from attn_jax.runner.lock import locked
 from attn_jax.tasks import Loss, register_task
 from attn_jax.tasks.translation import Translation
 from attn_jax.training.checkpoints import saved_steps
-from tests.helpers import assert_same_weights, log_of, losses_of, tiny, write_corpus, write_lines
+from tests.helpers import (
+    TINY,
+    assert_same_weights,
+    finish,
+    log_of,
+    losses_of,
+    start,
+    tiny,
+    write_corpus,
+    write_lines,
+)
 
 
 @pytest.fixture
@@ -219,3 +229,31 @@ def test_a_run_keeps_the_batch_that_its_preset_had_unless_the_command_names_one(
     asked = record.as_begun(aj.load_config("big", "train.batch_tokens=24576"), began)
     with pytest.raises(aj.UserError, match="batch_tokens was 25600"):
         record.changes(began, asked, "run")
+
+
+@pytest.mark.long
+def test_layers_that_lie_stacked_train_resume_and_shard_as_they_do_apart(tmp_path):
+    keys = ("model.encoder_layers=3", "optimizer.weight_decay=1", "optimizer.schedule=paper")
+    keys += ("optimizer.kind=adam", "optimizer.epsilon=1e-4", "train.validate_every=6")
+    aj.train(tiny(*keys), tmp_path / "apart")
+    aj.train(tiny(*keys, "train.steps=5"), tmp_path / "both")
+    mesh = ("model.scan=true", "mesh.fsdp=2", "mesh.tensor=2")
+    finish(
+        start(
+            "train",
+            "demo",
+            *TINY,
+            *keys,
+            *mesh,
+            "train.steps=8",
+            "--out",
+            tmp_path / "both",
+            devices=4,
+        )
+    )
+    aj.train(tiny(*keys, "model.scan=true"), tmp_path / "both")
+    one, other = (aj.load(tmp_path / name, checkpoint=12).model for name in ("apart", "both"))
+    jax.tree.map(
+        lambda a, b: np.testing.assert_allclose(a, b, atol=2e-5),
+        *map(jax.tree.leaves, (one, other)),
+    )

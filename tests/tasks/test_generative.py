@@ -81,7 +81,7 @@ def test_a_row_follows_from_the_seed_and_its_number_and_holds_the_text(tmp_path,
 
 
 @pytest.mark.parametrize(
-    "kind", [pytest.param(k, marks=[long] * (k == "denoising")) for k in PRESETS]
+    "kind", [pytest.param(k, marks=[long] * (k != "causal_lm")) for k in PRESETS]
 )
 def test_it_learns_and_runs_in_transformers(tmp_path, kind, command):
     keys = (
@@ -96,6 +96,14 @@ def test_it_learns_and_runs_in_transformers(tmp_path, kind, command):
         "train.checkpoint_every=300",
         "train.validate_every=300",
     )
+    if kind == "span_corruption":  # few tokens of a row are hidden, so it takes more rows
+        keys += (
+            "optimizer.kind=muon",
+            "train.batch_tokens=512",
+            "task.span_length=2",
+            "task.noise=0.25",
+        )
+        keys += ("model.attention_dropout=0", "model.activation_dropout=0")
     run = aj.train(aj.load_config(*keys_for(kind, tmp_path, *keys)), tmp_path / "run")
     last, prefix = run.metrics[-1], "val_" if kind == "causal_lm" else "val_mask_"
     assert last[f"{prefix}loss"] < last[f"{prefix}unigram_loss"] - (
