@@ -9,6 +9,7 @@ demo = aj.load("runs/demo")
 demo.save("runs/demo-hf", format="huggingface")
 assert demo.translate(SENTENCES)[0] == "Der kleine Hund schläft."
 assert aj.load("runs/demo-hf").translate(SENTENCES, max_length=30) == demo.translate(SENTENCES)
+assert demo.evaluate(SENTENCES[0], "Der kleine Hund schläft.", metric="rouge")["rouge2"] == 100
 
 try:
     t5 = aj.load("google-t5/t5-small")

@@ -1,6 +1,7 @@
 """Several language pairs: where each one's text is, and the token that names a language."""
 
 import dataclasses
+import functools
 import re
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -71,6 +72,7 @@ def own_tags(tokenizer: Tokenizer) -> dict[str, int]:
     return {match[1] or match[2]: token for match, token in found if match}
 
 
+@functools.lru_cache(maxsize=4)
 def target_tags(tokenizer: Tokenizer, *, special_only: bool = False) -> dict[str, int]:
     """Each language's token, in a vocabulary that names the target before the source."""
     tokens = sorted(tokenizer.special) if special_only else range(tokenizer.size)
@@ -101,6 +103,8 @@ def tags_for(
         )
     target = _token(table, targets[0] if to is None else to)
     if not both:
+        if source is not None:  # it has no tag, but must be one that the model has learned
+            _token(dict.fromkeys((own for own, _ in directions), 0), source)
         return Tags(source=(target,))
     into = [pair for pair in directions if pair[1] and _token(table, pair[1]) == target]
     if source is None and len(sources := sorted({a for a, _ in into or directions})) > 1:

@@ -13,7 +13,7 @@ from attn_jax.config import DataConfig
 from attn_jax.data import tfds
 from attn_jax.data.records import field, json_records
 from attn_jax.data.splits import MissingSplit, Split, data_path, find_split, spellings
-from attn_jax.data.tables import Table, plain_suffix
+from attn_jax.data.tables import Table, is_json, plain_suffix
 from attn_jax.data.text import check_rereadable, open_bytes, read_texts
 from attn_jax.errors import UserError
 from attn_jax.storage import PathLike, as_path, is_remote
@@ -21,7 +21,6 @@ from attn_jax.storage import PathLike, as_path, is_remote
 _JSON, _TABLES = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv")
 _SUFFIXES = (".txt", *_JSON, *_TABLES)
 _NO_TEXT = ("readme", "license", "licence", "dataset_info", "dataset_infos")
-_NOT_FOR_TRAINING = (*spellings("val"), "test", *_NO_TEXT)
 _HASHED_UP_TO = 2**26  # bytes. More text than this is known by its files' names, sizes and times.
 
 
@@ -46,15 +45,9 @@ def open_documents(data: DataConfig, split: str) -> Documents:
         parts = [Part(lambda: (text for (text,) in records), by_lines=False)]
         read = functools.partial(_lines, parts)
         return Documents(records.name, read, records.files, records.settings, parts=parts)
-    files, folder = _find(data, split), as_path(data.path or ".")
-    taken, held = set(files), (*_NOT_FOR_TRAINING, data.validation, data.test or "test")
-    left = [f.name for f in _texts_in(folder) if f not in taken and not _is_named(f.name, held)]
-    note = (
-        f"Not used of {folder}: {', '.join(left[:5])}. A pattern, as in {folder / '*'}, takes more."
-    )
-    return dataclasses.replace(
-        _documents(files, data), notes=[note] * bool(left and split == data.train)
-    )
+    files = _find(data, split)
+    notes = list(_notes_on_the_rest(data, files)) if split == data.train else []
+    return dataclasses.replace(_documents(files, data), notes=notes)
 
 
 def file_documents(path: PathLike, data: DataConfig) -> Documents:
@@ -72,6 +65,22 @@ def is_held_out(data: DataConfig, split: str) -> bool:
             raise
         return True
     return False
+
+
+def _notes_on_the_rest(data: DataConfig, taken: Sequence[epath.Path]) -> Iterator[str]:
+    path = as_path(str(data.path))
+    there = _glob(str(path), "data.path") if _is_pattern(str(path)) else _texts_in(path)
+    left = [file.name for file in sorted(set(there) - set(taken))]
+    if (held := [name for name in left if _is_held_back(name, data)]) and taken[1:]:
+        yield f"By their names, {len(held):,} file(s) are not for training: {', '.join(held[:5])}."
+    if (others := [name for name in left if name not in held]) and path.is_dir():
+        yield f"Not used of {path}: {', '.join(others[:5])}. A pattern, as in {path / '*'}, takes more."
+
+
+def _is_held_back(name: str, data: DataConfig) -> bool:
+    return _is_named(
+        name, (*spellings("val"), "test", *_NO_TEXT, data.validation, data.test or "test")
+    )
 
 
 def _documents(files: Sequence[epath.Path], data: DataConfig) -> Documents:
@@ -114,8 +123,10 @@ def _part(file: epath.Path, data: DataConfig) -> Part:
             )
         return (text for _, (text,) in table.select([column]))
 
-    if (suffix := plain_suffix(file)) in (*_JSON, *_TABLES):
-        return Part(from_json if suffix in _JSON else from_table, by_lines=False)
+    if (suffix := plain_suffix(file)) in _TABLES:
+        return Part(from_table, by_lines=False)
+    if suffix in _JSON or (suffix != ".txt" and is_json(file, data.encoding)):
+        return Part(from_json, by_lines=False)
     return Part(lambda: read_texts(file, encoding=data.encoding), by_lines=True)
 
 
@@ -140,9 +151,10 @@ def _find(data: DataConfig, split: str) -> list[epath.Path]:
     if len(plain) == 1 and data.train == DataConfig().train:
         others = (each.name for each in path.iterdir() if each not in plain)
         if not any(_is_named(name, ["train"]) for name in others):
-            if split != data.train:
+            if split == data.train:
+                return plain
+            if not ("/" in split and as_path(split).exists()):
                 raise MissingSplit(f"{path} has only {plain[0].name}.")
-            return plain
     try:
         found = find_split(data, split, (".txt", f".{data.source}", *_JSON, *_TABLES))
         return [found] if not found.is_dir() else _texts_in(found) or [found]
@@ -150,8 +162,7 @@ def _find(data: DataConfig, split: str) -> list[epath.Path]:
         inner = (file for name in spellings(split) for file in _texts_in(path / name))
         named = [file for file in files if _is_named(file.name, spellings(split))] or list(inner)
         if not named and split == data.train == DataConfig().train:
-            held = (*_NOT_FOR_TRAINING, data.validation, data.test or "test")
-            named = [file for file in files if not _is_named(file.name, held)]
+            named = [file for file in files if not _is_held_back(file.name, data)]
         if not named:
             raise
         return named

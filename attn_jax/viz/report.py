@@ -153,7 +153,9 @@ class Report:
             if self._is_repeated(name):
                 continue
             task, slash, measure = name.rpartition("/")
-            title, digits = _MEASURES.get(measure, (measure, 4))
+            title, digits = _MEASURES.get(
+                measure, (measure, 2 if measure[:5] in ("bleu_", "chrf_") else 4)
+            )
             columns[escape(_one_line(task + slash + title))] = [
                 " ± ".join(_number(x, digits) for x in _mean_and_spread(row, name) if x is not None)
                 for row in self.rows

@@ -147,7 +147,7 @@ def test_a_plan_for_a_tpu_names_our_kernel_even_with_dropout_and_a_relative_bias
 
 @pytest.mark.long
 @pytest.mark.usefixtures("no_compiler")
-@pytest.mark.parametrize("preset", ["base", "big", "bert-base"])
+@pytest.mark.parametrize("preset", ["base", "big", "bert-base", "t5-base"])
 def test_the_presets_lower_with_our_kernel(preset):
     assert aj.runner.plan(aj.load_config(preset), tpu="v5e-16").attention == ["pallas"]
 
