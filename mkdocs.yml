@@ -41,6 +41,11 @@ nav:
   - studies.md
   - tasks.md
   - encoders.md
+  - pretraining.md
+  - causal.md
+  - summarizing.md
+  - multilingual.md
+  - lora.md
   - pretrained.md
   - tpu.md
   - kernel.md
