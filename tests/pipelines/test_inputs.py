@@ -23,7 +23,7 @@ TEXTS = [source for source, _ in generated("val", 3)]
         (lambda m: m.generate([b"a"]), r"prompts\[0\].*bytes"),
         (lambda m: m.embed([("a", float("nan"))]), r"texts\[0\].*nan"),
         (lambda m: next(m.translate_groups(["a sentence"])), r"groups\[0\] must be a list"),
-        (lambda m: m.evaluate(["a"], [["b", "c"]]), r"references\[0\]"),
+        (lambda m: m.evaluate(["a"], [["b", 3]]), r"references\[0\]\[1\]"),
         (lambda m: m.with_shortlist({"de": TEXTS}), "not the dict"),
         (lambda m: m.attention({"text": "a"}), "text must be a string"),
         (lambda m: m.translate("a", beam=2, length_penalty=1e9), "from -10 to 10"),
