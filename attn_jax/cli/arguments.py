@@ -248,9 +248,9 @@ def make_parser() -> Parser:
     export.add_argument("--out", required=True, metavar="FOLDER", help="a new folder")
     export.add_argument(
         "--format",
-        choices=("attn-jax", "huggingface", "peft"),
+        choices=("attn-jax", "huggingface", "peft", "stablehlo"),
         default="attn-jax",
-        help="who opens it; peft has only a run's adapters",
+        help="who opens it; peft has only a run's adapters, and stablehlo needs only JAX",
     )
     return parser
 
@@ -298,6 +298,11 @@ def _model(parser: Parser, *, tasks: bool = True, several: bool = False) -> None
     )
     devices.add_argument(
         "--dtype", choices=("auto", "float32", "bfloat16"), help="of the activations"
+    )
+    devices.add_argument(
+        "--weights",
+        choices=("float32", "bfloat16", "int8"),
+        help="round them, for memory and speed",
     )
 
 
@@ -388,6 +393,11 @@ def _search(parser: Parser) -> Any:
         "--shortlist",
         metavar="FILE",
         help="for speed, write only the tokens of this target-language text",
+    )
+    group.add_argument(
+        "--glossary",
+        metavar="FILE",
+        help="a table of terms, and of what each must be translated as",
     )
     group.add_argument("--batch-size", type=int, metavar="N", help="sentences decoded at once")
     return group

@@ -13,6 +13,7 @@ from attn_jax.cli import printing, process, streams
 from attn_jax.cli.plan_text import plan_text
 from attn_jax.config import MeshConfig
 from attn_jax.config.study import load_study
+from attn_jax.data.glossary import read_glossary
 from attn_jax.data.pairs import file_pairs
 from attn_jax.data.questions import asked_in
 from attn_jax.data.text import read_texts
@@ -120,23 +121,28 @@ def generate(arguments: Namespace) -> None:
 
 def evaluate(arguments: Namespace) -> None:
     files = [name is not None for name in (arguments.source, arguments.reference, arguments.data)]
-    options = _options(arguments) | {"tokenize": arguments.tokenize, "metric": arguments.metric}
+
+    def options() -> dict[str, Any]:
+        return _options(arguments) | {"tokenize": arguments.tokenize, "metric": arguments.metric}
+
     if arguments.split and any(files):
         raise UserError("--split names a part of the model's own data. Give it, or files.")
     if files == [True, True, False] and (arguments.columns or arguments.label):
         raise UserError("--columns and --label are for a table, which --data names.")
     if files == [True, True, False]:
         pairs = list(file_pairs(arguments.source, arguments.reference, encoding=arguments.encoding))
-        scores = _load(arguments).evaluate([p[0] for p in pairs], [p[1] for p in pairs], **options)
+        scores = _load(arguments).evaluate(
+            [p[0] for p in pairs], [p[1] for p in pairs], **options()
+        )
     elif files in ([False, False, True], [True, False, False]):
-        options["split_sentences"] = options["split_sentences"] or None
+        arguments.split_sentences = arguments.split_sentences or None
         table = {name: getattr(arguments, name) for name in ("columns", "label", "encoding")}
         scores = _load(arguments).evaluate_file(
-            arguments.data or arguments.source, **table, **options
+            arguments.data or arguments.source, **table, **options()
         )
     elif any(files):
         raise UserError("Give --source and --reference, or else --data.")
-    elif any(value not in (None, False) for name, value in options.items() if name != "task"):
+    elif any(value not in (None, False) for name, value in options().items() if name != "task"):
         raise UserError(
             "A split is scored as the model's config says. For other settings, give files."
         )
@@ -279,7 +285,20 @@ def _load(arguments: Namespace) -> Pipeline:
         average=arguments.average,
         mesh=MeshConfig(fsdp=arguments.fsdp, tensor=arguments.tensor),
         dtype=arguments.dtype,
+        weights=arguments.weights,
     )
+    if getattr(arguments, "glossary", None):
+        train = model.config.train
+        # An import's languages are only the config's defaults.
+        own = (
+            model.config.data.directions[0]
+            if (train.steps or train.epochs or train.minutes) and not model.config.data.pairs
+            else (None, None)
+        )
+        languages = arguments.source_language or own[0], arguments.to or own[1]
+        arguments.terms = read_glossary(
+            arguments.glossary, *languages, encoding=getattr(arguments, "encoding", None)
+        )
     if shortlist := getattr(arguments, "shortlist", None):
         return model.with_shortlist(
             read_texts(shortlist, encoding=getattr(arguments, "encoding", None))
@@ -289,4 +308,5 @@ def _load(arguments: Namespace) -> Pipeline:
 
 def _options(arguments: Namespace) -> dict[str, Any]:
     given = {name: getattr(arguments, name, None) for name in Options.__annotations__}
+    given["glossary"] = getattr(arguments, "terms", arguments.glossary)  # which `_load` has read
     return given | {"source": arguments.source_language}  # `evaluate --source` is a file

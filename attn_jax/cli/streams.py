@@ -33,8 +33,9 @@ def check_files(arguments: argparse.Namespace) -> None:
     elif jax.process_count() > 1 and not getattr(arguments, "texts", None):
         raise UserError("With several hosts, give each the same file as --input.")
     _check_is_not_read(target, source, "the input")
-    if shortlist := getattr(arguments, "shortlist", None):
-        _check_is_not_read(target, shortlist, "the shortlist")
+    for name in ("shortlist", "glossary"):
+        if file := getattr(arguments, name, None):
+            _check_is_not_read(target, file, f"the {name}")
     if target:
         check_is_no_model_file(target)
     if target and as_path(target).is_dir():

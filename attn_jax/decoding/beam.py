@@ -1,14 +1,14 @@
 """Beam search with the length penalty of Wu et al., 2016 (section 6.1 of the paper)."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from attn_jax.config.schema import MAX_BEAM
-from attn_jax.decoding.progress import Hypotheses, Progress
+from attn_jax.decoding.progress import Hypotheses, Progress, appended
 from attn_jax.decoding.top_k import top_k
 from attn_jax.errors import UserError
 
@@ -43,6 +43,14 @@ def _penalty(beam: Beam, length: Array) -> Array:
     return ((beam.offset + length) / (beam.offset + 1)) ** beam.alpha
 
 
+class Candidates(NamedTuple):
+    """Ways to go on by one token, in the order in which they get a place in the beam."""
+
+    log_probs: Float[Array, "batch n"]
+    parents: Int[Array, "batch n"]
+    tokens: Int[Array, "batch n"]
+
+
 def extend(
     beam: Any,
     progress: Progress,
@@ -50,23 +58,40 @@ def extend(
     log_sums: Float[Array, "batch beams"],
     end: int,
 ) -> tuple[Progress, Int[Array, "batch beams"]]:
-    # Each beam can end in one way, so twice the width always leaves enough to go on with.
-    each, step = min(2 * beam.width, logits.shape[-1]), progress.step + 1
-    best, tokens = top_k(logits, each)
-    totals = (progress.log_probs - log_sums)[..., None] + best
-    totals = jnp.where(progress.done[:, None], -jnp.inf, totals.reshape(len(totals), -1))
-    totals, places = jax.lax.top_k(totals, min(2 * beam.width, totals.shape[1]))
-    parents, tokens = places // each, take(tokens.reshape(len(tokens), -1), places)
-    prefixes = take(progress.prefixes, parents).at[:, :, step].set(tokens)
+    return settle(beam, progress, likeliest(progress, logits, log_sums), end)
 
-    ends = (tokens == end) | (step >= progress.limits[:, None])
-    in_beam = jnp.arange(ends.shape[1]) < beam.width
-    scores = jnp.where(ends & in_beam, totals / _penalty(beam, step), -jnp.inf)
-    ended = Hypotheses(prefixes[..., 1:], jnp.full_like(tokens, step), scores)
+
+def likeliest(
+    progress: Progress,
+    logits: Float[Array, "batch beams vocab"],
+    log_sums: Float[Array, "batch beams"],
+) -> Candidates:
+    """Each beam can end in one way, so twice the width always leaves enough to go on with."""
+    rows, width, vocab = logits.shape
+    best, tokens = top_k(logits, each := min(2 * width, vocab))
+    totals = ((progress.log_probs - log_sums)[..., None] + best).reshape(rows, -1)
+    totals, places = jax.lax.top_k(totals, min(2 * width, width * each))
+    return Candidates(totals, places // each, take(tokens.reshape(rows, -1), places))
+
+
+def settle(
+    beam: Beam, progress: Progress, candidates: Candidates, end: int
+) -> tuple[Progress, Int[Array, "batch beams"]]:
+    """Candidates that end become outputs, and the first of the others the next beam."""
+    (totals, parents, tokens), step = candidates, progress.step + ~progress.done
+    totals = jnp.where(progress.done[:, None], -jnp.inf, totals)
+    prefixes = appended(take(progress.prefixes, parents), tokens, progress)
+
+    ends, places = (tokens == end) | (step >= progress.limits)[:, None], jnp.arange(tokens.shape[1])
+    lengths = jnp.broadcast_to(step[:, None], tokens.shape)
+    scores = jnp.where(ends & (places < beam.width), totals / _penalty(beam, lengths), -jnp.inf)
+    ended = Hypotheses(prefixes[..., 1:], lengths, scores)
     found = jax.tree.map(lambda *both: jnp.concatenate(both, axis=1), progress.found, ended)
     found = take(found, jax.lax.top_k(found.scores, beam.outputs)[1])
 
-    log_probs, kept = jax.lax.top_k(jnp.where(ends, -jnp.inf, totals), beam.width)
+    totals = jnp.where(ends, -jnp.inf, totals)
+    kept = jax.lax.top_k(jnp.where(totals > -jnp.inf, -1.0 * places, -jnp.inf), beam.width)[1]
+    log_probs = take(totals, kept)
     endings = progress.endings + (scores > -jnp.inf).sum(axis=1, dtype=jnp.int32)
     # A log-probability only falls, so the mildest penalty bounds what a prefix can score. With
     # alpha near 1, that bound alone would keep every search going to its limit.
@@ -78,10 +103,10 @@ def extend(
         log_probs=log_probs,
         found=found,
         endings=endings,
-        done=progress.done | ~(log_probs[:, 0] / mildest > found.scores[:, -1]),
+        done=progress.done | ~(log_probs.max(axis=1) / mildest > found.scores[:, -1]),
     ), take(parents, kept)
 
 
 def take(arrays: Any, places: Int[Array, "batch n"]) -> Any:
     """Each sentence's own selection from axis 1."""
-    return jax.tree.map(lambda array: array[jnp.arange(len(places))[:, None], places], arrays)
+    return jax.tree.map(lambda array: array[jnp.arange(places.shape[0])[:, None], places], arrays)

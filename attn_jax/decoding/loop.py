@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from attn_jax.decoding import beam, single_path
+from attn_jax.decoding import beam, constrained, single_path
 from attn_jax.decoding.beam import Beam, take
+from attn_jax.decoding.constrained import Constrained
 from attn_jax.decoding.progress import Hypotheses, Progress, begin
 from attn_jax.decoding.rules import Rules, restrict
 from attn_jax.decoding.single_path import Greedy, Sampling
@@ -49,10 +50,10 @@ def search(
     """
     if limits is None:
         limits = jnp.full(len(jax.tree.leaves(state)[0]), length)
-    limits = jnp.asarray(limits, jnp.int32)
+    limits = jnp.minimum(jnp.asarray(limits, jnp.int32), length)
     if key is None and isinstance(strategy, Sampling):
         raise ValueError("Sampling needs a random `key`.")
-    shape = (len(limits), 2)
+    shape = (limits.shape[0], 2)
     keys = jnp.zeros(shape, jnp.uint32) if key is None else jax.random.bits(key, shape, jnp.uint32)
     progress = begin(
         limits,
@@ -62,10 +63,14 @@ def search(
         beams=strategy.width,
         outputs=strategy.outputs,
     )
-    return advance(step, state, progress, strategy, rules, reorder=reorder)[1].found
+    return jax.lax.while_loop(
+        lambda carry: ~carry[1].done.all(),
+        lambda carry: one_token(step, *carry, strategy, rules, reorder=reorder),
+        (state, progress),
+    )[1].found
 
 
-def advance(
+def one_token(
     step: Step,
     state: Any,
     progress: Progress,
@@ -73,26 +78,20 @@ def advance(
     rules: Rules,
     *,
     reorder: Reorder | None = None,
-    pause: Callable[[Progress], Array] = lambda progress: jnp.bool(False),
 ) -> tuple[Any, Progress]:
-    """Goes on with a search until all sentences are done, or `pause` says so."""
-
-    def goes_on(carry: tuple[Any, Progress]) -> Array:
-        return ~(carry[1].done.all() | pause(carry[1]))
-
-    def one_token(carry: tuple[Any, Progress]) -> tuple[Any, Progress]:
-        state, progress = carry
-        logits, state = step(state, progress.prefixes[:, :, progress.step])
-        logits = logits.astype(jnp.float32)
-        # Normalised before the rules apply, so that a score is the model's own probability.
-        log_sums = jax.nn.logsumexp(logits, axis=-1)
-        allowed = restrict(logits, progress, rules)
-        progress, parents = (beam.extend if isinstance(strategy, Beam) else single_path.extend)(
-            strategy, progress, allowed, log_sums, rules.end
-        )
-        return state if parents is None else (reorder or _reorder)(state, parents), progress
-
-    return jax.lax.while_loop(goes_on, one_token, (state, progress))
+    """Takes each sentence that is not done one token further."""
+    last = jnp.take_along_axis(progress.prefixes, progress.step[:, None, None], axis=2)
+    logits, state = step(state, last[..., 0])
+    logits = logits.astype(jnp.float32)
+    # Normalised before the rules apply, so that a score is the model's own probability.
+    log_sums = jax.nn.logsumexp(logits, axis=-1)
+    kind: Any = single_path
+    if isinstance(strategy, Beam):
+        kind = constrained if isinstance(strategy, Constrained) else beam
+    progress, parents = kind.extend(
+        strategy, progress, restrict(logits, progress, rules), log_sums, rules.end
+    )
+    return state if parents is None else (reorder or _reorder)(state, parents), progress
 
 
 def _reorder(state: Any, parents: Int[Array, "batch beams"]) -> Any:

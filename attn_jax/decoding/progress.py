@@ -1,4 +1,4 @@
-"""The state of a search. Every array but `step` has one row a sentence, so rows can be dropped."""
+"""The state of a search. Every array has one row a sentence, so a row can go to another sentence."""
 
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ class Hypotheses(NamedTuple):
 
 
 class Progress(NamedTuple):
-    step: Int[Array, ""]
+    step: Int[Array, " batch"]
     """The number of tokens written."""
     limits: Int[Array, " batch"]
     keys: UInt32[Array, "batch 2"]
@@ -29,6 +29,8 @@ class Progress(NamedTuple):
     endings: Int[Array, " batch"]
     """How many prefixes have ended, in a beam search."""
     done: Bool[Array, " batch"]
+    terms: Int[Array, "batch terms tokens"]
+    """What a constrained search must write, filled up with -1."""
 
 
 def begin(
@@ -39,12 +41,13 @@ def begin(
     length: int,
     beams: int,
     outputs: int,
+    terms: Int[Array, "batch terms tokens"] | None = None,
 ) -> Progress:
-    """Before the first token. A sentence whose limit is 0 is padding, and already done."""
-    rows = len(limits)
+    """Before the first token, with room for `length`. A sentence whose limit is 0 is already done."""
+    rows = limits.shape[0]
     return Progress(
-        step=jnp.int32(0),
-        limits=jnp.minimum(limits, length),
+        step=jnp.zeros(rows, jnp.int32),
+        limits=limits,
         keys=keys,
         prefixes=jnp.full((rows, beams, 1 + length), start, jnp.int32),
         # All beams start alike, so only one may count.
@@ -56,4 +59,13 @@ def begin(
         ),
         endings=jnp.zeros(rows, jnp.int32),
         done=limits <= 0,
+        terms=jnp.zeros((rows, 0, 0), jnp.int32) if terms is None else terms,
     )
+
+
+def appended(
+    prefixes: Int[Array, "batch n 1+length"], tokens: Int[Array, "batch n"], progress: Progress
+) -> Int[Array, "batch n 1+length"]:
+    """Each with one more token, unless its sentence is done."""
+    place = jnp.where(progress.done, -1, progress.step + 1)[:, None, None]
+    return jnp.where(jnp.arange(prefixes.shape[-1]) == place, tokens[..., None], prefixes)

@@ -32,9 +32,9 @@ def restrict(
     logits: Float[Array, "batch beams vocab"], progress: Progress, rules: Rules
 ) -> Float[Array, "batch beams vocab"]:
     """`logits`, with -inf for what the rules forbid."""
-    vocabulary, step = np.arange(logits.shape[-1]), progress.step
+    vocabulary, step = np.arange(logits.shape[-1]), progress.step[:, None, None]
     is_end = vocabulary == rules.end
-    at_limit = (step + 1 >= progress.limits)[:, None, None]
+    at_limit = step + 1 >= progress.limits[:, None, None]
     forbidden = np.isin(vocabulary, rules.banned) | (is_end & (step < rules.min_length))
     if rules.blank is not None:
         is_blank = jnp.asarray(np.isin(vocabulary, rules.blank))
@@ -51,12 +51,12 @@ def restrict(
 
 
 def _repeats(
-    prefixes: Int[Array, "batch beams length"], step: Int[Array, ""], n: int, vocab: int
+    prefixes: Int[Array, "batch beams length"], step: Int[Array, "batch 1 1"], n: int, vocab: int
 ) -> Bool[Array, "batch beams vocab"]:
     """The tokens that would complete an n-gram for the second time."""
     starts = jnp.arange(prefixes.shape[-1] - n + 1)
     ngrams = prefixes[..., starts[:, None] + jnp.arange(n)]
-    recent = prefixes[..., None, step + 2 - n + jnp.arange(n - 1)]
+    recent = jnp.take_along_axis(prefixes, step + 2 - n + jnp.arange(n - 1), axis=-1)[..., None, :]
     seen = (ngrams[..., :-1] == recent).all(axis=-1) & (starts + n - 1 <= step)
     rows, beams = jnp.indices((*prefixes.shape[:2], 1), sparse=True)[:2]
     none = jnp.zeros((*prefixes.shape[:2], vocab), bool)

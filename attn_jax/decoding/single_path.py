@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from attn_jax.decoding.progress import Hypotheses, Progress
+from attn_jax.decoding.progress import Hypotheses, Progress, appended
 from attn_jax.decoding.top_k import top_k
 from attn_jax.errors import UserError
 
@@ -47,16 +47,18 @@ def extend(
     log_sums: Float[Array, "batch 1"],
     end: int,
 ) -> tuple[Progress, None]:
-    tokens, step = _pick(strategy, logits[:, 0], progress), progress.step + 1
+    tokens, active = _pick(strategy, logits[:, 0], progress), ~progress.done[:, None]
     log_prob = jnp.take_along_axis(logits[:, 0], tokens[:, None], axis=1) - log_sums
-    active = ~progress.done[:, None]
-    prefixes = progress.prefixes.at[:, :, step].set(jnp.where(active, tokens[:, None], end))
+    step, prefixes = (
+        progress.step + ~progress.done,
+        appended(progress.prefixes, tokens[:, None], progress),
+    )
     log_probs = progress.log_probs + jnp.where(active, log_prob, 0)
     return progress._replace(
         step=step,
         prefixes=prefixes,
         log_probs=log_probs,
-        found=Hypotheses(prefixes[..., 1:], progress.found.lengths + active, log_probs),
+        found=Hypotheses(prefixes[..., 1:], step[:, None], log_probs),
         done=progress.done | (tokens == end) | (step >= progress.limits),
     ), None
 
@@ -75,9 +77,9 @@ def _pick(
         mass_before = probabilities.cumsum(axis=-1) - probabilities
         logits = jnp.where(mass_before < strategy.top_p, logits, -jnp.inf)
 
-    def draw(words: Array, logits: Array) -> Array:
+    def draw(words: Array, step: Array, logits: Array) -> Array:
         key = jax.random.wrap_key_data(words, impl="threefry2x32")
-        return jax.random.categorical(jax.random.fold_in(key, progress.step), logits)
+        return jax.random.categorical(jax.random.fold_in(key, step), logits)
 
-    drawn = jax.vmap(draw)(progress.keys, logits).astype(jnp.int32)
-    return drawn if tokens is None else tokens[jnp.arange(len(drawn)), drawn]
+    drawn = jax.vmap(draw)(progress.keys, progress.step, logits).astype(jnp.int32)
+    return drawn if tokens is None else tokens[jnp.arange(drawn.shape[0]), drawn]

@@ -15,10 +15,10 @@ def top_k(
     if size <= 4 * k * _BLOCK:
         return _sorted_top(x, k)
     rows = jnp.pad(x.reshape(-1, size), [(0, 0), (0, -size % _BLOCK)], constant_values=-jnp.inf)
-    blocks = rows.reshape(len(rows), -1, _BLOCK)
+    blocks = rows.reshape(rows.shape[0], -1, _BLOCK)
     _, chosen = _sorted_top(blocks.max(axis=-1), k)
     finalists = jnp.take_along_axis(blocks, chosen[..., None], axis=1)
-    values, places = _sorted_top(finalists.reshape(len(rows), -1), k)
+    values, places = _sorted_top(finalists.reshape(rows.shape[0], -1), k)
     indices = jnp.take_along_axis(chosen, places // _BLOCK, axis=1) * _BLOCK + places % _BLOCK
     return values.reshape(*batch, k), jnp.minimum(indices, size - 1).reshape(*batch, k)
 

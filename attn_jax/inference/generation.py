@@ -1,33 +1,29 @@
-"""Writes outputs for many sources: sorted by length, in batches of a few shapes."""
+"""From a request and sources in tokens, to outputs in tokens."""
 
 import bisect
 import dataclasses
+import functools
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from jax.sharding import Mesh
-from jaxtyping import Array, Float
 
 from attn_jax.config import DecodeConfig
-from attn_jax.data import Packing, Rows, Sequences
 from attn_jax.data.directions import Tags
+from attn_jax.data.glossary import Glossary
 from attn_jax.data.tokenizers.base import start_token
 from attn_jax.decoding import Beam, Greedy, Rules, Sampling
+from attn_jax.decoding.constrained import Constrained
 from attn_jax.decoding.loop import Strategy
 from attn_jax.errors import UserError
-from attn_jax.inference.batches import batches, bucket
 from attn_jax.inference.left_kernels import for_steps
 from attn_jax.inference.predictor import Predictor
+from attn_jax.inference.queues import Search, Sentence, decode_all
 from attn_jax.inference.shortlist import shortlisted
-from attn_jax.inference.stages import SMALL, Job, fewer_rows, search_batch
-from attn_jax.models import Decoder, Tokens, Transformer, count_parameters
-from attn_jax.ops.device import device_of
-from attn_jax.parallel.mesh import whole_rows
+from attn_jax.models import Decoder
 
-_SHORTEST_SOURCE = 32
 _ODD = 0x9E3779B9
 
 
@@ -52,6 +48,9 @@ class Request:
     never_blank: bool = True
     batch_size: int | None = None
     seed: int = 0
+    glossary: Glossary | None = None
+    one_shape: bool = False
+    """Whether to compile one program for these sources, whatever the model writes for them."""
 
 
 def search_request(decode: DecodeConfig, n: int, given: Mapping[str, Any], **rest: Any) -> Request:
@@ -70,62 +69,75 @@ def search_request(decode: DecodeConfig, n: int, given: Mapping[str, Any], **res
         search = Beam(
             decode.beam, alpha=decode.length_penalty, offset=decode.length_offset, outputs=n
         )
+    if "glossary" in given:
+        rest["glossary"] = Glossary(given["glossary"])
     return Request(strategy=search, decode=decode, **rest | pick("prefix", "batch_size", "seed"))
 
 
 def generate(
-    predictor: Predictor, sources: Sequence[list[int]], request: Request, *, lines: Sequence[int]
+    predictor: Predictor,
+    sources: Sequence[list[int]],
+    request: Request,
+    *,
+    lines: Sequence[int],
+    terms: Sequence[Sequence[list[int]]] = (),
 ) -> list[list[Output]]:
     """Each source's outputs, best first. `lines` numbers the sources, and with the seed fixes samples.
 
-    For a `Decoder` the sources are prompts, and the outputs what follows them.
+    For a `Decoder` the sources are prompts, and the outputs what follows them. `terms` are each
+    source's, for a constrained search.
     """
     if request.batch_size is not None and request.batch_size < 1:
         raise UserError(f"The batch size must be at least 1, not {request.batch_size}.")
-    rules, outputs = _rules(predictor, request), dict[int, list[Output]]()
-    predictor, rules, vocabulary = shortlisted(for_steps(predictor), rules)
+    if not sources:
+        return []
+    predictor = for_steps(predictor, len(sources) * request.strategy.width)
+    needed = {token for own in terms for term in own for token in term}
+    predictor, rules, vocabulary = shortlisted(predictor, rules_for(predictor, request), needed)
+    if isinstance(strategy := request.strategy, Constrained):
+        joining = np.flatnonzero(np.isin(vocabulary, strategy.joining)).tolist()
+        strategy = dataclasses.replace(strategy, joining=tuple(joining))
+    continues = isinstance(predictor.model, Decoder)
+    limit = functools.partial(output_limit, predictor, request.decode)
 
-    continues, most = isinstance(predictor.model, Decoder), predictor.config.model.max_length
+    def sentence(number: int, source: list[int]) -> Sentence:
+        # The sentences of one line must not share their draws.
+        nth = number - bisect.bisect_left(lines, lines[number])
+        key = (request.seed ^ nth * _ODD) % 2**32, lines[number]
+        own = [vocabulary.searchsorted(term).tolist() for term in terms[number]] if terms else []
+        start = source[-1] if continues else rules.start
+        return Sentence(source, start, limit(len(source)), key, own)
 
-    def limit(source_length: int) -> int:
-        decode = request.decode
-        if continues:
-            return min(decode.max_length or decode.extra_length, most + 1 - source_length)
-        return min(decode.max_length or source_length + decode.extra_length, most)
-
-    staged = (
-        len(sources) * request.strategy.width**0.5 * count_parameters(predictor.model)
-        >= device_of(predictor.mesh).staged_from
+    search = Search(
+        strategy,
+        rules,
+        lambda longest: limit(1 if continues else longest),
+        request.batch_size,
+        request.one_shape,
     )
-    for batch, rows, width in _batches(sources, request, predictor.mesh, staged=staged):
-        lengths, limits = np.zeros((2, rows), np.int32)
-        keys = np.full((rows, 2), request.seed % 2**32, np.uint32)
-        for row, index in enumerate(batch):
-            lengths[row], keys[row, 1] = len(sources[index]), lines[index]
-            # The sentences of one line must not share their draws.
-            keys[row, 0] ^= (index - bisect.bisect_left(lines, lines[index])) * _ODD % 2**32
-            limits[row] = limit(len(sources[index]))
-        own = [sources[index] for index in batch]
-        if continues:
-            memory, valid, starts = _prompts(own, rows, width)
-        else:
-            memory = _encode(predictor, own, rows, width, packed=staged)
-            valid, starts = (
-                np.arange(width) < lengths[:, None],
-                np.full(rows, rules.start, np.int32),
-            )
-        job, longest = Job(memory, valid, starts, limits, keys), limit(1 if continues else width)
-        found = search_batch(predictor, job, request.strategy, rules, longest, staged=staged)
-        for index, *hypotheses in zip(batch, *found, strict=False):
-            outputs[index] = [
-                Output(vocabulary[tokens[:length]].tolist(), float(score))
-                for tokens, length, score in zip(*hypotheses, strict=True)
-                if score != -math.inf
-            ]
-    return [outputs[index] for index in range(len(sources))]
+    return [
+        [
+            Output(vocabulary[tokens[:length]].tolist(), float(score))
+            for tokens, length, score in zip(*found, strict=True)
+            if score != -math.inf
+        ]
+        for found in decode_all(
+            predictor, list(itertools.starmap(sentence, enumerate(sources))), search
+        )
+    ]
 
 
-def _rules(predictor: Predictor, request: Request) -> Rules:
+def output_limit(
+    predictor: Predictor, decode: DecodeConfig, source_length: Any, least: Any = min
+) -> Any:
+    """The most tokens to write. For an array of lengths, `least` is its library's `minimum`."""
+    most = predictor.config.model.max_length
+    if isinstance(predictor.model, Decoder):
+        return least(decode.max_length or decode.extra_length, most + 1 - source_length)
+    return least(decode.max_length or source_length + decode.extra_length, most)
+
+
+def rules_for(predictor: Predictor, request: Request) -> Rules:
     tokenizer, decode = predictor.tokenizer, request.decode
     # An embedding table may have more rows than the vocabulary has tokens.
     spare = range(tokenizer.size, predictor.config.model.vocab_size or 0)
@@ -140,66 +152,3 @@ def _rules(predictor: Predictor, request: Request) -> Rules:
         first=(*request.tags.target, decode.first_token)[0],
         last=decode.last_token,
     )
-
-
-def _batches(
-    sources: Sequence[list[int]], request: Request, mesh: Mesh, *, staged: bool
-) -> Iterator[tuple[list[int], int, int]]:
-    """Indices of sources, with the rows and the width to pad them to."""
-    device, shards = device_of(mesh), whole_rows(1, mesh)
-    order = sorted(range(len(sources)), key=lambda index: len(sources[index]))
-    for width, group in itertools.groupby(
-        order, lambda i: max(_SHORTEST_SOURCE, bucket(len(sources[i])))
-    ):
-        indices = list(group)
-        fitting = shards * min(
-            device.search_rows, max(1, device.search_slots // (width * request.strategy.width))
-        )
-        rows = request.batch_size or fitting
-        while indices:
-            # The last batch takes a smaller shape, from the same few that searches shrink to.
-            while rows > 1 and len(indices) <= (fewer := fewer_rows(rows, request.strategy.width)):
-                if rows <= SMALL and not staged and len(sources) > 1:
-                    break
-                rows = fewer
-            yield indices[:rows], rows, width
-            indices = indices[rows:]
-
-
-def _prompts(prompts: list[list[int]], rows: int, width: int) -> tuple[np.ndarray, ...]:
-    """All but their last tokens, which end together; where those are; and the last ones."""
-    ids, valid = np.zeros((rows, width + 1), np.int32), np.zeros((rows, width + 1), bool)
-    for row, prompt in enumerate(prompts):
-        ids[row, -len(prompt) :], valid[row, -len(prompt) :] = prompt, True
-    return ids[:, :-1], valid[:, :-1], ids[:, -1]
-
-
-def _encode(
-    predictor: Predictor, sources: list[list[int]], rows: int, width: int, *, packed: bool
-) -> Float[np.ndarray, "rows width d_model"]:
-    """The encoder's output. Packed, it costs nothing for padding."""
-    sequences = Sequences.of(sources)
-    if not packed:
-        numbers = np.arange(len(sources))
-        return predictor.call(
-            _encoded, Tokens(*Rows(rows, width, numbers, numbers, 0 * numbers).fill(sequences))
-        )
-    memory = None
-    for batch in batches(
-        Packing([sequences.lengths], max(64, width)),
-        predictor.mesh,
-        tokens=device_of(predictor.mesh).source_tokens,
-    ):
-        tokens = Tokens(*batch.fill(sequences))
-        vectors, real = predictor.call(_encoded, tokens), tokens.segments != 0
-        memory = (
-            np.zeros((rows, width, vectors.shape[-1]), vectors.dtype) if memory is None else memory
-        )
-        owners = np.repeat(batch.examples, sequences.lengths[batch.examples])
-        memory[owners, tokens.positions[real]] = vectors[real]
-    assert memory is not None
-    return memory
-
-
-def _encoded(model: Transformer, tokens: Tokens) -> Float[Array, "batch length d_model"]:
-    return model.encode(tokens)

@@ -33,11 +33,11 @@ class LeftLinear(nnx.Module):
         return y if self.bias is None else y + self.bias[...].astype(x.dtype)
 
 
-def for_steps(predictor: Predictor) -> Predictor:
-    """With its weights laid out for decoding, where they outgrow the cache and that pays."""
-    mesh, model = predictor.mesh, predictor.model
-    whole = mesh.size == mesh.shape["data"]
-    if not whole or count_parameters(model) < device_of(mesh).left_kernels_from:
+def for_steps(predictor: Predictor, rows: int) -> Predictor:
+    """With its weights laid out for a job of so few rows, where they outgrow the cache and that pays."""
+    mesh, model, device = predictor.mesh, predictor.model, device_of(predictor.mesh)
+    few = mesh.size == mesh.shape["data"] and rows <= device.left_product_rows * mesh.size
+    if not few or count_parameters(model) < device.left_kernels_from:
         return predictor
     if predictor not in _laid_out:
         _laid_out[predictor] = with_left_kernels(model, lambda rows: place(rows, replicated(mesh)))

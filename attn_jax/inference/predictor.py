@@ -120,14 +120,14 @@ def run(
     program: Callable[..., Any],
     state: Any,
     /,
-    *,
+    *more: Any,
     donate: bool = False,
     **static: Any,
 ) -> Any:
-    """`program(model, state, **static)`, compiled, for arrays that stay on the devices."""
+    """`program(model, state, *more, **static)`, compiled, for arrays that stay on the devices."""
     with jax.set_mesh(predictor.mesh), true_float32(predictor.config.model.dtype == "float32"):
         function = compiled(program, predictor.mesh, donate, tuple(static.items()))
-        return function(predictor.model, state)
+        return function(predictor.model, state, *more)
 
 
 def on_every_device(arrays: Any) -> Any:

@@ -15,14 +15,14 @@ from attn_jax.models.ensemble import Ensemble
 
 
 def shortlisted(
-    predictor: Predictor, rules: Rules
+    predictor: Predictor, rules: Rules, also: Iterable[int] = ()
 ) -> tuple[Predictor, Rules, Int[np.ndarray, " shortlist"]]:
     """A model and rules that number tokens by their place in the shortlist, and that list."""
     size = predictor.config.model.vocab_size or 0
     if predictor.shortlist is None:
         return predictor, rules, np.arange(size)
     single = {name: getattr(rules, name) for name in ("start", "end", "first", "last")}
-    needed = {token for token in single.values() if token is not None}
+    needed = {token for token in single.values() if token is not None}.union(also)
     tokens = sorted(token for token in predictor.shortlist | needed if token < size)
     place = {token: index for index, token in enumerate(tokens)}
 

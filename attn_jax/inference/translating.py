@@ -11,8 +11,9 @@ from attn_jax.data import Tokenizer, unicode_forms
 from attn_jax.data.sentences import join_sentences, split_sentences
 from attn_jax.errors import UserError
 from attn_jax.inference.batches import warn_of_cut
-from attn_jax.inference.generation import Output, Request, generate
+from attn_jax.inference.generation import Output, Request
 from attn_jax.inference.predictor import Predictor
+from attn_jax.inference.terms import generate_with_terms
 
 # Whatever any reader could take for the end of a line.
 LINE_BREAKS = dict.fromkeys(map(ord, "\0\n\r\v\f\x1c\x1d\x1e\x85\u2028\u2029"), " ")
@@ -75,7 +76,7 @@ def translate(
     candidates = [[Candidate("", 0.0)] for _ in texts]
     written = [
         [Output(ids[len(request.tags.target) :], score) for ids, score in outputs]
-        for outputs in generate(predictor, sources, request, lines=lines)
+        for outputs in generate_with_terms(predictor, parts, sources, request, lines=lines)
     ]
     if request.special and not request.keep_special:
         _note_dropped(predictor.tokenizer, written)

@@ -39,10 +39,13 @@ class KeysAndValues(NamedTuple):
     keys: Float[Array, "*batch heads length d_k"]
     values: Float[Array, "*batch heads length d_v"]
 
-    def write(self, new: "KeysAndValues", start: Int[Array, ""]) -> "KeysAndValues":
-        """A copy with `new` in the slots from `start` on."""
-        put = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=start, axis=-2)
-        return KeysAndValues(put(self.keys, new.keys), put(self.values, new.values))
+    def write(self, new: "KeysAndValues", start: Int[Array, "*batch"]) -> "KeysAndValues":
+        """A copy with `new` in the slots from `start` on, which is one number or one for each row."""
+        put = functools.partial(jax.lax.dynamic_update_slice_in_dim, axis=-2)
+        write = jax.vmap(put) if jnp.ndim(start) else put
+        return KeysAndValues(
+            write(self.keys, new.keys, start), write(self.values, new.values, start)
+        )
 
 
 class MultiHeadAttention(nnx.Module):

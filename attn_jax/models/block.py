@@ -19,7 +19,7 @@ class Context(NamedTuple):
     memory_mask: ops.Mask | None = None
     bias: Float[Array, "... heads query key"] | None = None
     rotary_positions: Int[Array, "*batch length"] | None = None
-    cache_slot: Int[Array, ""] | None = None
+    cache_slot: Int[Array, "*batch"] | None = None
     """Where in the cache the new keys and values go."""
 
 

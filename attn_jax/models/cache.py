@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
 
 from attn_jax.models.attention import KeysAndValues
 
@@ -23,8 +24,8 @@ class Cache(NamedTuple):
     past: tuple[KeysAndValues, ...]
     """Of the tokens written so far, for each layer."""
     history: Bool[Array, "batch beams slots"]
-    steps: Int[Array, ""]
-    """The number of steps taken."""
+    steps: Int[Array, "*batch"]
+    """The number of steps taken: by all sentences, or by each."""
 
     @property
     def beams(self) -> int:
@@ -53,17 +54,20 @@ def slot_positions(cache: Cache) -> Int[Array, " slots"]:
     return jnp.arange(cache.history.shape[2]) // cache.beams
 
 
+def steps_by_row(cache: Cache) -> Int[Array, "#batch 1"]:
+    return jnp.reshape(cache.steps, (-1, 1))
+
+
 def claim_slots(cache: Cache) -> Cache:
     """Adds the slot of the current step to each beam's history."""
-    if not isinstance(cache.steps, jax.core.Tracer) and cache.steps >= cache.length:
+    if not isinstance(cache.steps, jax.core.Tracer) and np.max(cache.steps) >= cache.length:
         raise IndexError(f"The cache is full after {cache.length} steps. Start a longer one.")
-    own = cache.steps * cache.beams + jnp.arange(cache.beams)[:, None]
+    own = (steps_by_row(cache) * cache.beams + jnp.arange(cache.beams))[..., None]
     return cache._replace(history=cache.history | (jnp.arange(cache.history.shape[2]) == own))
 
 
-def prompt_steps(cache: Cache) -> int:
-    """How many of its steps hold a prompt, or the padding before one."""
-    return 0 if cache.memory else cache.memory_valid.shape[1]
+def nan_if_overrun(x: Float[Array, "batch beams d_model"], cache: Cache) -> Array:
+    return jnp.where(steps_by_row(cache)[..., None] <= cache.length, x, jnp.nan)
 
 
 def first_steps(cache: Cache) -> Int[Array, "#batch 1"] | int:

@@ -8,7 +8,7 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from attn_jax.config import ModelConfig
-from attn_jax.models.cache import Cache, first_steps
+from attn_jax.models.cache import Cache, first_steps, nan_if_overrun, steps_by_row
 from attn_jax.models.embeddings import Embedding, Tokens
 from attn_jax.models.stack import AttentionWeights, Stack
 from attn_jax.models.weights import summary, weight
@@ -101,10 +101,10 @@ class Decoder(nnx.Module):
 
         Past the cache's end, or that of learned positions, the logits are NaN.
         """
-        positions = jnp.broadcast_to(cache.steps - first_steps(cache), ids.shape)
+        positions = jnp.broadcast_to(steps_by_row(cache) - first_steps(cache), ids.shape)
         tokens = Tokens(ids, jnp.ones_like(ids), positions)
         x, cache = self.decoder.step(self.embedding(ids), tokens, cache)
-        return self.logits(jnp.where(cache.steps <= cache.length, x, jnp.nan)), cache
+        return self.logits(nan_if_overrun(x, cache)), cache
 
     def _output(self) -> tuple[Embedding, float, Array | None]:
         return (

@@ -65,8 +65,11 @@ class Embedding(nnx.Module):
 
     @jax.named_scope("embedding")
     def __call__(self, ids: Int[Array, "*batch"]) -> Float[Array, "*batch d_model"]:
-        vectors = jnp.take(self.table[...], ids, axis=0)
+        vectors = self._rows(ids)
         return vectors * self.config.d_model**0.5 if self.config.scale_embeddings else vectors
+
+    def _rows(self, ids: Int[Array, "*batch"]) -> Float[Array, "*batch d_model"]:
+        return jnp.take(self.table[...], ids, axis=0)
 
     @jax.named_scope("vocabulary")
     def logits(

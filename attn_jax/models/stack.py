@@ -14,7 +14,7 @@ from attn_jax.config import ModelConfig
 from attn_jax.models import scanning
 from attn_jax.models.attention import PROJECTION, KeysAndValues
 from attn_jax.models.block import Block, BlockOutput, Context, attention_layers
-from attn_jax.models.cache import Cache, claim_slots, first_steps, slot_positions
+from attn_jax.models.cache import Cache, claim_slots, first_steps, slot_positions, steps_by_row
 from attn_jax.models.embeddings import InputLayer, Tokens, with_finite_padding
 from attn_jax.models.layers import Norm, random_weights
 from attn_jax.ops.dropout import split_key
@@ -95,17 +95,18 @@ class Stack(nnx.Module):
         cache, x = claim_slots(cache), self.input(x, tokens)
         if not self._takes_cache():
             return self._step_from_the_start(x, cache)
-        now = jnp.full(x.shape[-2], cache.steps) - first_steps(cache)
+        steps = steps_by_row(cache)
+        now = jnp.broadcast_to(steps - first_steps(cache), x.shape[:2])
         before = jnp.maximum(slot_positions(cache) - first_steps(cache), 0)
         context = Context(
             mask=_placed(now, before) & cache.history[:, None],
             memory_mask=_placed(now, _positions_in(cache.memory_valid))
             & ops.padding_mask(cache.memory_valid),
-            bias=self._bias(cache.steps[None], slot_positions(cache)),
+            bias=self._bias(steps, slot_positions(cache)),
             rotary_positions=self._rotary(tokens),
             cache_slot=cache.steps * cache.beams,
         )
-        ages = (cache.steps - slot_positions(cache))[None]
+        ages = (steps - slot_positions(cache))[:, None, None]
         contexts = self._by_window(context, lambda radius: ages <= radius)
         written: list[KeysAndValues] = []
         for block, memory, past in itertools.zip_longest(self.layers, cache.memory, cache.past):
@@ -156,7 +157,10 @@ class Stack(nnx.Module):
         first = jnp.broadcast_to(first_steps(cache), (rows, beams))
         own_steps = jnp.minimum(first[..., None] + jnp.arange(length), length - 1)
         slots = jnp.take_along_axis(jnp.arange(length) * beams + writers, own_steps, axis=-1)
-        slots, last = slots.reshape(rows, beams * length, 1), cache.steps - first.reshape(-1, 1)
+        slots, last = (
+            slots.reshape(rows, beams * length, 1),
+            (steps_by_row(cache) - first).reshape(-1, 1),
+        )
         x = jnp.take_along_axis(inputs.keys[:, 0], slots, axis=1).reshape(rows * beams, length, -1)
         places = jnp.broadcast_to(jnp.arange(length), x.shape[:2])
         written = (places <= last).astype(jnp.int32)

@@ -7,7 +7,7 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from attn_jax.config import ModelConfig
-from attn_jax.models.cache import Cache
+from attn_jax.models.cache import Cache, nan_if_overrun, steps_by_row
 from attn_jax.models.embeddings import Embedding, Tokens
 from attn_jax.models.stack import AttentionWeights, Stack
 from attn_jax.models.weights import summary, weight
@@ -143,10 +143,10 @@ class Transformer(Encoder):
 
         A step past the cache's end raises. Under `jit`, where nothing can, its logits are NaN.
         """
-        tokens = Tokens(ids, jnp.ones_like(ids), jnp.full_like(ids, cache.steps))
+        tokens = Tokens(ids, jnp.ones_like(ids), jnp.broadcast_to(steps_by_row(cache), ids.shape))
         x = (self.target_embedding or self.embedding)(ids)
         x, cache = self.decoder.step(x, tokens, cache)
-        return self.logits(jnp.where(cache.steps <= cache.length, x, jnp.nan)), cache
+        return self.logits(nan_if_overrun(x, cache)), cache
 
     def _output(self) -> tuple[Embedding, float, Array | None]:
         return (

@@ -4,8 +4,10 @@ The CPU's figures are measured. An accelerator's are reasoned, and have not been
 """
 
 import dataclasses
+import functools
 import math
 import re
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -24,6 +26,8 @@ class Device:
     """What `model.dtype=auto` means."""
     rounds_float32: bool = True
     """Whether a product rounds its factors, unless it is told not to."""
+    narrow_products: tuple[str, ...] = ("bfloat16", "int8")
+    """The types that it has instructions to multiply."""
     attention_kernel: str | None = None
     """The fused back end that `auto` may pick."""
     attention_kernel_from: int = 0
@@ -51,13 +55,19 @@ class Device:
     inference_tokens: int = 16384
     """In a batch that is encoded or scored."""
     source_tokens: int = 16384
-    """In a batch of sources that are packed for a search."""
-    search_rows: int = 512
-    """Sentences in a search, at most."""
-    search_slots: int = 65536
-    """And sentences × beams × source length."""
-    staged_from: float = math.inf
-    """Sentences × parameters × √beams from which dropping finished rows repays its compilations."""
+    """In a queue of sources that are packed for a search."""
+    search_rows: int = 1024
+    """Slots × beams, at most."""
+    search_tokens: int = 65536
+    """And slots × beams × source length."""
+    free_rows: int = 256
+    """A decoding step with up to so many rows spends its time on reading the weights."""
+    admitted_together: int = 32
+    """Sentences that are copied into their slots in one go."""
+    widest_shared_beam: int = 16
+    """Up to here, beams share their cache. Wider ones have their own, which reordering copies."""
+    padding_worth_a_shape: int = 2**22
+    """Tokens of padding in a job that take as long as compiling a narrower program."""
 
 
 _PLATFORMS = {
@@ -81,13 +91,20 @@ _PLATFORMS = {
         left_product_rows=32,
         left_kernels_from=1e7,
         inference_tokens=2048,
-        source_tokens=384,
+        source_tokens=768,
         search_rows=128,
-        search_slots=4096,
-        staged_from=4e9,
+        search_tokens=8192,
+        free_rows=16,
+        admitted_together=1,
+        widest_shared_beam=8,
+        padding_worth_a_shape=2**14,
     ),
 }
 
+_INSTRUCTIONS = {
+    "bfloat16": {"avx512_bf16", "amx_bf16", "bf16"},
+    "int8": {"avx512_vnni", "avx_vnni", "amx_int8", "asimddp"},
+}
 # For a GPU that is compiled for but not attached, of which JAX knows only the name.
 _CAPABILITIES = {
     8: r"A(2|10G?|16|30|40|100|800|\d000)|L(4|20|40S?)|RTX [34]0[5-9]0|Ada",
@@ -102,8 +119,18 @@ def device_of(mesh: Any) -> Device:
     found = mesh.abstract_mesh.abstract_device or jax.local_devices()[0]
     # JAX also calls a GPU's platform "cuda" or "rocm".
     device, kind = _PLATFORMS.get(found.platform, _PLATFORMS["gpu"]), found.device_kind
+    if device.platform == "cpu":
+        device = dataclasses.replace(device, narrow_products=_cpu_products())
     capability = _compute_capability(kind) if device.platform == "gpu" else 0
     return dataclasses.replace(device, kind=kind, compute_capability=capability)
+
+
+@functools.cache
+def _cpu_products() -> tuple[str, ...]:
+    """As Linux lists them, on x86 and on Arm. Elsewhere, none is counted on."""
+    listing = Path("/proc/cpuinfo")
+    flags = set(listing.read_text().split()) if listing.exists() else set()
+    return tuple(name for name, needed in _INSTRUCTIONS.items() if flags & needed)
 
 
 def _compute_capability(kind: str) -> int:

@@ -61,6 +61,21 @@ def left_product(rows: Array, x: Array) -> Array:
     return jax.lax.optimization_barrier(product).T.reshape(*x.shape[:-1], len(rows))
 
 
+def narrow_product(
+    x: Float[Array, "*batch inputs"], rows: Array, scales: Float[Array, " outputs"] | None
+) -> Float[Array, "*batch outputs"]:
+    """`x @ rows.T` in float32, with `x` rounded to the type of `rows`: to int8, vector by vector."""
+    flat = x.reshape(-1, x.shape[-1]) if current_device().flat_products else x
+    if scales is None:
+        y = einsum("...d,vd->...v", flat.astype(rows.dtype), rows, jnp.float32)
+    else:
+        flat = flat.astype(jnp.float32)
+        own = jnp.maximum(abs(flat).max(axis=-1, keepdims=True) / 127, jnp.finfo(jnp.float32).tiny)
+        y = einsum("...d,vd->...v", jnp.rint(flat / own).astype(jnp.int8), rows, jnp.int32)
+        y = y.astype(jnp.float32) * own * scales
+    return y.reshape(*x.shape[:-1], len(rows))
+
+
 def logits(
     x: Float[Array, "*batch width"], table: Float[Array, "vocab width"], bias: Array | None
 ) -> Float[Array, "*batch vocab"]:

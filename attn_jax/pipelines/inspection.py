@@ -11,7 +11,8 @@ from attn_jax.errors import UserError, suggestion
 from attn_jax.inference.batches import bucket, warn_of_cut
 from attn_jax.inference.continuing import encode_prompts
 from attn_jax.inference.encoding import encode_texts
-from attn_jax.inference.generation import Request, generate
+from attn_jax.inference.generation import Request
+from attn_jax.inference.terms import generate_with_terms
 from attn_jax.inference.translating import encode_side
 from attn_jax.models import Decoder, Encoder, Tokens, named_weights, with_weights
 from attn_jax.models.stack import AttentionWeights
@@ -66,7 +67,7 @@ def translation_attention(
         predictor, [text], prefix=request.prefix, tag=request.tags.source, special=True
     )
     if target is None:
-        labels = generate(predictor, [source], request, lines=[1])[0][0].ids
+        labels = generate_with_terms(predictor, [text], [source], request, lines=[1])[0][0].ids
     else:
         (labels,) = encode_side(
             predictor, [target], tag=request.tags.target, target=True, special=True
@@ -119,8 +120,14 @@ def without_heads(predictor: Predictor, heads: Iterable[tuple[str, int, int]]) -
             raise UserError(
                 f"{kind} has layers 0 to {layers - 1} and heads 0 to {count - 1}, not {layer} and {head}."
             )
-        name = _LAYERS[kind].format(layer) + ".output.kernel"
-        kept = np.arange(count * width)[:, None] // width != head
+        name, kept = (
+            _LAYERS[kind].format(layer) + ".output",
+            np.arange(count * width) // width != head,
+        )
+        if f"{name}.kernel" in weights:
+            name, kept = f"{name}.kernel", kept[:, None]
+        else:
+            name += ".matrix.rows"  # narrow, and transposed
         weights[name] = jax.device_put(weights[name] * kept, weights[name].sharding)
     return dataclasses.replace(predictor, model=with_weights(predictor.model, weights))
 

@@ -15,10 +15,12 @@ from attn_jax.config import Config, LoraConfig, MeshConfig, ModelConfig
 from attn_jax.config.schema import replace_keys
 from attn_jax.data import load_tokenizer
 from attn_jax.data.tokenizers.base import start_token
-from attn_jax.errors import UserError
+from attn_jax.errors import UserError, suggestion
+from attn_jax.inference.predictor import Predictor
 from attn_jax.models import Transformer, lora, named_weights, with_weights
 from attn_jax.models.embeddings import activation_dtype
 from attn_jax.models.ensemble import Ensemble
+from attn_jax.models.narrow import narrowed
 from attn_jax.models.weights import Weights
 from attn_jax.ops.device import device_of
 from attn_jax.parallel import hosts, machine, make_mesh, weight_shardings
@@ -33,6 +35,7 @@ from attn_jax.tasks.base import KINDS
 from attn_jax.tasks.mixture import Mixture
 
 Choice = Literal["best", "last"] | int
+_FORMATS = ("float32", "bfloat16", "int8")
 
 
 def load(
@@ -42,6 +45,7 @@ def load(
     average: int | None = None,
     mesh: MeshConfig | None = None,
     dtype: Literal["auto", "float32", "bfloat16"] | None = None,
+    weights: Literal["float32", "bfloat16", "int8"] | None = None,
 ) -> Pipeline:
     """A run folder, an exported folder, or a Hugging Face name or folder.
 
@@ -54,21 +58,26 @@ def load(
         average: Of a run: the mean of its last checkpoints, of which it keeps `train.average`.
         mesh: How to arrange the devices; by default each has the whole model.
         dtype: Of the activations, in place of the model's own setting.
+        weights: What to round the matrices to, for a half or a quarter of the memory, and for speed.
     """
+    if weights not in (None, *_FORMATS):
+        raise UserError(f"weights cannot be {weights!r}. {suggestion(str(weights), _FORMATS)}")
     if not isinstance(name, str | os.PathLike):
         options: dict[str, Any] = {"checkpoint": checkpoint, "average": average, "mesh": mesh}
-        return _ensemble([(each, load(each, dtype=dtype, **options)) for each in name])
+        return _ensemble(
+            [(each, load(each, dtype=dtype, weights=weights, **options)) for each in name]
+        )
     folder, chosen = as_path(name), checkpoint is not None or average is not None
     ours = (folder / model_folder.CONFIG).exists()
     if chosen and not (ours and model_folder.is_run(folder)):
         raise UserError(f"{name} is not a run folder, so it has no checkpoints to choose from.")
-    weights: Weights | None = None
+    arrays: Weights | None = None
     if not ours:
-        config, tokenizer, weights = _foreign(name)
+        config, tokenizer, arrays = _foreign(name)
     elif (chosen or not (folder / model_folder.WEIGHTS).exists()) and model_folder.is_run(folder):
         config, tokenizer = model_folder.read_config(folder), load_tokenizer(folder)
     else:
-        config, tokenizer, weights = model_folder.read_model(folder)
+        config, tokenizer, arrays = model_folder.read_model(folder)
 
     model = dataclasses.replace(config.model, dtype=dtype or config.model.dtype)
     if model.vocab_size is None or not tokenizer.fits(model.vocab_size):
@@ -83,23 +92,36 @@ def load(
     shapes = named_weights(mixture.skeleton)
     shardings = named_weights(weight_shardings(mixture.skeleton, devices))
     borrowed = base_weights(folder, config) if config.lora.rank else {}
-    if weights is None:
+    if arrays is None:
         from attn_jax.training import recovery  # Orbax is slow to import, and most loads skip it
 
         own = {k: v for k, v in described(shapes, shardings).items() if k not in borrowed}
-        weights = recovery.chosen_weights(folder, own, checkpoint, average)
+        arrays = recovery.chosen_weights(folder, own, checkpoint, average)
     try:
-        with_weights(mixture.skeleton, borrowed | weights)
+        with_weights(mixture.skeleton, borrowed | arrays)
     except UserError as error:
         raise UserError(f"{name}: {error}") from None
     adapters = None
     if config.lora.rank:
-        adapters = Adapters(config.lora, str(config.init), hosts.to_host(weights))
-        weights = lora.merged(borrowed | adapters.trained, config.lora.scale)
+        adapters = Adapters(config.lora, str(config.init), hosts.to_host(arrays))
+        arrays = lora.merged(borrowed | adapters.trained, config.lora.scale)
         mixture = Mixture(dataclasses.replace(mixture.config, lora=LoraConfig()))
-    on_host = {key: each for key, each in weights.items() if not isinstance(each, jax.Array)}
-    weights |= place(on_host, {key: shardings[key] for key in on_host})
-    predictor = mixture.predictor(weights, tokenizer, devices)
+    if weights in ("bfloat16", "int8"):
+        # On the host, so that no device need have room for float32.
+        narrow = narrowed(with_weights(mixture.skeleton, hosts.to_host(arrays)), weights)
+        placed = place(narrow, weight_shardings(narrow, devices))
+        if weights not in device_of(devices).narrow_products:
+            notices.say(
+                f"This processor cannot multiply in {weights}, so that saves memory and no time."
+            )
+        return Pipeline(
+            mixture,
+            Predictor(placed, tokenizer, mixture.config, devices),
+            model_name(name, checkpoint, average),
+        )
+    on_host = {key: each for key, each in arrays.items() if not isinstance(each, jax.Array)}
+    arrays |= place(on_host, {key: shardings[key] for key in on_host})
+    predictor = mixture.predictor(arrays, tokenizer, devices)
     return Pipeline(mixture, predictor, model_name(name, checkpoint, average), adapters)
 
 

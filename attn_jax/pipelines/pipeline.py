@@ -16,11 +16,12 @@ from attn_jax.inference.encoding import pooled
 from attn_jax.inference.translating import Candidate
 from attn_jax.models import Decoder, Encoder, named_weights, weight_axes, with_weights
 from attn_jax.models.ensemble import Ensemble
+from attn_jax.models.narrow import format_of
 from attn_jax.parallel import hosts, weight_shardings
 from attn_jax.pipelines import inputs, inspection
 from attn_jax.pretrained.adapters import Adapters
 from attn_jax.pretrained.folder import StoredModel
-from attn_jax.pretrained.saving import save_model
+from attn_jax.pretrained.saving import save_files, save_model
 from attn_jax.storage import PathLike
 from attn_jax.tasks import Predictor, Task
 from attn_jax.tasks.answering import Answer
@@ -54,7 +55,10 @@ class Options(TypedDict, total=False):
     """The language of the texts, for a model that must be told, as M2M-100 and NLLB must."""
     split_sentences: bool | None
     """Translate each sentence of a text apart, and join the results."""
+    glossary: Mapping[str, str] | None
+    """Source terms, and the target term that the output must have wherever one occurs."""
     batch_size: int | None
+    """Sentences that are decoded at once."""
     task: str | None
     """Which task of a multi-task model."""
 
@@ -404,12 +408,28 @@ class Pipeline:
         return np.reshape(after, shape) - before
 
     def save(
-        self, folder: PathLike, *, format: Literal["attn-jax", "huggingface", "peft"] = "attn-jax"
+        self,
+        folder: PathLike,
+        *,
+        format: Literal["attn-jax", "huggingface", "peft", "stablehlo"] = "attn-jax",
     ) -> None:
         """Writes a new folder that `aj.load` opens, or that Transformers does. A shortlist is not kept.
 
-        A run's adapters are merged into the weights, but "peft" writes them alone.
+        A run's adapters are merged into the weights, but "peft" writes them alone. "stablehlo" writes
+        the model's whole job as a program that JAX alone runs.
         """
+        if format == "stablehlo":
+            from attn_jax.pipelines import stablehlo
+
+            predictor = self._single("be saved")
+            files = stablehlo.files(predictor, self.tasks)
+            hosts.on_first_host(lambda: save_files(files, folder))
+            return
+        if (narrow := format_of(self.model)) != "float32":
+            raise UserError(
+                f"These weights are rounded to {narrow}, which only stablehlo keeps. Load the model "
+                "without weights= to save it, and round it whenever you load it."
+            )
         if format == "peft" and any(
             map(operator.is_not, self._as_loaded, jax.tree.leaves(self.model))
         ):

@@ -5,15 +5,25 @@ import functools
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
+from etils import epath
+
 from attn_jax.config import Config, DataConfig, TaskConfig
 from attn_jax.errors import UserError, suggestion
 from attn_jax.models.weights import Axes
 from attn_jax.pretrained.adapters import Adapters, write_peft
 from attn_jax.pretrained.families.family import Kind
 from attn_jax.pretrained.folder import StoredModel, write_model
-from attn_jax.storage import PathLike, as_path, children, is_remote, replacing, unwinding_on_signals
+from attn_jax.storage import (
+    PathLike,
+    as_path,
+    children,
+    is_remote,
+    replacing,
+    unwinding_on_signals,
+    write_whole,
+)
 
-FORMATS = ("attn-jax", "huggingface", "peft")
+FORMATS = ("attn-jax", "huggingface", "peft", "stablehlo")
 
 
 def save_model(
@@ -26,10 +36,7 @@ def save_model(
 ) -> None:
     if format not in FORMATS:
         raise UserError(f"Unknown format {format!r}. {suggestion(format, FORMATS)}")
-    folder = as_path(name)
     write: Callable[..., None] = write_model
-    if folder.exists() and (not folder.is_dir() or children(folder)):
-        raise UserError(f"{name} already exists. Name a new folder, or delete it first.")
     if format == "huggingface":
         from attn_jax.pretrained.exporting import write_folder
 
@@ -40,16 +47,30 @@ def save_model(
                 "PEFT's format holds adapters. Load a run that was trained with lora.rank."
             )
         write = functools.partial(write_peft, kinds=kinds, axes=axes, adapters=adapters)
-    model = model._replace(config=_shareable(model.config))
+    _fill(name, lambda folder: write(folder, model._replace(config=_shareable(model.config))))
+
+
+def save_files(files: Mapping[str, bytes], name: PathLike) -> None:
+    def write(folder: epath.Path) -> None:
+        for file, content in files.items():
+            write_whole(folder / file, content)
+
+    _fill(name, write)
+
+
+def _fill(name: PathLike, write: Callable[[epath.Path], None]) -> None:
+    folder = as_path(name)
+    if folder.exists() and (not folder.is_dir() or children(folder)):
+        raise UserError(f"{name} already exists. Name a new folder, or delete it first.")
     if not (is_remote(folder) or folder.exists()):
         folder.parent.mkdir(parents=True, exist_ok=True)
         with replacing(Path(folder)) as draft:
-            write(as_path(draft), model)
+            write(as_path(draft))
         return
     # An empty folder may be a mount point or a link, so it is filled where it is.
     with unwinding_on_signals():
         try:
-            write(folder, model)
+            write(folder)
         except BaseException:
             for path in children(folder):
                 path.rmtree() if path.is_dir() else path.unlink()

@@ -92,7 +92,7 @@ class CausalLM(RunningText):
 
     def request(self, tokenizer: Tokenizer, n: int = 1, **given: Any) -> Request:
         if unused := sorted(
-            name for name in ("to", "source", "split_sentences") if given.get(name)
+            name for name in ("to", "source", "split_sentences", "glossary") if given.get(name)
         ):
             raise UserError(f"A causal model continues a text, and takes no {' or '.join(unused)}.")
         settings = {"prefix": self.data.prefix, "keep_special": self.data.special_tokens}

@@ -208,6 +208,9 @@ class Contrastive(EncoderTask):
             raise UserError(f"This model has no prompt named {prompt!r}. {known}")
         return self._vectors(predictor, texts, self._prompt([prompt]), first_line)
 
+    def outputs(self, model: Encoder, tokens: Tokens) -> Array:
+        return _embedded(model, tokens, name=self.name, skipped=0)[:, 0]
+
     def _vectors(
         self, predictor: Predictor, texts: Sequence[Any], prompt: str, first_line: int
     ) -> np.ndarray:

@@ -42,6 +42,10 @@ class EncoderTask(Task):
     def evaluate_split(self, predictor: Predictor, split: Split) -> Metrics:
         raise NotImplementedError
 
+    def outputs(self, model: Encoder, tokens: Tokens) -> Array:
+        """The head's, for one text a row: what an exported program gives."""
+        return text_logits(model, tokens, name=self.name)[:, 0]
+
     def digest(self, split: str) -> str:
         return self.open(split).digest
 

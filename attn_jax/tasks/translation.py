@@ -1,5 +1,6 @@
 """Translation, summarising, and any other task that is learned from pairs of texts."""
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -290,6 +291,7 @@ class Translation(TextToText):
             pairs = self._read(records := self._open(data, split))
             unicode_forms.check_pairs(predictor.tokenizer, pairs, records.files)
             request = self.request(predictor.tokenizer, **options)
+            request = dataclasses.replace(request, one_shape=quick)
             each[name], outputs = _scores(predictor, pairs, request, metric, chrf=not quick)
         if self.data.pairs:
             return _combined(each), [], []

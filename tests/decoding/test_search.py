@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from attn_jax.decoding import Beam, Greedy, Rules, Sampling, search
-from attn_jax.decoding.loop import advance
+from attn_jax.decoding.loop import one_token
 from attn_jax.decoding.progress import begin
 from attn_jax.decoding.top_k import top_k
 
@@ -133,9 +133,12 @@ def test_a_narrow_beam_stops_long_before_its_limit_under_a_strong_length_penalty
         logits = jnp.array([jnp.where(count[0, 0] < 3, -9.0, 4.0), 0.0, -0.1])
         return jnp.broadcast_to(logits, (1, 2, 3)), count + 1
 
+    count, beam = jnp.zeros((1, 2)), Beam(2, alpha=1, offset=0)
     progress = begin(
         jnp.array([99]), jnp.zeros((1, 2), jnp.uint32), start=0, length=99, beams=2, outputs=1
     )
-    _, progress = advance(step, jnp.zeros((1, 2)), progress, Beam(2, alpha=1, offset=0), RULES)
+    further = jax.jit(lambda count, progress: one_token(step, count, progress, beam, RULES))
+    while not progress.done:
+        count, progress = further(count, progress)
     assert outputs(progress.found, 0) == [[1, 1, 1, END]]
     assert progress.step == 4

@@ -6,8 +6,6 @@ import pytest
 from flax import nnx
 
 import attn_jax as aj
-from attn_jax.inference import generation, left_kernels, stages
-from attn_jax.ops.device import current_device
 from attn_jax.tasks.bleu import corpus_scores
 from tests.helpers import generated
 
@@ -80,30 +78,6 @@ def test_mistakes(translator, tmp_path):
         translator.translate(["A dog."], beams=2)
     with pytest.raises(aj.UserError, match="does not exist"):
         aj.load(tmp_path / "typo")
-
-
-@pytest.mark.parametrize("beam", [1, 3])
-def test_dropping_rows_and_growing_the_cache_changes_no_output(
-    translator, trained_run, monkeypatch, beam
-):
-    sources = [source for source, _ in generated("test", 60)]
-    options = {"beam": beam, "min_length": 34 if beam == 1 else 0}  # past the first cache's end
-    plain = translator.n_best(sources, 1, **options)
-    eager, programs = dataclasses.replace(current_device(), staged_from=0, left_kernels_from=0), []
-    for module in (generation, left_kernels):
-        monkeypatch.setattr(module, "device_of", lambda mesh: eager)
-
-    def noting(predictor, program, state, **settings):
-        programs.append((predictor.model, len(jax.tree.leaves(state)[0]), settings.get("length")))
-        return run(predictor, program, state, **settings)
-
-    run = stages.run
-    monkeypatch.setattr(stages, "run", noting)
-    staged = aj.load(trained_run).n_best(sources, 1, **options)
-    assert staged == [[(best.text, pytest.approx(best.score, abs=1e-4))] for (best,) in plain]
-    models, rows, lengths = zip(*programs, strict=True)
-    assert isinstance(models[0].decoder.layers[0].feed_forward.expand, left_kernels.LeftLinear)
-    assert len(set(rows)) > 1 or len(set(lengths) - {None}) > 1, "it ran in one stage"
 
 
 def test_an_export_into_a_link_to_an_empty_folder_arrives(translator, tmp_path):

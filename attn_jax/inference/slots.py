@@ -1,0 +1,272 @@
+"""The decoding program: a fixed number of slots, each with a sentence at a position of its own.
+
+One call reads a queue of packed sources, and gives each the next slot that falls free. It returns
+when the queue is empty, and the sentences in the slots go on in the next call. So the host need not
+hear of a token, or of a sentence. The outputs are those of `decoding.search`.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+from jaxtyping import Array, Bool, Int, UInt32
+
+from attn_jax.decoding import Hypotheses, Rules
+from attn_jax.decoding.loop import Strategy, one_token
+from attn_jax.decoding.progress import Progress, begin
+from attn_jax.models import Cache, Decoder, KeysAndValues, Tokens
+from attn_jax.models.embeddings import AnyArray, activation_dtype
+from attn_jax.models.ensemble import Ensemble
+from attn_jax.ops.device import current_device
+from attn_jax.ops.layout import constrain
+
+
+class Shape(NamedTuple):
+    """All that fixes the program's arrays, for one pool of slots."""
+
+    slots: int
+    source: int
+    """Tokens of a source or a prompt, at most."""
+    output: int
+    """Tokens that there is room to write."""
+    rows: int
+    """Of a queue's packed sources."""
+    row_length: int
+    terms: tuple[int, int] = (0, 0)
+    """The most terms of a sentence, and tokens of a term."""
+
+
+class Entries(NamedTuple):
+    """Sentences that wait."""
+
+    tickets: Int[AnyArray, " n"]
+    """What each is known by, from 1. After the last sentence, 0."""
+    rows: Int[AnyArray, " n"]
+    columns: Int[AnyArray, " n"]
+    lengths: Int[AnyArray, " n"]
+    starts: Int[AnyArray, " n"]
+    """The first step's input."""
+    limits: Int[AnyArray, " n"]
+    keys: UInt32[AnyArray, "n 2"]
+    terms: Int[AnyArray, "n terms tokens"]
+
+
+class Queue(NamedTuple):
+    sources: Tokens
+    entries: Entries
+    last: Bool[AnyArray, " 1"]
+    """No queue follows, so all sentences are to be finished."""
+
+
+class Pool(NamedTuple):
+    cache: Cache
+    progress: Progress
+    tickets: Int[Array, " slots"]
+    """Of each slot's latest sentence. Negative, if that ran out of room before its limit."""
+
+
+class Finished(NamedTuple):
+    tickets: Int[Array, " n"]
+    found: Hypotheses
+
+
+def pools_on(mesh: Any) -> int:
+    """A device with the whole model has a pool of its own, and waits for no other."""
+    return mesh.size if mesh.size == mesh.shape["data"] else 1
+
+
+def cache_rows(beams: int, device: Any) -> int:
+    """For a sentence. Beams share one row, until reading each other's keys costs more than copying."""
+    return 1 if beams <= device.widest_shared_beam else beams
+
+
+def empty(model: Any, _: None, *, shape: Shape, strategy: Strategy) -> Pool:
+    """All the mesh's pools, one after the other."""
+    slots = shape.slots * pools_on(jax.sharding.get_abstract_mesh())
+    copies = cache_rows(strategy.width, current_device())
+    described = jax.eval_shape(
+        lambda: _cache(model, shape, slots * copies, strategy.width // copies)
+    )
+    cache = jax.tree.map(lambda array: jnp.zeros(array.shape, array.dtype), described)
+    none = jnp.zeros(slots, jnp.int32)
+    keys, terms = jnp.zeros((slots, 2), jnp.uint32), jnp.zeros((slots, *shape.terms), jnp.int32)
+    progress = _begin(Entries(none, none, none, none, none, none, keys, terms), shape, strategy)
+    return _by_rows(Pool(cache._replace(steps=jnp.repeat(none, copies)), progress, none))
+
+
+def serve(model: Any, pool: Pool, queue: Queue, **settings: Any) -> tuple[Pool, Finished]:
+    """Takes in a queue for each pool. Returns the pools, and the sentences that have left them."""
+    work = functools.partial(_serve, **settings)
+    if pools_on(jax.sharding.get_abstract_mesh()) == 1:
+        return _by_rows(work(model, pool, queue))
+    whole, own = PartitionSpec(), PartitionSpec(("data", "fsdp"))
+    return jax.shard_map(work, in_specs=(whole, own, own), out_specs=own, check_vma=False)(
+        model, pool, queue
+    )
+
+
+def _serve(
+    model: Any, pool: Pool, queue: Queue, *, shape: Shape, strategy: Strategy, rules: Rules
+) -> tuple[Pool, Finished]:
+    waiting, read = (queue.entries.tickets != 0).sum(), _read(model, queue.sources, shape)
+
+    def unfinished(pool: Pool, taken: Array) -> Array:
+        return (taken < waiting) | (queue.last[0] & ~pool.progress.done.all())
+
+    def has_place(pool: Pool, taken: Array) -> Array:
+        return (taken < waiting) & pool.progress.done.any()
+
+    def fill_and_write(carry: tuple[Pool, Array, Finished]) -> tuple[Pool, Array, Finished]:
+        pool, taken, left = jax.lax.while_loop(
+            lambda carry: has_place(*carry[:2]),
+            lambda carry: _admit(*carry, queue.entries, read, shape, strategy),
+            carry,
+        )
+        pool = jax.lax.while_loop(
+            lambda pool: unfinished(pool, taken) & ~has_place(pool, taken),
+            lambda pool: _step(model, pool, shape, strategy, rules),
+            pool,
+        )
+        return pool, taken, left
+
+    # A sentence leaves when the next takes its slot, and so has that one's place among the results.
+    left = jax.tree.map(
+        lambda array: jnp.zeros((len(queue.entries.tickets), *array.shape[1:]), array.dtype),
+        Finished(pool.tickets, pool.progress.found),
+    )
+    pool, _, left = jax.lax.while_loop(
+        lambda carry: unfinished(*carry[:2]), fill_and_write, (pool, jnp.int32(0), left)
+    )
+    others = Finished(jnp.where(queue.last, pool.tickets, 0), pool.progress.found)
+    return pool, jax.tree.map(lambda *both: jnp.concatenate(both), left, others)
+
+
+def _step(model: Any, pool: Pool, shape: Shape, strategy: Strategy, rules: Rules) -> Pool:
+    cache, progress, tickets = pool
+    copies = len(cache.steps) // len(tickets)
+
+    def step(cache: Cache, ids: Array) -> tuple[Array, Cache]:
+        logits, cache = model.step(cache, ids.reshape(-1, cache.beams))
+        return logits.reshape(*ids.shape, -1), cache
+
+    def copy_rows(cache: Cache, parents: Array) -> Cache:
+        rows = (parents + copies * jnp.arange(len(parents))[:, None]).ravel()
+        return cache._replace(past=jax.tree.map(lambda array: array[rows], cache.past))
+
+    # An idle slot stays at the start. Past the end it would fill the cache with NaN.
+    cache = cache._replace(steps=jnp.where(jnp.repeat(progress.done, copies), 0, cache.steps))
+    cache, progress = one_token(
+        step, cache, progress, strategy, rules, reorder=copy_rows if copies > 1 else None
+    )
+    full = ~progress.done & (progress.step >= shape.output)
+    return Pool(
+        cache, progress._replace(done=progress.done | full), jnp.where(full, -tickets, tickets)
+    )
+
+
+def _admit(
+    pool: Pool,
+    taken: Int[Array, ""],
+    left: Finished,
+    entries: Entries,
+    read: tuple[KeysAndValues, ...],
+    shape: Shape,
+    strategy: Strategy,
+) -> tuple[Pool, Array, Finished]:
+    """Moves the next few entries into free slots. An index past an array's end writes nothing."""
+    count, end = min(current_device().admitted_together, shape.slots), len(entries.tickets)
+    (free,) = jnp.nonzero(pool.progress.done, size=count, fill_value=shape.slots)
+    places = taken + jnp.arange(count, dtype=jnp.int32)
+    new = jax.tree.map(lambda array: array[places], entries)
+    moves = (free < shape.slots) & (places < end) & (new.tickets != 0)
+    free, places = jnp.where(moves, free, shape.slots), jnp.where(moves, places, end)
+
+    leaving = jax.tree.map(lambda array: array[free], Finished(pool.tickets, pool.progress.found))
+    pool = Pool(
+        _with_sources(pool.cache, free, new, read, shape),
+        _put(pool.progress, free, _begin(new, shape, strategy)),
+        _put(pool.tickets, free, new.tickets),
+    )
+    return pool, taken + moves.sum(dtype=jnp.int32), _put(left, places, leaving)
+
+
+def _with_sources(
+    cache: Cache,
+    free: Int[Array, " n"],
+    new: Entries,
+    read: tuple[KeysAndValues, ...],
+    shape: Shape,
+) -> Cache:
+    """What a slot's last sentence has left in it stays there, hidden by the masks."""
+    copies = len(cache.steps) // shape.slots
+    rows = (copies * free[:, None] + jnp.arange(copies)).ravel()
+    new = jax.tree.map(lambda array: jnp.repeat(array, copies, axis=0), new)
+
+    def own(packed: Array) -> Array:
+        size = (1, packed.shape[1], shape.source, packed.shape[3])
+        return jax.vmap(
+            lambda row, column: jax.lax.dynamic_slice(
+                packed, (row, 0 * row, column, 0 * row), size
+            )[0]
+        )(new.rows, new.columns)
+
+    sources, lengths = jax.tree.map(own, read), new.lengths[:, None]
+    if cache.memory:
+        steps = jnp.zeros_like(lengths)
+        cache = cache._replace(
+            memory=_put(cache.memory, rows, sources),
+            memory_valid=_put(cache.memory_valid, rows, jnp.arange(shape.source) < lengths),
+        )
+    else:
+        steps = lengths - 1  # a prompt's last token is the first step's input
+        prompts = jax.tree.map(lambda array: jnp.repeat(array, cache.beams, axis=2), sources)
+        cache = cache._replace(
+            past=_put(cache.past, jnp.s_[rows, :, : shape.source * cache.beams], prompts)
+        )
+    written, beam = jnp.divmod(jnp.arange(cache.history.shape[2]), cache.beams)
+    return cache._replace(
+        history=_put(cache.history, rows, ((written < steps) & (beam == 0))[:, None]),
+        steps=_put(cache.steps, rows, steps[:, 0]),
+    )
+
+
+def _read(model: Any, sources: Tokens, shape: Shape) -> tuple[KeysAndValues, ...]:
+    """Each layer's keys and values of packed rows, padded so that a slice fits from any column."""
+    if isinstance(model, Decoder):
+        read = model.decoder.past_of(model.embedding(sources.ids), sources)
+    else:
+        read = model.start_from(model.encode(sources), sources.segments != 0, 1).memory
+    return jax.tree.map(lambda a: jnp.pad(a, [(0, 0), (0, 0), (0, shape.source), (0, 0)]), read)
+
+
+def _cache(model: Any, shape: Shape, rows: int, beams: int) -> Cache:
+    members = list(model.members) if isinstance(model, Ensemble) else [model]
+    dtype = activation_dtype(members[0].config)
+    if isinstance(model, Decoder):
+        slots = (shape.source + shape.output) * beams
+        past, history = model.decoder.empty_past(rows, slots, dtype), (rows, beams, slots)
+        return Cache((), jnp.zeros((rows, 0), bool), past, jnp.zeros(history, bool), jnp.int32(0))
+    memory = jnp.zeros((rows, shape.source, sum(each.config.d_model for each in members)), dtype)
+    return model.start_from(memory, jnp.zeros(memory.shape[:2], bool), shape.output, beams=beams)
+
+
+def _begin(new: Entries, shape: Shape, strategy: Strategy) -> Progress:
+    return begin(
+        new.limits,
+        new.keys,
+        start=new.starts[:, None, None],
+        length=shape.output,
+        beams=strategy.width,
+        outputs=strategy.outputs,
+        terms=new.terms,
+    )
+
+
+def _put(arrays: Any, index: Any, parts: Any) -> Any:
+    return jax.tree.map(lambda array, part: array.at[index].set(part, mode="drop"), arrays, parts)
+
+
+def _by_rows(state: Any) -> Any:
+    return jax.tree.map(lambda array: constrain(array, 1 if array.ndim == 4 else None), state)

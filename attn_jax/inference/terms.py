@@ -1,0 +1,99 @@
+"""Translations that keep to a glossary."""
+
+import dataclasses
+import functools
+import unicodedata
+import warnings
+from collections.abc import Sequence
+
+from attn_jax.data import Tokenizer
+from attn_jax.data.glossary import UNSPACED
+from attn_jax.decoding import Sampling
+from attn_jax.decoding.constrained import Constrained
+from attn_jax.errors import UserError
+from attn_jax.inference.generation import Output, Request, generate
+from attn_jax.inference.predictor import Predictor
+
+_NARROWEST_BEAM = 8  # it is shared among prefixes that have written more and less of the terms
+_MOST_TERMS, _LONGEST_TERM = 32, 32  # in a sentence; in tokens
+
+
+def generate_with_terms(
+    predictor: Predictor,
+    texts: Sequence[str],
+    sources: Sequence[list[int]],
+    request: Request,
+    *,
+    lines: Sequence[int],
+) -> list[list[Output]]:
+    """As `generate`, which is all that a text without terms gets."""
+    if request.glossary is None:
+        return generate(predictor, sources, request, lines=lines)
+    if isinstance(request.strategy, Sampling):
+        raise UserError("A glossary needs beam search, and cannot go with sampling.")
+    terms, tokenizer = [request.glossary.applying(text) for text in texts], predictor.tokenizer
+    spelled = {term: _tokens(tokenizer, term) for term in set().union(*terms)}
+    bound = [n for n, own in enumerate(terms) if 0 < len(own) <= _MOST_TERMS]
+    found = dict[int, list[Output]]()
+    if bound:
+        strategy = Constrained(
+            max(_NARROWEST_BEAM, request.strategy.width),
+            alpha=request.decode.length_penalty,
+            offset=request.decode.length_offset,
+            outputs=request.strategy.outputs,
+            joining=_joining(tokenizer),
+            spare=int(request.decode.last_token is not None),
+        )
+        outputs = generate(
+            predictor,
+            [sources[n] for n in bound],
+            dataclasses.replace(request, strategy=strategy),
+            lines=[lines[n] for n in bound],
+            terms=[[spelled[term] for term in terms[n]] for n in bound],
+        )
+        found = {n: each for n, each in zip(bound, outputs, strict=True) if each}
+    free = [n for n in range(len(texts)) if n not in found]
+    for n in filter(terms.__getitem__, free):
+        cure = "Split the line" if len(terms[n]) > _MOST_TERMS else "Raise --max-length"
+        warnings.warn(
+            f"line {lines[n]} has no room for its terms ({', '.join(terms[n])}), and is translated "
+            f"without the glossary. {cure}.",
+            stacklevel=2,
+        )
+    outputs = generate(
+        predictor, [sources[n] for n in free], request, lines=[lines[n] for n in free]
+    )
+    found.update(zip(free, outputs, strict=True))
+    return [found[n] for n in range(len(texts))]
+
+
+def _tokens(tokenizer: Tokenizer, term: str) -> list[int]:
+    """As in the middle of a sentence."""
+    before = "a" if UNSPACED.match(term) else "a "
+    head, whole, alone = tokenizer.encode(["a", before + term, term], target=True)
+    ids = whole[len(head) :] if whole[: len(head)] == head else alone
+    wanted, written = (
+        unicodedata.normalize("NFKC", t) for t in (term, tokenizer.decode(ids).strip())
+    )
+    if written != wanted:
+        raise UserError(
+            f"This model's vocabulary spells the glossary's {term} as {written!r}. Change the term."
+        )
+    if len(ids) > _LONGEST_TERM:
+        raise UserError(
+            f"The glossary's {term} has {len(ids)} tokens, and the limit is {_LONGEST_TERM}. Shorten it."
+        )
+    return ids
+
+
+@functools.lru_cache(maxsize=4)
+def _joining(tokenizer: Tokenizer) -> tuple[int, ...]:
+    """The tokens that go on with a word, by a letter, a digit or a part of one."""
+    (word,) = tokenizer.encode(["a"], target=True)
+    start = len(tokenizer.decode(word))
+
+    def joins(token: int) -> bool:
+        first = tokenizer.decode([*word, token])[start : start + 1]
+        return (first.isalnum() or first == "\ufffd") and not UNSPACED.match(first)
+
+    return tuple(filter(joins, range(tokenizer.size)))

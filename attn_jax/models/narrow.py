@@ -1,0 +1,95 @@
+"""A model for running only, with its matrices in bfloat16 or int8. Sums and results stay wide."""
+
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from attn_jax.models.embeddings import Embedding
+from attn_jax.models.layers import Linear
+from attn_jax.models.weights import Axes, weight
+from attn_jax.ops.layout import constrain
+from attn_jax.ops.products import narrow_product
+
+Format = Literal["bfloat16", "int8"]
+
+
+class NarrowMatrix(nnx.Module):
+    """One row for each output. In int8, a row's largest number is 127 times its scale."""
+
+    def __init__(
+        self, rows: Float[np.ndarray, "outputs inputs"], axes: Axes, format: Format
+    ) -> None:
+        if format == "int8":
+            scales = np.maximum(abs(rows).max(axis=1) / 127, np.finfo(np.float32).tiny)
+            rows = np.rint(rows / scales[:, None])
+        self.rows = weight(np.ascontiguousarray(rows, jnp.dtype(format)), *axes)
+        self.scales = weight(scales, axes[0]) if format == "int8" else None
+
+    def times(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
+        return narrow_product(x, self.rows[...], None if self.scales is None else self.scales[...])
+
+    def widened(self, rows: Int[Array, "*batch"] | None = None) -> Float[Array, "... inputs"]:
+        def chosen(array: nnx.Param) -> Array:
+            return array[...] if rows is None else jnp.take(array[...], rows, axis=0)
+
+        wide = chosen(self.rows).astype(jnp.float32)
+        return wide if self.scales is None else wide * chosen(self.scales)[..., None]
+
+
+class NarrowLinear(Linear):
+    def __init__(self, layer: Any, format: Format) -> None:
+        self.matrix = NarrowMatrix(
+            np.asarray(layer.kernel[...]).T, layer.kernel.logical_axes[::-1], format
+        )
+        self.bias = layer.bias
+
+    @property
+    def kernel(self) -> Array:  # type: ignore[override]
+        """For a variant of attention that reads it."""
+        return self.matrix.widened().T
+
+    @jax.named_scope("linear")
+    def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
+        y = self.matrix.times(x)
+        return (y if self.bias is None else y + self.bias[...]).astype(x.dtype)
+
+
+class NarrowEmbedding(Embedding):
+    def __init__(self, layer: Any, format: Format) -> None:
+        self.config = layer.config
+        self.matrix = NarrowMatrix(np.asarray(layer.table[...]), layer.table.logical_axes, format)
+
+    @property
+    def table(self) -> Array:  # type: ignore[override]
+        return self.matrix.widened()
+
+    def _rows(self, ids: Int[Array, "*batch"]) -> Float[Array, "*batch d_model"]:
+        return self.matrix.widened(ids)
+
+    @jax.named_scope("vocabulary")
+    def logits(
+        self, x: Float[Array, "*batch d_model"], *, bias: Float[Array, " vocab"] | None = None
+    ) -> Float[Array, "*batch vocab"]:
+        found = self.matrix.times(x)
+        return constrain(found if bias is None else found + bias, tensor_axis=-1)
+
+
+def narrowed(model: Any, format: Format) -> Any:
+    """A copy with NumPy matrices. Norms, biases, positions and the tasks' heads stay as they are."""
+    kinds = {Linear: NarrowLinear, Embedding: NarrowEmbedding}
+
+    def narrow(path: tuple, part: Any) -> Any:
+        in_head = jax.tree_util.keystr(path[:1], simple=True) == "heads"
+        return part if in_head or type(part) not in kinds else kinds[type(part)](part, format)
+
+    return jax.tree.map_with_path(narrow, model, is_leaf=lambda part: type(part) in kinds)
+
+
+def format_of(model: Any) -> str:
+    """Of its matrices."""
+    matrices = jax.tree.leaves(model, is_leaf=lambda part: isinstance(part, NarrowMatrix))
+    return next((str(m.rows.dtype) for m in matrices if isinstance(m, NarrowMatrix)), "float32")

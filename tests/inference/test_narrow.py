@@ -1,0 +1,65 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import attn_jax as aj
+from attn_jax.models.narrow import NarrowMatrix, narrowed
+from tests.helpers import generated, small_model
+
+SOURCES, REFERENCES = map(list, zip(*generated("test", 12), strict=True))
+
+
+def test_an_int8_product_is_that_of_factors_rounded_row_by_row():
+    rng = np.random.default_rng(0)
+    rows, x = (rng.normal(size=(n, 32)) * 10.0 ** np.arange(-2, n - 2)[:, None] for n in (5, 3))
+    rows[1] = x[1] = 0
+
+    def rounded(array):
+        unit = abs(array).max(axis=1, keepdims=True) / 127 + 1e-300
+        return np.round(array / unit) * unit
+
+    found = NarrowMatrix(np.float32(rows), ("mlp", "embed"), "int8").times(jnp.float32(x))
+    np.testing.assert_allclose(found, rounded(x) @ rounded(rows).T, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("format", "share", "error"), [("bfloat16", 0.56, 0.1), ("int8", 0.4, 0.2)]
+)
+def test_a_narrow_model_is_smaller_and_computes_nearly_the_same(format, share, error):
+    model = small_model(tie="none", gated=True, output_bias=True)
+    narrow, tokens = narrowed(model, format), aj.models.Tokens.padded(np.arange(20).reshape(2, 10))
+    size, whole = (sum(array.nbytes for array in jax.tree.leaves(m)) for m in (narrow, model))
+    assert size < share * whole
+    logits = jax.jit(lambda model: model(tokens, tokens))
+    assert 0 < abs(logits(narrow) - logits(model)).max() < error
+
+
+def test_a_model_in_int8_does_its_jobs_and_is_not_saved_as_if_whole(
+    trained_run, translator, tmp_path
+):
+    narrow = aj.load(trained_run, weights="int8")
+    plain = translator.translate(SOURCES, beam=1)
+    assert (
+        sum(map(str.__eq__, narrow.with_shortlist(plain).translate(SOURCES, beam=1), plain)) >= 10
+    )
+    for rounded, whole in [
+        (narrow, translator),
+        [m.without_heads([("cross", 0, 1)]) for m in (narrow, translator)],
+    ]:
+        assert rounded.score(SOURCES, REFERENCES) == pytest.approx(
+            whole.score(SOURCES, REFERENCES), rel=0.1, abs=0.2
+        )
+    with pytest.raises(aj.UserError, match="rounded to int8"):
+        narrow.save(tmp_path / "model")
+    with pytest.raises(aj.UserError, match="Did you mean int8"):
+        aj.load(trained_run, weights="int4")
+
+
+def test_an_encoder_with_heads_in_bfloat16(multi_task_run):
+    narrow, whole = (
+        aj.load(multi_task_run, weights=w).classify(SOURCES) for w in ("bfloat16", None)
+    )
+    for one, other in zip(narrow, whole, strict=True):
+        assert one.probabilities == pytest.approx(other.probabilities, abs=0.03)
+    assert narrow != whole

@@ -1,0 +1,57 @@
+import json
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+from tokenizers import Tokenizer
+
+import attn_jax as aj
+from attn_jax.pipelines import stablehlo
+from tests.helpers import ROOT, generated
+
+SOURCES = [source for source, _ in generated("test", 5)]
+STORED = ROOT / "tests" / "promises" / "format-1"
+
+
+@pytest.fixture(autouse=True)
+def _one_width(monkeypatch):
+    monkeypatch.setattr(stablehlo, "_WIDTHS", (32,))
+
+
+def example(folder, texts):
+    """The manual's, in a Python that cannot import this package or Flax."""
+    script = ROOT / "experiments" / "run_stablehlo.py"
+    code = f"import runpy, sys; sys.modules.update(attn_jax=None, flax=None); runpy.run_path({str(script)!r})"
+    done = subprocess.run(
+        [sys.executable, "-c", code, folder, *texts], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout.splitlines()
+
+
+def test_jax_alone_translates_as_the_model_does(translator, tmp_path):
+    translator.save(tmp_path / "m", format="stablehlo")
+    assert example(tmp_path / "m", SOURCES) == translator.translate(SOURCES)
+
+
+def outputs_of(folder, texts, *fields):
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    (width,) = json.loads((folder / "settings.json").read_text())["widths"]
+    tokenizer.enable_padding(length=width)
+    encoded = tokenizer.encode_batch(texts)
+    rows = [np.int32([getattr(each, field) for each in encoded]) for field in fields]
+    program = jax.export.deserialize(
+        bytearray((folder / f"program-{width}.stablehlo").read_bytes())
+    )
+    return jax.device_get(program.call(dict(np.load(folder / "weights.npz")), *rows))
+
+
+def test_a_classifier_in_bfloat16_takes_any_number_of_texts(tmp_path):
+    model = aj.load(STORED / "tasks" / "classifier", weights="bfloat16")
+    model.save(tmp_path / "m", format="stablehlo")
+    expected = np.array([list(each.probabilities.values()) for each in model.classify(SOURCES)])
+    for count in (1, 5):
+        logits = outputs_of(tmp_path / "m", SOURCES[:count], "ids", "attention_mask", "type_ids")
+        np.testing.assert_allclose(jax.nn.softmax(logits), expected[:count], atol=2e-3)
