@@ -205,12 +205,9 @@ def _with_sources(
     new = jax.tree.map(lambda array: jnp.repeat(array, copies, axis=0), new)
 
     def own(packed: Array) -> Array:
-        size = (1, packed.shape[1], shape.source, packed.shape[3])
-        return jax.vmap(
-            lambda row, column: jax.lax.dynamic_slice(
-                packed, (row, 0 * row, column, 0 * row), size
-            )[0]
-        )(new.rows, new.columns)
+        columns = new.columns[:, None] + jnp.arange(shape.source)
+        found = packed.at[new.rows[:, None], columns].get(mode="clip")
+        return found.swapaxes(1, 2)
 
     sources, lengths = jax.tree.map(own, read), new.lengths[:, None]
     if cache.memory:
@@ -233,12 +230,12 @@ def _with_sources(
 
 
 def _read(model: Any, sources: Tokens, shape: Shape) -> tuple[KeysAndValues, ...]:
-    """Each layer's keys and values of packed rows, padded so that a slice fits from any column."""
+    """Each layer's keys and values of packed rows, with heads after positions, as they are made."""
     if isinstance(model, Decoder):
         read = model.decoder.past_of(model.embedding(sources.ids), sources)
     else:
         read = model.start_from(model.encode(sources), sources.segments != 0, 1).memory
-    return jax.tree.map(lambda a: jnp.pad(a, [(0, 0), (0, 0), (0, shape.source), (0, 0)]), read)
+    return jax.tree.map(lambda a: a.swapaxes(1, 2), read)
 
 
 def _cache(model: Any, shape: Shape, rows: int, beams: int) -> Cache:

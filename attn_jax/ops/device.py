@@ -49,6 +49,8 @@ class Device:
     """XLA copies a batch with several axes for a kernel's gradient, and is slow to sum over them."""
     left_product_rows: int = 0
     """Up to this many rows, repacking the weights for a product costs more than the product."""
+    few_queries: int = 0
+    """Up to this many, the same holds for attention's keys and values."""
     left_kernels_from: float = math.inf
     """Parameters from which a decoder keeps a transposed copy of its kernels for that."""
 
@@ -89,6 +91,7 @@ _PLATFORMS = {
         cache_tokens=256,
         flat_products=True,
         left_product_rows=32,
+        few_queries=8,
         left_kernels_from=1e7,
         inference_tokens=2048,
         source_tokens=768,

@@ -57,8 +57,12 @@ def left_product(rows: Array, x: Array) -> Array:
     product = jax.lax.dot_general(
         rows, flat, (((1,), (1,)), ((), ())), preferred_element_type=jnp.float32
     )
-    # Without the barrier, XLA would swap the factors back to spare the transpose.
-    return jax.lax.optimization_barrier(product).T.reshape(*x.shape[:-1], len(rows))
+    return swapped(product, 0, 1).reshape(*x.shape[:-1], len(rows))
+
+
+def swapped(product: Array, axis: int, other: int) -> Array:
+    """Without the barrier, XLA would swap the product's factors to spare the transpose."""
+    return jax.lax.optimization_barrier(product).swapaxes(axis, other)
 
 
 def narrow_product(

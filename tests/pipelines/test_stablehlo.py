@@ -17,7 +17,7 @@ STORED = ROOT / "tests" / "promises" / "format-1"
 
 @pytest.fixture(autouse=True)
 def _one_width(monkeypatch):
-    monkeypatch.setattr(stablehlo, "_WIDTHS", (32,))
+    monkeypatch.setattr(stablehlo, "_WIDTHS", (64,))
 
 
 def example(folder, texts):

@@ -7,9 +7,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from attn_jax.ops.backends.problem import Problem, Result, Shard
+from attn_jax.ops.device import current_device
 from attn_jax.ops.dropout import dropout, dropout_at
 from attn_jax.ops.masks import At, View, render, whole_view
-from attn_jax.ops.products import einsum
+from attn_jax.ops.products import einsum, swapped
 
 MASK_FIELDS = {"causal", "window", "offset", "valid", "segments", "arrays"}
 MASK_FIELDS |= {"predicates", "either", "excluded"}
@@ -66,6 +67,8 @@ def from_products(
 
 def _products(q: Array, k: Array, dtype: Any) -> Float[Array, "*batch heads query key"]:
     if q.shape[-2] == k.shape[-2]:
+        if _are_few(q.shape[-3], k.shape[-3]):
+            return swapped(einsum("...khd,...qhd->...hkq", k, q, dtype), -2, -1)
         return einsum("...qhd,...khd->...hqk", q, k, dtype)
     grouped = q.reshape(*q.shape[:-2], k.shape[-2], -1, q.shape[-1])
     found = einsum("...qhgd,...khd->...hgqk", grouped, k, dtype)
@@ -77,9 +80,16 @@ def weighted_sum(
 ) -> Float[Array, "*batch query heads d_v"]:
     *batch, heads, queries, keys = weights.shape
     if heads == v.shape[-2]:
+        if _are_few(queries, keys):
+            return swapped(einsum("...hqk,...khd->...hqd", weights.astype(v.dtype), v), -3, -2)
         return einsum("...hqk,...khd->...qhd", weights.astype(v.dtype), v)
     grouped = weights.reshape(*batch, v.shape[-2], -1, queries, keys).astype(v.dtype)
     return einsum("...hgqk,...khd->...qhgd", grouped, v).reshape(*batch, queries, heads, -1)
+
+
+def _are_few(queries: int, keys: int) -> bool:
+    """As a step's beams are. The factors' order then decides whether keys and values are repacked."""
+    return 1 < queries <= current_device().few_queries < keys
 
 
 def log_sum_exp(scores: Float[Array, "... key"]) -> Float[Array, "..."]:
