@@ -123,7 +123,9 @@ def _through_pools(
     pool, started = run(predictor, slots.empty, None, **settings), collections.deque[Any]()
     for queue in queues(sentences, numbers, shape, slots.pools_on(predictor.mesh)):
         placed = place(queue, batch_sharding(predictor.mesh))
-        pool, left = run(predictor, slots.serve, pool, placed, donate=True, rules=search.rules, **settings)
+        pool, left = run(
+            predictor, slots.serve, pool, placed, donate=True, rules=search.rules, **settings
+        )
         started.append(left)
         while len(started) > (0 if queue.last.any() else _AHEAD):
             tickets, found = hosts.to_host(started.popleft())

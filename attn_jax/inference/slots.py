@@ -98,7 +98,7 @@ def empty(model: Any, _: None, *, shape: Shape, strategy: Strategy) -> Pool:
 
 def serve(model: Any, pool: Pool, queue: Queue, **settings: Any) -> tuple[Pool, Finished]:
     """Takes in a queue for each pool. Returns the pools, and the sentences that have left them."""
-    work = functools.partial(_serve, **settings)
+    work: Any = functools.partial(_serve, **settings)
     if pools_on(jax.sharding.get_abstract_mesh()) == 1:
         return _by_rows(work(model, pool, queue))
     whole, own = PartitionSpec(), PartitionSpec(("data", "fsdp"))

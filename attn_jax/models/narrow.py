@@ -80,7 +80,7 @@ class NarrowEmbedding(Embedding):
 
 def narrowed(model: Any, format: Format) -> Any:
     """A copy with NumPy matrices. Norms, biases, positions and the tasks' heads stay as they are."""
-    kinds = {Linear: NarrowLinear, Embedding: NarrowEmbedding}
+    kinds: dict[Any, Any] = {Linear: NarrowLinear, Embedding: NarrowEmbedding}
 
     def narrow(path: tuple, part: Any) -> Any:
         in_head = jax.tree_util.keystr(path[:1], simple=True) == "heads"

@@ -41,7 +41,7 @@ def files(predictor: Predictor, tasks: Mapping[str, Task]) -> dict[str, bytes]:
         if len(task.data.pairs) > 1:
             raise UserError("A program translates in one direction, and this model has several.")
         request = task.request(tokenizer)
-        job, inputs = functools.partial(_written, predictor, request), (jnp.int32, jnp.int32)
+        job, inputs = functools.partial(_written, predictor, request), [jnp.int32] * 2
         frame, tags, settings = (
             tokenizer.translation_frame,
             request.tags,
@@ -53,7 +53,7 @@ def files(predictor: Predictor, tasks: Mapping[str, Task]) -> dict[str, bytes]:
             else frame
         )
     else:
-        job, inputs = functools.partial(_encoded, task), (jnp.int32,) * 3
+        job, inputs = functools.partial(_encoded, task), [jnp.int32] * 3
         frame, tags, settings = tokenizer.encoder_frame, Tags(), {"labels": task.settings.labels}
 
     # NumPy's files know no bfloat16.

@@ -15,15 +15,18 @@ MAX_LENGTH = 80
 BATCH = int(os.environ.get("PEER_BATCH", "128"))
 
 
-def ours(folder: str, bulk: bool, shortlist: str | None = None) -> Translate:
+def ours(folder: str, bulk: bool, variant: str = "float32") -> Translate:
+    """`variant` is the weights' format, or "shortlist"."""
     import attn_jax as aj
     from attn_jax.cli import compilation_cache, process
 
     compilation_cache.switch_on()
     if bulk:  # as `attn-jax translate` does for a file
         process.give_each_core_a_device()
-    model = aj.load(folder, dtype="auto")  # as Transformers below: bfloat16 on a GPU
-    if shortlist:
+    weights = "float32" if variant == "shortlist" else variant
+    # "auto" is as Transformers below: bfloat16 on a GPU.
+    model = aj.load(folder, dtype="auto", weights=weights)
+    if variant == "shortlist":
         model = model.with_shortlist(aj.data.read_lines(f"{folder}/shortlist"))
     return lambda texts, beam: model.translate(
         texts, beam=beam, max_length=MAX_LENGTH, length_penalty=1

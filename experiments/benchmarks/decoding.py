@@ -75,6 +75,7 @@ def main() -> None:
     parser.add_argument("--prefix", default="")
     parser.add_argument("--reference", help="FILE's translations, to give each contestant's BLEU")
     parser.add_argument("--shortlist", help="target-language text: adds us with it as a contestant")
+    parser.add_argument("--weights", nargs="+", default=[], choices=("bfloat16", "int8"))
     parser.add_argument("--sentences", type=int, default=512)
     parser.add_argument("--mode", choices=("bulk", "single"), default="bulk")
     parser.add_argument("--beams", type=int, nargs="+", default=[1, 4])
@@ -91,8 +92,9 @@ def main() -> None:
             common.matmul_rate(),
         )
         tokenizer = Tokenizer.from_file(f"{folder}/tokenizer.json")
-        own = ["ours", "ours-shortlist"] if arguments.shortlist else ["ours"]
+        own = ["ours", *(f"ours-{format}" for format in arguments.weights)]
         if arguments.shortlist:
+            own.append("ours-shortlist")
             shutil.copy(arguments.shortlist, f"{folder}/shortlist")
         for name in (*own, *arguments.peers):
             command, start = (
@@ -130,7 +132,7 @@ def main() -> None:
                     "sentences_per_second": common.spread(
                         [len(texts) / each for each in seconds[name]]
                     ),
-                    "ours_over_it": common.ratios(seconds[name], seconds["ours"]),
+                    **{f"{it}_over_it": common.ratios(seconds[name], seconds[it]) for it in own},
                     "same_text": round(same / len(texts), 3),
                     "peak_megabytes": answer["peak_megabytes"],
                 }
