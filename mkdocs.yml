@@ -38,6 +38,7 @@ nav:
   - training.md
   - data.md
   - translating.md
+  - deploying.md
   - studies.md
   - tasks.md
   - encoders.md

@@ -49,19 +49,23 @@ class Search(NamedTuple):
 def decode_all(
     predictor: Predictor, sentences: Sequence[Sentence], search: Search
 ) -> list[Hypotheses]:
-    """Each sentence's outputs. The longest go first, so that the slots fall empty close together."""
-    found = dict[int, Hypotheses]()
+    """Each sentence's outputs.
+
+    Caches are cut close at first. The few sentences that outgrow theirs start again among the next
+    longer sources, and the last shape has room for every limit.
+    """
+    found, late = dict[int, Hypotheses](), list[int]()
     order = sorted(range(len(sentences)), key=lambda number: -len(sentences[number].source))
-    lengths = [len(sentences[number].source) for number in order]
-    for span in _spans(
-        lengths, math.inf if search.one_shape else device_of(predictor.mesh).padding_worth_a_shape
-    ):
-        numbers, roomy = order[span], search.one_shape
-        # The few that outgrow a short cache start again, in one that reaches their limit.
-        while numbers:
-            shape = shape_for(predictor, [sentences[n] for n in numbers], search, roomy=roomy)
+    worth = math.inf if search.one_shape else device_of(predictor.mesh).padding_worth_a_shape
+    spans = list(_spans([len(sentences[number].source) for number in order], worth))
+    if len(spans) == 1 and not search.one_shape:
+        spans.insert(0, slice(0))
+    for span in reversed(spans):
+        if numbers := order[span] + late:
+            own = [sentences[number] for number in numbers]
+            shape = shape_for(predictor, own, search, roomy=span is spans[0])
             found.update(_through_pools(predictor, sentences, numbers, shape, search))
-            numbers, roomy = [number for number in numbers if number not in found], True
+            late = [number for number in numbers if number not in found]
     return [found[number] for number in range(len(sentences))]
 
 
@@ -136,7 +140,7 @@ def _through_pools(
 def queues(
     sentences: Sequence[Sentence], numbers: list[int], shape: Shape, pools: int
 ) -> Iterator[Queue]:
-    """For all pools at once, which take turns at the sentences."""
+    """For all pools at once. They take turns, longest first, and so fall empty close together."""
     waiting = [numbers[pool::pools][::-1] for pool in range(pools)]
     while any(waiting):
         rows = [
