@@ -33,11 +33,13 @@ class NarrowMatrix(nnx.Module):
         return narrow_product(x, self.rows[...], None if self.scales is None else self.scales[...])
 
     def widened(self, rows: Int[Array, "*batch"] | None = None) -> Float[Array, "... inputs"]:
-        def chosen(array: nnx.Param) -> Array:
-            return array[...] if rows is None else jnp.take(array[...], rows, axis=0)
+        def chosen(array: Array) -> Array:
+            return array if rows is None else jnp.take(array, rows, axis=0)
 
-        wide = chosen(self.rows).astype(jnp.float32)
-        return wide if self.scales is None else wide * chosen(self.scales)[..., None]
+        if self.scales is None:
+            # As bits, or XLA would widen the whole table on a CPU to gather from it.
+            return chosen(self.rows[...].view(jnp.uint16)).view(jnp.bfloat16).astype(jnp.float32)
+        return chosen(self.rows[...]).astype(jnp.float32) * chosen(self.scales[...])[..., None]
 
 
 class NarrowLinear(Linear):
