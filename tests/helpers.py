@@ -15,6 +15,7 @@ import attn_jax as aj
 from attn_jax.config import ModelConfig
 from attn_jax.data import grammar
 from attn_jax.models import Transformer, named_weights, with_weights
+from attn_jax.parallel.cards import has_compiler
 from attn_jax.pretrained.folder import read_tensors
 
 ROOT = Path(__file__).parents[1]
@@ -41,6 +42,9 @@ def tiny(*overrides):
     return aj.load_config("demo", *TINY, *overrides)
 
 
+needs_cuda = pytest.mark.skipif(
+    not has_compiler(), reason='needs the GPU compiler: pip install ".[cuda]"'
+)
 on_cpu_only = pytest.mark.skipif(jax.default_backend() != "cpu", reason="tests a path for CPUs")
 
 

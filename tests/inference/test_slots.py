@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -16,10 +17,13 @@ from attn_jax.inference import queues, slots
 from attn_jax.inference.predictor import Predictor
 from attn_jax.inference.queues import Search, Sentence, decode_all
 from attn_jax.models import Decoder, Tokens, named_weights, with_weights
+from attn_jax.models.narrow import narrowed
 from attn_jax.parallel import make_mesh
+from attn_jax.parallel.cards import Cards
 from attn_jax.parallel.mesh import abstract_mesh
+from attn_jax.parallel.rules import batch_sharding, replicated
 from attn_jax.parallel.slices import GENERATIONS
-from tests.helpers import on_cpu_only, small_model
+from tests.helpers import needs_cuda, on_cpu_only, small_model
 
 RULES, WIDTH, LONGEST = Rules(start=1, end=2, no_repeat_ngram=3), 16, 30
 
@@ -114,6 +118,10 @@ def test_one_long_source_does_not_widen_the_slots_of_many_short_ones():
     assert list(queues._spans([40] + [20] * 100, 2**14)) == [slice(0, 101)]
 
 
+def described(arrays, sharding):
+    return jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding), arrays)
+
+
 def traced_on(mesh, model, strategy):
     """The program for a bulk job, on devices that need not be here."""
     predictor = Predictor(model, None, Config(model=model.config), mesh)
@@ -126,11 +134,14 @@ def traced_on(mesh, model, strategy):
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         pool = jax.eval_shape(functools.partial(slots.empty, **settings), model, None)
         program = jax.jit(functools.partial(slots.serve, rules=RULES, **settings))
-        return program.trace(*jax.eval_shape(lambda *all_: all_, model, pool, queue))
+        own = described((pool, queue), batch_sharding(mesh))
+        return program.trace(described(model, replicated(mesh)), *own)
 
 
-def test_it_lowers_for_a_tpu_slice_with_no_collective_and_no_call_to_the_host():
+@pytest.mark.parametrize("weights", [None, pytest.param("int8", marks=pytest.mark.long)])
+def test_it_lowers_for_a_tpu_slice_with_no_collective_and_no_call_to_the_host(weights):
     model = small_model(dtype="auto")
+    model = narrowed(model, weights) if weights else model
     mesh = abstract_mesh(MeshConfig(), model.config, GENERATIONS["v5e"].device, 16)
     text = traced_on(mesh, model, Beam(4)).lower(lowering_platforms=("tpu",)).as_text()
     assert "manual_computation" in text, "the compiler may put collectives anywhere else"
@@ -138,3 +149,24 @@ def test_it_lowers_for_a_tpu_slice_with_no_collective_and_no_call_to_the_host():
     assert not [
         name for name in ("all_", "collective_", "callback", "outfeed") if f".{name}" in text
     ]
+
+
+@needs_cuda
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("cards", "weights", "strategy"),
+    [
+        ("h100", None, Greedy()),
+        ("h100-8", "bfloat16", Beam(4)),
+        ("h100-8", "int8", Sampling(top_k=5)),
+    ],
+)
+def test_it_compiles_for_gpus_with_no_collective(cards, weights, strategy):
+    model = small_model(dtype="auto")
+    model, mesh = (
+        narrowed(model, weights) if weights else model,
+        Cards.named(cards).mesh(MeshConfig(), model.config),
+    )
+    text = traced_on(mesh, model, strategy).lower().compile({"xla_gpu_autotune_level": 0}).as_text()
+    assert " while(" in text
+    assert not re.findall(r" (all-\w+|collective-\w+|reduce-scatter)(-start)?\(", text)

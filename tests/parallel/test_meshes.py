@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 import attn_jax as aj
 from attn_jax.config import MeshConfig, ModelConfig
 from attn_jax.parallel import make_mesh
-from tests.helpers import ROOT, TINY, cpu_devices, losses_of
+from tests.helpers import ROOT, TINY, cpu_devices, generated, losses_of
 
 pytestmark = pytest.mark.xdist_group("meshes")
 
@@ -117,3 +117,22 @@ def test_only_one_batch_axis_spans_two_slices(mesh, spanning):
 def test_tensor_may_not_span_slices():
     with pytest.raises(aj.UserError, match="16 devices of a slice"):
         make_mesh(MeshConfig(tensor=32), ModelConfig(heads=32), devices=list(map(Chip, range(32))))
+
+
+BULK = """
+import json, sys, attn_jax as aj
+run, texts, mesh, weights = json.loads(sys.argv[1])
+model = aj.load(run, mesh=aj.config.MeshConfig(**mesh), weights=weights)
+print(json.dumps(model.translate(texts, beam=2, batch_size=8)))
+"""
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("mesh", "weights"), [({}, None), ({"fsdp": 2, "tensor": 2}, None), ({"tensor": 2}, "int8")]
+)
+def test_slots_are_refilled_on_any_mesh(trained_run, mesh, weights):
+    texts = [source for source, _ in generated("test", 75)]
+    command = [sys.executable, "-c", BULK, json.dumps([str(trained_run), texts, mesh, weights])]
+    out = subprocess.check_output(command, cwd=ROOT, env=os.environ | cpu_devices(8), timeout=600)
+    assert json.loads(out) == aj.load(trained_run, weights=weights).translate(texts, beam=2)

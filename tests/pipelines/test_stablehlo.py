@@ -55,3 +55,11 @@ def test_a_classifier_in_bfloat16_takes_any_number_of_texts(tmp_path):
     for count in (1, 5):
         logits = outputs_of(tmp_path / "m", SOURCES[:count], "ids", "attention_mask", "type_ids")
         np.testing.assert_allclose(jax.nn.softmax(logits), expected[:count], atol=2e-3)
+
+
+@pytest.mark.long
+def test_a_causal_model_goes_on_from_prompts_of_different_lengths(tmp_path):
+    model = aj.load(STORED / "generative" / "base", weights="int8")
+    model.save(tmp_path / "m", format="stablehlo")
+    prompts = ["The", "A small dog", "Now"]
+    assert example(tmp_path / "m", prompts) == [text.strip() for text in model.generate(prompts)]

@@ -73,6 +73,7 @@ def write_fixture(folder):
         keys = (
             *ROWS["causal_lm"],
             *TINY,
+            "model.encoder_layers=0",
             "optimizer.schedule=constant",
             "train.checkpoint_every=99",
         )

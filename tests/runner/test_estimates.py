@@ -15,11 +15,8 @@ from attn_jax.runner.estimating import estimate
 from attn_jax.runner.planning import without_data
 from attn_jax.runner.run import make_program
 from attn_jax.tasks.mixture import Mixture
-from tests.helpers import TINY, on_cpu_only, tiny
+from tests.helpers import TINY, needs_cuda, on_cpu_only, tiny
 
-needs_cuda = pytest.mark.skipif(
-    not cards.has_compiler(), reason='needs the GPU compiler: pip install ".[cuda]"'
-)
 CHIP = Chip(flops=1e12, memory=2**30, bandwidth=1e9, float32_flops=1e11, link=1e8, network=1e6)
 TWO_LAYERS = ("model.encoder_layers=2", "model.decoder_layers=2", "train.batch_tokens=8192")
 GIGABYTES_OF_TWO_LAYERS = {"0.10.2": 12.0}
