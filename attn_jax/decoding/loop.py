@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from attn_jax.decoding import beam, constrained, single_path
 from attn_jax.decoding.beam import Beam, take
 from attn_jax.decoding.constrained import Constrained
+from attn_jax.decoding.folded import logsumexp
 from attn_jax.decoding.progress import Hypotheses, Progress, begin
 from attn_jax.decoding.rules import Rules, restrict
 from attn_jax.decoding.single_path import Greedy, Sampling
@@ -84,7 +85,7 @@ def one_token(
     logits, state = step(state, last[..., 0])
     logits = logits.astype(jnp.float32)
     # Normalised before the rules apply, so that a score is the model's own probability.
-    log_sums = jax.nn.logsumexp(logits, axis=-1)
+    log_sums = logsumexp(logits)
     kind: Any = single_path
     if isinstance(strategy, Beam):
         kind = constrained if isinstance(strategy, Constrained) else beam

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from attn_jax.decoding.folded import top_k
 from attn_jax.decoding.progress import Hypotheses, Progress, appended
-from attn_jax.decoding.top_k import top_k
 from attn_jax.errors import UserError
 
 # Past these, logits over the temperature would leave the range of float32.

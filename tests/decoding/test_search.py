@@ -7,9 +7,9 @@ import pytest
 from numpy.testing import assert_allclose
 
 from attn_jax.decoding import Beam, Greedy, Rules, Sampling, search
+from attn_jax.decoding.folded import logsumexp, top_k
 from attn_jax.decoding.loop import one_token
 from attn_jax.decoding.progress import begin
-from attn_jax.decoding.top_k import top_k
 
 VOCAB, END, LENGTH = 3, 0, 4
 RULES = Rules(start=0, end=END)
@@ -122,10 +122,24 @@ def test_samples_follow_their_distribution(settings, expected):
 
 
 @pytest.mark.parametrize("k", [1, 8])
+def test_the_cheap_top_k_finds_a_winner_in_any_place(k):
+    x = np.float32(np.random.default_rng(0).uniform(size=(2100, 2100)) + np.eye(2100))
+    np.testing.assert_array_equal(top_k(x, k)[0], jax.lax.top_k(x, k)[0])
+
+
+@pytest.mark.parametrize("k", [1, 8])
 def test_the_cheap_top_k_is_exact(k):
     x = np.float32(np.random.default_rng(0).normal(size=(3, 2, 5003)))
     x[0, 0, -5:] += 10
+    x[1, 0, 4700:4705] += 10  # where the last two strips overlap
     jax.tree.map(np.testing.assert_array_equal, top_k(x, k), tuple(jax.lax.top_k(x, k)))
+
+
+@pytest.mark.parametrize("size", [257, 512, 5003])
+def test_the_cheap_logsumexp_counts_each_logit_once(size):
+    x = np.float32(np.random.default_rng(0).normal(size=(3, size)))
+    x[1], x[2] = x[1] + 500, -np.inf
+    np.testing.assert_allclose(logsumexp(x), jax.nn.logsumexp(x, axis=-1), rtol=1e-6)
 
 
 def test_a_narrow_beam_stops_long_before_its_limit_under_a_strong_length_penalty():
