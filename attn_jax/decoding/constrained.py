@@ -25,6 +25,8 @@ class Constrained(Beam):
     """The tokens that would make the word before them longer, and so may not follow a term."""
     spare: int = 0
     """Tokens to leave free at the limit."""
+    afterthought: float = 0.0
+    """What going on for a term's sake costs, in log-probability, where the model is sure to end."""
 
 
 class _Debt(NamedTuple):
@@ -45,6 +47,8 @@ def extend(
     (rows, width, vocab), step = logits.shape, progress.step
     joins = jnp.asarray(np.isin(np.arange(vocab), beam.joining))
     debt = _debt(progress.prefixes, step, progress.terms, joins)
+    would_end = jnp.where(debt.tokens > 0, jnp.exp(logits[..., end] - log_sums), 0)
+    log_sums += beam.afterthought * would_end
     too_early = (debt.tokens > 0)[..., None] & (np.arange(vocab) == end)
     logits = jnp.where(too_early | (debt.after_term[..., None] & joins), -jnp.inf, logits)
 

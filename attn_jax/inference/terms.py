@@ -15,6 +15,8 @@ from attn_jax.inference.generation import Output, Request, generate
 from attn_jax.inference.predictor import Predictor
 
 _NARROWEST_BEAM = 8  # it is shared among prefixes that have written more and less of the terms
+# Without it, a length penalty makes it cheapest to translate as ever, and list the terms after that.
+_AFTERTHOUGHT = 30.0
 _MOST_TERMS, _LONGEST_TERM = 32, 32  # in a sentence; in tokens
 
 
@@ -42,6 +44,7 @@ def generate_with_terms(
             offset=request.decode.length_offset,
             outputs=request.strategy.outputs,
             joining=_joining(tokenizer),
+            afterthought=_AFTERTHOUGHT,
             spare=int(request.decode.last_token is not None),
         )
         outputs = generate(

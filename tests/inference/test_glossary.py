@@ -24,8 +24,8 @@ def holds(output, term):
     return bool(ends) and output[ends[0] : ends[0] + 1] != (JOINING,)
 
 
-@jax.jit(static_argnums=0)
-def constrained(width, follows, terms):
+@jax.jit(static_argnums=(0, 3))
+def constrained(width, follows, terms, afterthought=0.0):
     rows = len(terms)
     progress = begin(
         jnp.full(rows, LIMIT),
@@ -36,7 +36,7 @@ def constrained(width, follows, terms):
         outputs=1,
         terms=terms,
     )
-    beam = Constrained(width, alpha=0.0, joining=(JOINING,))
+    beam = Constrained(width, alpha=0.0, joining=(JOINING,), afterthought=afterthought)
 
     def further(_, progress):
         return one_token(
@@ -70,6 +70,16 @@ def test_terms_are_written_whenever_they_fit_and_a_wide_beam_finds_the_best_way(
         best = max(follows[(1, *output[:-1]), output].sum() for output in valid)
         assert found.scores[row, 0] == pytest.approx(best, abs=1e-5) or width == 2
     assert found.scores[-1, 0] == -np.inf
+
+
+def test_a_term_is_not_tacked_on_where_the_sentence_would_have_ended():
+    # After the start, 1, comes 3 and then the end. The term, 2, is a little likelier late than early.
+    follows = np.log(
+        [[0.25] * 4, [1e-6, 1e-6, 0.01, 0.99], [0.6, 1e-6, 1e-6, 0.4], [0.97, 1e-6, 0.03, 1e-6]]
+    )
+    for afterthought, expected in (0.0, [3, 2, END]), (30.0, [2, END]):
+        found = constrained(2, np.float32(follows), np.int32([[[2]]]), afterthought)
+        assert found.tokens[0, 0, : found.lengths[0, 0]].tolist() == expected
 
 
 def test_each_term_that_applies_is_a_word_of_the_output_and_other_lines_are_unchanged(translator):
