@@ -163,7 +163,7 @@ def test_output_is_compressed_as_its_name_says(command, trained_run, translator,
 @on_cpu_only
 def test_a_text_is_not_taken_for_a_model_and_a_beam_must_fit(command, trained_run, monkeypatch):
     assert "standard input" in command("translate", trained_run, "Hello", status=2)[1]
-    monkeypatch.setattr("attn_jax.inference.queues.memory_bytes", lambda: 10**8)
+    monkeypatch.setattr("attn_jax.inference.queues.memory_bytes", lambda: 10**7)
     assert (
         "Lower --beam"
         in command("translate", trained_run, "--beam", 1024, stdin=b"A dog.", status=2)[1]
