@@ -184,7 +184,7 @@ def _queue(
         shape.rows, shape.row_length, np.arange(count), table[:count, 1], np.array(places, int)
     )
     tokens = Tokens(*packed.fill(Sequences.of(sources)))
-    return Queue(tokens, Entries._make((*table.T, keys, terms)), np.array([last]))
+    return Queue(tokens, Entries._make((*table.T, keys, terms)), np.full(shape.rows, last))
 
 
 def _check_fits(predictor: Predictor, shape: Shape, beams: int) -> None:

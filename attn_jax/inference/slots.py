@@ -56,8 +56,8 @@ class Entries(NamedTuple):
 class Queue(NamedTuple):
     sources: Tokens
     entries: Entries
-    last: Bool[AnyArray, " 1"]
-    """No queue follows, so all sentences are to be finished."""
+    last: Bool[AnyArray, " rows"]
+    """No queue follows, so all sentences are to be finished. Repeated, to be split as rows are."""
 
 
 class Pool(NamedTuple):
@@ -139,7 +139,7 @@ def _serve(
     pool, _, left = jax.lax.while_loop(
         lambda carry: unfinished(*carry[:2]), fill_and_write, (pool, jnp.int32(0), left)
     )
-    others = Finished(jnp.where(queue.last, pool.tickets, 0), pool.progress.found)
+    others = Finished(jnp.where(queue.last[0], pool.tickets, 0), pool.progress.found)
     return pool, jax.tree.map(lambda *both: jnp.concatenate(both), left, others)
 
 
