@@ -1,5 +1,7 @@
 """Real taggers, answerers, rerankers, embedders and causal models, against their own libraries."""
 
+from copy import deepcopy
+
 import huggingface_hub
 import numpy as np
 import pytest
@@ -13,7 +15,7 @@ from attn_jax.data.spans import locate
 from attn_jax.data.tagged import file_tagged
 from attn_jax.tasks.measures import answer_scores
 from tests.helpers import shared, torch, transformers
-from tests.pretrained.oracle import assert_same_logits, open_peer, sentence_transformers
+from tests.pretrained.oracle import masked_lm_logits, open_peer, sentence_transformers, tokens_of
 from tests.pretrained.test_generative_families import assert_same_causal
 
 pytestmark = [pytest.mark.long, pytest.mark.xdist_group("real models")]
@@ -96,15 +98,25 @@ def test_a_reranker_gives_its_logits():
 
 @pytest.mark.parametrize("name", [XLMR, MODERN])
 def test_the_newer_families_give_the_same_logits(name):
-    ours, peer = load(name), open_peer(name, "masked_lm")
-    german = list(read_lines(shared("multi30k") / "val.de.gz"))[:10]
-    groups = (
-        tweets()[:10] + german + ["你好，世界！  Größe "],
-        paragraphs()[:2],
-    )  # these pass the window
-    print(
-        f"largest difference {max(assert_same_logits(ours, *peer, texts) for texts in groups):.1e}"
-    )
+    ours, (peer, tokenizer) = load(name), open_peer(name, "masked_lm")
+    german, exact = list(read_lines(shared("multi30k") / "val.de.gz"))[:10], deepcopy(peer).double()
+    gaps, own_errors = [], []
+    # The paragraphs pass the window.
+    for texts in (tweets()[:10] + german + ["你好，世界！  Größe "], paragraphs()[:2]):
+        framed = list(map(ours.tokenizer.encoder_frame.around, ours.tokenizer.encode(texts)))
+        assert framed == tokenizer(texts)["input_ids"]
+        batch = tokenizer(texts, padding=True, return_tensors="pt")
+        valid = batch["attention_mask"].numpy() == 1
+        expected, truth = (model(**batch).logits[valid].numpy() for model in (peer, exact))
+        gaps.extend(abs(masked_lm_logits(ours.model, tokens_of(batch))[valid] - expected).max(1))
+        own_errors.extend(abs(expected - truth).max(1))
+    # At a rare token ModernBERT magnifies rounding, so that Transformers misses its own float64.
+    gaps, own_errors = np.array(gaps), np.array(own_errors)
+    over = gaps > 1e-3
+    print(f"{(~over).sum()} tokens differ by {gaps[~over].max():.1e} at most")
+    print(f"the others by {gaps[over]}, and Transformers from itself by {own_errors[over]}")
+    assert over.mean() < 0.01
+    assert (gaps < 10 * own_errors)[over].all()
 
 
 @pytest.mark.parametrize("name", [MINI, "intfloat/e5-small-v2"])
