@@ -31,8 +31,7 @@ class Denoising(NoisedText):
             )
         return self.data.row_length - len(tokenizer.translation_frame.around([]))
 
-    @property
-    def target_length(self) -> int:
+    def target_length(self, tokenizer: Tokenizer | None) -> int:
         return self.data.row_length
 
     def noised(self, tokenizer: Tokenizer, text: np.ndarray, seed: Sequence[int]) -> Noised:

@@ -33,8 +33,8 @@ class NoisedText(RunningText, TextToText):
     def means_special(self) -> bool:
         return True
 
-    @property
-    def target_length(self) -> int:
+    def target_length(self, tokenizer: Tokenizer | None) -> int:
+        """A plan has no tokenizer, and gets a length that would suit any."""
         raise NotImplementedError
 
     def noised(self, tokenizer: Tokenizer, text: np.ndarray, seed: Sequence[int]) -> Noised:
@@ -45,7 +45,7 @@ class NoisedText(RunningText, TextToText):
         return self._rows(self.tokenizer, list(self.windows(rows)), seeds, len(rows))[0]
 
     def blank(self) -> Batch:
-        target = blank_tokens(self.target_length)
+        target = blank_tokens(self.target_length(getattr(self, "tokenizer", None)))
         return Batch(blank_tokens(self.data.row_length), target, target.ids)
 
     def losses(self, model: Transformer, batch: Batch, key: PRNGKeyArray | None) -> dict[str, Loss]:
@@ -83,11 +83,11 @@ class NoisedText(RunningText, TextToText):
         ]
         sides = [Sequences.of([frame.around(each[n].tolist()) for each in noised]) for n in (0, 1)]
         rows = Rows(height, self.data.row_length, numbers, numbers, 0 * numbers)
-        hidden = np.zeros((height, self.target_length), bool)
+        hidden = np.zeros((height, length := self.target_length(tokenizer)), bool)
         for row, each in zip(hidden, noised, strict=False):
             row[len(frame.before) :][: len(each.hidden)] = each.hidden
         start = start_token(self.config.decode, tokenizer)
-        return pair_batch(rows, sides, start, self.target_length), hidden
+        return pair_batch(rows, sides, start, length), hidden
 
 
 def _losses(model: Transformer, batch: Batch) -> Float[Array, "batch target"]:

@@ -1,6 +1,5 @@
 """T5's pre-training (Raffel et al., 2020): sentinels stand for spans, and the decoder writes those."""
 
-import functools
 from collections.abc import Sequence
 from typing import ClassVar
 
@@ -39,9 +38,12 @@ class SpanCorruption(NoisedText):
             )
         return window
 
-    @functools.cached_property
-    def target_length(self) -> int:
-        needed = sum(self._counts(self._longest(self.data.row_length))) + 1 + _LONGEST_FRAME
+    def target_length(self, tokenizer: Tokenizer | None) -> int:
+        if tokenizer is None:
+            window, frame = self._longest(self.data.row_length), _LONGEST_FRAME
+        else:
+            window, frame = self.window(tokenizer), len(tokenizer.translation_frame.around([]))
+        needed = sum(self._counts(window)) + 1 + frame
         if needed > self.config.model.max_length:
             raise UserError(
                 f"With task.noise={self.settings.noise}, a target has {needed} tokens, which is over "

@@ -56,6 +56,13 @@ def prepared(config):
     return task, tokenizer
 
 
+@pytest.mark.parametrize("row_length", [40, 64, 128])
+def test_the_spans_fill_their_row_but_for_less_than_a_tile(tmp_path, row_length):
+    keys = keys_for("span_corruption", tmp_path, f"data.row_length={row_length}")
+    task, _ = prepared(aj.load_config(*keys))
+    assert (task.batch(np.arange(4)).target.segments == 0).sum(axis=1).max() < 8
+
+
 @pytest.mark.parametrize("kind", PRESETS)
 def test_a_row_follows_from_the_seed_and_its_number_and_holds_the_text(tmp_path, kind):
     task, tokenizer = prepared(aj.load_config(*keys_for(kind, tmp_path)))
