@@ -65,9 +65,15 @@ class Cards(NamedTuple):
             device = AbstractDevice(card.kind, card.cores, "cuda")
             return abstract_mesh(config, model, device, self.size)
         topology = f"1x{self.hosts}x{self.size // self.hosts}"
-        found = topologies.get_topology_desc(
-            self.name, "cuda", target_config=_description(card), topology=topology
-        )
+        try:
+            found = topologies.get_topology_desc(
+                self.name, "cuda", target_config=_description(card), topology=topology
+            )
+        except NotImplementedError:
+            raise UserError(
+                "JAX's CUDA plugin did not start, as happens where it finds no GPU. Start Python with "
+                "JAX_PLATFORMS=cpu, which loads only its compiler, or use the command attn-jax plan."
+            ) from None
         return make_mesh(config, model, devices=found.devices)
 
     def as_if_attached(self) -> contextlib.AbstractContextManager[Any]:

@@ -126,6 +126,16 @@ def test_unknown_gpus_get_the_known_ones(command, name):
     assert "a100, h100" in command("plan", "demo", "--gpu", name, status=2)[1]
 
 
+def test_a_cuda_plugin_that_did_not_start_gets_its_cure(monkeypatch):
+    def refuse(*arguments, **options):
+        raise NotImplementedError("topology not implemented for cuda")
+
+    monkeypatch.setattr(cards, "has_compiler", lambda: True)
+    monkeypatch.setattr(cards.topologies, "get_topology_desc", refuse)
+    with pytest.raises(aj.UserError, match="JAX_PLATFORMS=cpu"):
+        aj.runner.plan(tiny(), gpu="h100-1")
+
+
 def test_a_plan_has_one_target():
     with pytest.raises(aj.UserError, match="only one"):
         aj.runner.plan(tiny(), tpu="v5e-8", gpu="h100-8")
