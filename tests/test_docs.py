@@ -72,7 +72,7 @@ def blocks(page, language):
 def commands(page):
     """The arguments of each `attn-jax` command on a page."""
     for line in "".join(blocks(page, "sh")).replace("\\\n", "").splitlines():
-        if match := re.search(r"(?:^|\| |bin/)attn-jax ([^>&]*)", line):
+        if match := re.search(r"(?:^|\| |bin/)attn-jax ((?:\"[^\"]*\"|[^>&])*)", line):
             yield shlex.split(match[1], comments=True)
 
 

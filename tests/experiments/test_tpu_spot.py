@@ -57,7 +57,9 @@ class Cloud:
         state = {"slice": self.slice, "events": events} | faults
         (self.folder / "state.json").write_text(json.dumps(state))
         noted = ("bash", "-c", 'echo $$ >~/script.pid && exec "$@"', "-")
-        done = self._start(*noted, SCRIPT, *command, **variables or {})
+        # Tests that run in a shell's background ignore Ctrl-C, and the script would inherit that.
+        interruptible = (shutil.which("env"), "--default-signal=INT")
+        done = self._start(*interruptible, *noted, SCRIPT, *command, **variables or {})
         said = done.stdout + done.stderr
         assert done.returncode == status, said
         assert "Traceback" not in said

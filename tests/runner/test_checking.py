@@ -84,8 +84,8 @@ def test_a_back_end_with_right_values_and_a_wrong_gradient_fails(broken):
 
 def test_a_step_with_a_wrong_gradient_fails(run, monkeypatch):
     run.steps("data", "float32")
-    norm = step.optax.tree.norm
-    monkeypatch.setattr(step.optax.tree, "norm", lambda tree, **options: 2 * norm(tree, **options))
+    norm = step.global_norm
+    monkeypatch.setattr(step, "global_norm", lambda gradients: 2 * norm(gradients))
     with pytest.raises(Failure, match="gradient"):
         run.steps("data", "auto")  # a program that is not compiled yet
 
