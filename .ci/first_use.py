@@ -1,4 +1,4 @@
-"""Imports and exports with whichever libraries a plain install brings. Run after the demo."""
+"""Imports, exports and plans with whichever libraries a plain install brings. Run after the demo."""
 
 import attn_jax as aj
 
@@ -10,6 +10,12 @@ demo.save("runs/demo-hf", format="huggingface")
 assert demo.translate(SENTENCES)[0] == "Der kleine Hund schläft."
 assert aj.load("runs/demo-hf").translate(SENTENCES, max_length=30) == demo.translate(SENTENCES)
 assert demo.evaluate(SENTENCES[0], "Der kleine Hund schläft.", metric="rouge")["rouge2"] == 100
+for weights in ("bfloat16", "int8"):
+    assert aj.load("runs/demo", weights=weights).translate(SENTENCES) == demo.translate(SENTENCES)
+
+# An accelerator's step takes paths that a CPU's does not.
+for preset, target in (("t5-tiny", {"tpu": "v5e-4"}), ("gpt-tiny", {"gpu": "h100-2"})):
+    assert aj.runner.plan(aj.load_config(preset), **target).estimated_seconds_per_step > 0
 
 try:
     t5 = aj.load("google-t5/t5-small")

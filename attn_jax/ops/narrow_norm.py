@@ -15,15 +15,20 @@ def narrow_norm(
 ) -> Float[Array, "*batch width"]:
     """LayerNorm or, without `centre`, RMSNorm."""
     precise = x.astype(jnp.float32)
-    mean = precise.mean(axis=-1, keepdims=True) if centre else jnp.float32(0)
-    # Both moments come from one pass. What the difference loses, bfloat16 never had.
-    variance = jnp.maximum(jnp.square(precise).mean(axis=-1, keepdims=True) - mean**2, 0)
-    mean, factor = _kept_for_the_gradient((mean, jax.lax.rsqrt(variance + epsilon)))
-    return ((precise - mean) * factor * scale + bias).astype(x.dtype)
+    square = jnp.square(precise).mean(axis=-1, keepdims=True)
+    if centre:
+        # Both moments come from one pass. What the difference loses, bfloat16 never had.
+        mean = precise.mean(axis=-1, keepdims=True)
+        variance = jnp.maximum(square - mean**2, 0)
+        mean, factor = _kept_for_the_gradient((mean, jax.lax.rsqrt(variance + epsilon)))
+        precise -= mean
+    else:  # with no mean of 0: JAX 0.12 cannot transpose a barrier that holds a constant
+        (factor,) = _kept_for_the_gradient((jax.lax.rsqrt(square + epsilon),))
+    return (precise * factor * scale + bias).astype(x.dtype)
 
 
 @jax.custom_jvp
-def _kept_for_the_gradient(moments: tuple[Array, Array]) -> tuple[Array, Array]:
+def _kept_for_the_gradient(moments: tuple[Array, ...]) -> tuple[Array, ...]:
     """So that its kernels normalise as they read. XLA would else store that result in float32."""
     return moments
 
