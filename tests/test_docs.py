@@ -97,6 +97,7 @@ def test_the_python_examples_run(page):
 @pytest.mark.long
 def test_the_commands_that_need_no_download_run(command):
     Path("dropout.toml").write_text(blocks("docs/studies.md", "toml")[0])
+    Path("terms.tsv").write_text("dog\tHund\n")
     small = [key for key in TINY if not key.startswith("model.dropout")] + ["decode.extra_length=0"]
     for page in ("studies", "translating", "pretrained", "notebooks"):
         for arguments in commands(f"docs/{page}.md"):
