@@ -77,10 +77,15 @@ class Cards(NamedTuple):
         return make_mesh(config, model, devices=found.devices)
 
     def as_if_attached(self) -> contextlib.AbstractContextManager[Any]:
-        """JAX's wrapper of cuDNN asks a local GPU what it is, and has no argument for that."""
-        capability = CARDS[self.name].capability
+        """JAX's wrapper of cuDNN asks a local GPU what it is, and has no argument for that.
+
+        XLA needs a card to build cuDNN's kernels too. Under other names, it leaves them as black boxes.
+        """
+        cudnn = importlib.import_module("jax._src.cudnn.fused_attention_stablehlo")
+        capability, names = CARDS[self.name].capability, cudnn._custom_name_maps  # noqa: SLF001
         return mock.patch.multiple(
-            "jax._src.cudnn.fused_attention_stablehlo",
+            cudnn,
+            _custom_name_maps={key: f"planned{name}" for key, name in names.items()},
             check_cudnn_version=lambda: 10000 * _CUDNN[0] + 100 * _CUDNN[1],
             check_compute_capability=lambda least: capability >= float(least),
             is_cuda_compute_capability_equal=lambda other: capability == float(other),

@@ -39,9 +39,9 @@ def compiler_options(mesh: Mesh) -> dict[str, Any]:
         # With a device for each core, threads within an operation would only get in each other's way.
         threads = {"xla_cpu_multi_thread_eigen": len(mesh.local_devices) == 1}
         return _known(tuple(_CPU_OPTIONS.items()), None) | threads
-    # Autotuning times kernels, which takes a card.
+    # Autotuning times kernels, which takes a card; so does building cuDNN's.
     detached = device_of(mesh).platform == "gpu" and mesh.devices.flat[0] not in jax.devices()
-    return {"xla_gpu_autotune_level": 0} if detached else {}
+    return {"xla_gpu_autotune_level": 0, "xla_gpu_mock_custom_calls": True} if detached else {}
 
 
 def overlap_options(mesh: Mesh) -> dict[str, Any]:

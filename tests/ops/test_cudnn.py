@@ -1,20 +1,21 @@
 """All of the cuDNN back end but running its kernel, which needs a GPU."""
 
 import functools
-import importlib.util
 from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.experimental import topologies
 from jax.sharding import AbstractDevice, AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from numpy.testing import assert_allclose
 
 import attn_jax as aj
+from attn_jax.config import MeshConfig, ModelConfig
 from attn_jax.ops import backends
 from attn_jax.ops.backends import cudnn
+from attn_jax.parallel.cards import Cards, has_compiler
+from attn_jax.parallel.compiling import compiler_options
 
 LENGTH = 128
 random = np.random.default_rng(0)
@@ -32,19 +33,6 @@ CASES = {
         True,
     ),
 }
-H100 = """
-platform_name: "CUDA" device_description_str: "NVIDIA H100 80GB HBM3"
-dnn_version_info { major: 9 minor: 10 }
-gpu_device_info {
-  cuda_compute_capability { major: 9 feature_extension: ACCELERATED_FEATURES }
-  core_count: 132 fpus_per_core: 128 clock_rate_ghz: 1.98
-  threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: 2048
-  registers_per_core_limit: 65536 registers_per_block_limit: 65536
-  shared_memory_per_block: 49152 shared_memory_per_block_optin: 232448 shared_memory_per_core: 233472
-  block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
-  device_memory_size: 84942979072 memory_bandwidth: 3352320000000 l2_cache_size: 52428800
-}
-"""
 
 
 def both_ways(mask, backend, q, k, v, bias, **options):
@@ -103,18 +91,11 @@ def test_the_log_says_once_what_the_kernel_cannot_take_and_never_while_decoding(
 
 @pytest.fixture
 def h100s():
-    if not any(importlib.util.find_spec(f"jax_cuda{major}_plugin") for major in (12, 13)):
+    if not has_compiler():
         pytest.skip("compiling for a GPU needs JAX's CUDA plugin: pip install 'attn-jax[cuda]'")
-    # JAX's wrapper asks the local device what it can do.
-    with mock.patch.multiple(
-        "jax._src.cudnn.fused_attention_stablehlo",
-        check_cudnn_version=lambda: 91000,
-        check_compute_capability=lambda least: float(least) <= 9,
-        is_cuda_compute_capability_equal=lambda version: version == "9.0",
-    ):
-        yield topologies.get_topology_desc(
-            "h100", "cuda", target_config=H100, topology="1x1x2"
-        ).devices
+    cards = Cards("h100", 2)
+    with cards.as_if_attached():
+        yield list(cards.mesh(MeshConfig(), ModelConfig()).devices.flat)
 
 
 def compiled(function, devices, bias, axis="data", spec=("data",), mapped=()):
@@ -127,7 +108,7 @@ def compiled(function, devices, bias, axis="data", spec=("data",), mapped=()):
     q, k = shaped((*mapped, 2, LENGTH, 4, 64), *spec), shaped((2, LENGTH, 2, 64), *spec)
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         traced = jax.jit(function).trace(q, k, k, None if bias is None else shaped(bias.shape))
-    return traced.lower().compile({"xla_gpu_autotune_level": 0}).as_text()
+    return traced.lower().compile(compiler_options(mesh)).as_text()
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -136,8 +117,8 @@ def test_it_compiles_for_an_h100(h100s, name, count):
     mask, bias, square = CASES[name]
     text = compiled(functools.partial(both_ways, mask, "auto"), h100s[:count], bias)
     kernel = "__cudnn$fmha" + ("ScaleBiasSoftmax" if square else "Softmax")
-    assert f'"{kernel}"' in text
-    assert f'"{kernel}Backward"' in text
+    assert f'{kernel}"' in text
+    assert f'{kernel}Backward"' in text
 
 
 def test_it_compiles_for_an_h100_under_vmap_of_the_queries_alone(h100s):

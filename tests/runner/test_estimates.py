@@ -19,7 +19,7 @@ from tests.helpers import TINY, needs_cuda, on_cpu_only, tiny
 
 CHIP = Chip(flops=1e12, memory=2**30, bandwidth=1e9, float32_flops=1e11, link=1e8, network=1e6)
 TWO_LAYERS = ("model.encoder_layers=2", "model.decoder_layers=2", "train.batch_tokens=8192")
-GIGABYTES_OF_TWO_LAYERS = {"0.10.2": 12.0}
+GIGABYTES_OF_TWO_LAYERS = {"0.10.2": 12.0, "0.12.1": 11.7}
 WIDE = ("model.d_model=128", "data.row_length=128", "train.batch_tokens=2048", "model.dtype=auto")
 
 
