@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from attn_jax.config.schema import MAX_BEAM
-from attn_jax.decoding.folded import top_k
 from attn_jax.decoding.progress import Hypotheses, Progress, appended
 from attn_jax.errors import UserError
+from attn_jax.ops.folded import top_k
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,10 +11,10 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from attn_jax.decoding import beam, constrained, single_path
 from attn_jax.decoding.beam import Beam, take
 from attn_jax.decoding.constrained import Constrained
-from attn_jax.decoding.folded import logsumexp
 from attn_jax.decoding.progress import Hypotheses, Progress, begin
 from attn_jax.decoding.rules import Rules, restrict
 from attn_jax.decoding.single_path import Greedy, Sampling
+from attn_jax.ops.folded import logsumexp
 
 Strategy = Greedy | Sampling | Beam
 Step = Callable[[Any, Int[Array, "batch beams"]], tuple[Float[Array, "batch beams vocab"], Any]]

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from attn_jax.decoding.folded import top_k
 from attn_jax.decoding.progress import Hypotheses, Progress, appended
 from attn_jax.errors import UserError
+from attn_jax.ops.folded import top_k
 
 # Past these, logits over the temperature would leave the range of float32.
 _COLDEST, _HOTTEST = 1e-10, 1e20

@@ -11,10 +11,12 @@ from jaxtyping import Array, Float, Int
 from attn_jax.models.embeddings import Embedding
 from attn_jax.models.layers import Linear
 from attn_jax.models.weights import Axes, weight
+from attn_jax.ops.folded import top_k
 from attn_jax.ops.layout import constrain
 from attn_jax.ops.products import narrow_product
 
 Format = Literal["bfloat16", "int8"]
+_RESCORED = 8
 
 
 class NarrowMatrix(nnx.Module):
@@ -77,7 +79,14 @@ class NarrowEmbedding(Embedding):
         self, x: Float[Array, "*batch d_model"], *, bias: Float[Array, " vocab"] | None = None
     ) -> Float[Array, "*batch vocab"]:
         found = self.matrix.times(x)
-        return constrain(found if bias is None else found + bias, tensor_axis=-1)
+        found = constrain(found if bias is None else found + bias, tensor_axis=-1)
+        if self.matrix.scales is None:
+            return found
+        # Rounding x to int8 is what changes most outputs, so the likeliest tokens get it whole.
+        _, best = top_k(found, min(_RESCORED, found.shape[-1]))
+        again = (self.matrix.widened(best) * x[..., None, :]).sum(axis=-1)
+        again = again if bias is None else again + bias[best]
+        return constrain(jnp.put_along_axis(found, best, again, -1, inplace=False), tensor_axis=-1)
 
 
 def narrowed(model: Any, format: Format) -> Any:

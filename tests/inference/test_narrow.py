@@ -23,6 +23,18 @@ def test_an_int8_product_is_that_of_factors_rounded_row_by_row():
     np.testing.assert_allclose(found, rounded(x) @ rounded(rows).T, rtol=1e-5)
 
 
+def test_the_best_tokens_in_int8_are_scored_with_the_whole_vector():
+    embedding, rng = narrowed(small_model(), "int8").embedding, np.random.default_rng(0)
+    table = np.asarray(embedding.table)
+    x, bias = (np.float32(rng.normal(size=size)) for size in [(2, 3, table.shape[1]), len(table)])
+    x[..., 0] = 50  # an outlier, beside which the others round coarsely
+    exact, rough = x @ table.T + bias, np.asarray(embedding.matrix.times(x)) + bias
+    best = rough >= np.sort(rough)[..., -8:-7]
+    assert abs(rough - exact)[best].max() > 0.01
+    found = embedding.logits(jnp.asarray(x), bias=jnp.asarray(bias))
+    np.testing.assert_allclose(found, np.where(best, exact, rough), atol=1e-4)
+
+
 @pytest.mark.parametrize(
     ("format", "share", "error"), [("bfloat16", 0.56, 0.1), ("int8", 0.4, 0.2)]
 )
