@@ -14,8 +14,9 @@ import attn_jax as aj
 from attn_jax.config import MeshConfig, ModelConfig
 from attn_jax.ops import backends
 from attn_jax.ops.backends import cudnn
-from attn_jax.parallel.cards import Cards, has_compiler
+from attn_jax.parallel.cards import Cards
 from attn_jax.parallel.compiling import compiler_options
+from tests.helpers import needs_cuda
 
 LENGTH = 128
 random = np.random.default_rng(0)
@@ -91,8 +92,6 @@ def test_the_log_says_once_what_the_kernel_cannot_take_and_never_while_decoding(
 
 @pytest.fixture
 def h100s():
-    if not has_compiler():
-        pytest.skip("compiling for a GPU needs JAX's CUDA plugin: pip install 'attn-jax[cuda]'")
     cards = Cards("h100", 2)
     with cards.as_if_attached():
         yield list(cards.mesh(MeshConfig(), ModelConfig()).devices.flat)
@@ -111,21 +110,24 @@ def compiled(function, devices, bias, axis="data", spec=("data",), mapped=()):
     return traced.lower().compile(compiler_options(mesh)).as_text()
 
 
+@needs_cuda
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("count", [1, 2])
 def test_it_compiles_for_an_h100(h100s, name, count):
     mask, bias, square = CASES[name]
     text = compiled(functools.partial(both_ways, mask, "auto"), h100s[:count], bias)
-    kernel = "__cudnn$fmha" + ("ScaleBiasSoftmax" if square else "Softmax")
-    assert f'{kernel}"' in text
-    assert f'{kernel}Backward"' in text
+    kernel = "planned__cudnn$fmha" + ("ScaleBiasSoftmax" if square else "Softmax")
+    assert f'"{kernel}"' in text
+    assert f'"{kernel}Backward"' in text
 
 
+@needs_cuda
 def test_it_compiles_for_an_h100_under_vmap_of_the_queries_alone(h100s):
     run = jax.vmap(functools.partial(both_ways, None, "auto"), (0, None, None, None))
     assert "fmhaScaleBiasSoftmaxBackward" in compiled(run, h100s[:1], BIAS, spec=(), mapped=(3,))
 
 
+@needs_cuda
 def test_the_blockwise_back_end_compiles_for_h100s(h100s):
     options = {"score": lambda s, at: s - at.key, "dropout_rate": 0.1, "key": jax.random.key(0)}
     run = functools.partial(both_ways, aj.padding_mask(VALID), "blockwise", **options)
