@@ -15,7 +15,7 @@ from attn_jax.config.schema import Config
 from attn_jax.config.tables import DATA_SOURCES, Table, flatten, from_table, hint_of, to_table
 from attn_jax.errors import UserError, suggestion
 
-FORMAT = 1
+FORMAT = 2
 """The version of what we store: configs, run folders and exported models."""
 
 STUDY_KEYS = ("variants", "grid", "seeds")
@@ -114,8 +114,8 @@ def parse(content: bytes, origin: str) -> Table:
         table = tomllib.loads(text)
     except (tomllib.TOMLDecodeError, UnicodeDecodeError, RecursionError) as error:
         raise UserError(f"{origin} is not valid TOML in UTF-8: {error}") from None
-    check_format(table.pop("format", FORMAT), origin)
-    return table
+    check_format(version := table.pop("format", FORMAT), origin)
+    return _merge({"data": {"edition": 1}}, table) if version == 1 else table
 
 
 def check_format(version: object, origin: str) -> None:

@@ -59,11 +59,13 @@ class DataConfig(Checked, section="data"):
     special_tokens: bool = False
     """Read `<extra_id_0>` and the like in pairs as special tokens, and keep them in outputs."""
     row_length: Annotated[int, Range(8, below=2**15)] = 256
-    """Tokens in a packed row."""
+    """Tokens in a packed row. Unless `too_long` is set, rows grow to hold the longest example."""
     target_length: Annotated[int, Range(8, below=2**15)] | None = None
     """Tokens in a row of targets, where those are far shorter than their sources; else `row_length`."""
     too_long: Literal["skip", "cut"] | None = None
-    """What training does with longer examples, which it counts. Unset: skip pairs, cut labelled texts."""
+    """What training does with longer examples. Unset, one over the model's limit is refused."""
+    edition: Annotated[int, Range(1, below=3)] = 2
+    """Of the rules that make training rows. A run keeps its own, so that it resumes on the same rows."""
 
     def _check(self) -> None:
         if (self.target_length or 0) > self.row_length:
@@ -217,6 +219,14 @@ class DecodeConfig(Checked, section="decode"):
     """Tokens to write before the end token is allowed."""
     no_repeat_ngram: Natural = setting(0, MAY_CHANGE)
     """No n-gram of this size occurs twice in an output."""
+    temperature: Positive | None = setting(None, MAY_CHANGE)
+    """Sample, with the logits divided by this."""
+    top_k: Count | None = setting(None, MAY_CHANGE)
+    """Sample among this many of the likeliest tokens."""
+    top_p: Positive | None = setting(None, MAY_CHANGE)
+    """Sample among the likeliest tokens that together have this probability."""
+    split_sentences: bool | None = setting(None, MAY_CHANGE)
+    """Translate a text sentence by sentence. Unset, a model of sentences does."""
     start_token: Natural | None = None
     """The decoder's first input; the tokenizer's start token if unset."""
     first_token: Natural | None = None
@@ -226,7 +236,11 @@ class DecodeConfig(Checked, section="decode"):
     banned_tokens: tuple[Natural, ...] = ()
     """Tokens that are never written."""
     end_tokens: tuple[Natural, ...] = ()
-    """For a `causal_lm`: tokens that end an output, in place of the tokenizer's end token."""
+    """Tokens that end an output, in place of the tokenizer's end token."""
+
+    def _check(self) -> None:
+        if (self.top_p or 0) > 1:
+            raise UserError(f"decode.top_p must be 1 at most, not {self.top_p}.")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
