@@ -9,11 +9,26 @@ from jax.sharding import Mesh
 from numpy.typing import ArrayLike
 
 from attn_jax.data import Packing, Rows, Sequences
+from attn_jax.errors import UserError
 from attn_jax.ops.device import device_of
 from attn_jax.parallel.mesh import whole_rows
 
 _SHORT_ROW = 64
 _AHEAD = 2  # batches
+
+
+class NotANumber(UserError):
+    """A model's result is NaN."""
+
+
+def without_nan(results: np.ndarray) -> np.ndarray:
+    """The same results. From NaN, an argmax would make an answer that looks like any other."""
+    if (results != results).any():
+        raise NotANumber(
+            "The model's result is NaN: its weights are damaged, or its training diverged. Load an "
+            "earlier checkpoint, or train it again with a lower optimizer.learning_rate."
+        )
+    return results
 
 
 def per_example(
@@ -22,7 +37,7 @@ def per_example(
     """Packs the examples, and unpacks `compute`'s `[row, place, ...]` into their order."""
     results = None
     for rows, whole in computed_ahead(sides, compute, mesh):
-        computed = whole[rows.rows, rows.places]
+        computed = without_nan(whole[rows.rows, rows.places])
         if results is None:
             results = np.zeros((len(sides[0]), *computed.shape[1:]), computed.dtype)
         results[rows.examples] = computed

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from attn_jax.data import Rows, Sequences, Tokenizer
+from attn_jax.data import Rows, Sequences, Tokenizer, unicode_forms
 from attn_jax.data.masking import second_text
 from attn_jax.errors import UserError
 from attn_jax.inference.batches import places_in
@@ -24,23 +24,38 @@ class Framed(NamedTuple):
 
 
 def encode_texts(
-    tokenizer: Tokenizer, texts: Sequence[str | Sequence[str]], limit: int
+    tokenizer: Tokenizer, texts: Sequence[str | Sequence[str]], limit: int, *, edition: int = 2
 ) -> list[Framed]:
-    """Of a pair that is over the limit, the longer text is cut first."""
+    """A pair that is over the limit is cut as by Transformers' `longest_first`.
+
+    Args:
+        edition: For training rows, the run's `data.edition`.
+    """
     records = [(text,) if isinstance(text, str) else tuple(text) for text in texts]
     if any(len(record) not in (1, 2) for record in records):
         raise UserError("Each input is a text, or a pair of texts.")
-    encoded = iter(tokenizer.encode([text for record in records for text in record]))
+    flat = [text for record in records for text in record]
+    encoded = iter(tokenizer.encode(flat) if edition == 1 else _encode(tokenizer, flat))
     frame, framed = tokenizer.encoder_frame, []
     for record in records:
         first, second = next(encoded), next(encoded) if len(record) == 2 else None
         full = len(frame.around(first, second))
         room = limit - len(frame.around([], None if second is None else []))
-        first = first[: max(room - len(second or []), (room + 1) // 2)]
+        gets_odd_token = edition == 1 or len(first) > len(second or [])
+        first = first[: max(room - len(second or []), (room + gets_odd_token) // 2)]
         ids = frame.around(first, None if second is None else second[: room - len(first)])
         start = len(ids) if second is None else len(frame.before) + len(first) + len(frame.between)
         framed.append(Framed(ids, start, full))
     return framed
+
+
+def _encode(tokenizer: Tokenizer, texts: Sequence[str]) -> list[list[int]]:
+    """The encoder's separator is that token, as in `title[SEP]abstract`. Other markers stay text."""
+    separator = tokenizer.encoder_frame.after[-1]
+    (spelled,) = tokenizer.pieces([separator])
+    parts = [text.split(spelled) for text in unicode_forms.as_known(tokenizer, texts)]
+    encoded = iter(tokenizer.encode([part for own in parts for part in own]))
+    return [[token for _ in own for token in (*next(encoded), separator)][:-1] for own in parts]
 
 
 def fill_tokens(rows: Rows, texts: Sequences, second_starts: np.ndarray) -> Tokens:

@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -11,7 +12,8 @@ from jax.sharding import Mesh, PartitionSpec
 
 from attn_jax.config import Config
 from attn_jax.data import Rows, Sequences, Tokenizer
-from attn_jax.inference.batches import computed_ahead, per_example, warn_of_cut
+from attn_jax.errors import UserError
+from attn_jax.inference.batches import computed_ahead, per_example, without_nan
 from attn_jax.inference.encoding import Framed, encode_texts, fill_tokens
 from attn_jax.ops.products import true_float32
 from attn_jax.parallel.compiling import compiler_options
@@ -29,6 +31,22 @@ class Predictor:
     mesh: Mesh
     shortlist: frozenset[int] | None = None
     """If given, the only tokens that a search may write."""
+    cuts: bool = False
+    """Whether a text that is over its limit may be cut. Else `check_lengths` refuses it."""
+    numbers: Sequence[int] = range(1, sys.maxsize)
+    """Of the texts that it is given, such as their lines in a file: for messages, and for sampling."""
+
+    def check_lengths(
+        self, lengths: Iterable[int], limit: int | None = None, *, what: str = "Text"
+    ) -> None:
+        """Comes before every cut. `lengths` are in tokens, and `limit` is the model's unless given."""
+        limit = limit or self.config.model.max_length
+        for number, length in zip(self.numbers, lengths, strict=False):
+            if length > limit and not self.cuts:
+                raise UserError(
+                    f"{what} {number} has {length:,} tokens, and this model's limit is {limit:,}. "
+                    'Shorten it, or have it cut with too_long="cut" or --too-long cut.'
+                )
 
     def call(self, function: Callable[..., Any], *batch: Any, **static: Any) -> Any:
         """`function(model, *batch, **static)`, compiled, from NumPy rows to NumPy rows.
@@ -61,13 +79,9 @@ class Predictor:
         Args:
             function: `function(model, tokens, **static)` gives `[row, place, ...]`, with
                 `places_in(row length)` places: one for each text that a row may hold.
-            first_line: The first text's number, for warnings of texts that are too long.
         """
-        limit = self.config.model.max_length
-        framed = encode_texts(self.tokenizer, texts, limit)
-        for line, text in enumerate(framed, first_line):
-            if text.full_length > limit:
-                warn_of_cut(line, text.full_length, limit)
+        framed = encode_texts(self.tokenizer, texts, self.config.model.max_length)
+        self.check_lengths(text.full_length for text in framed)
         return self.per_framed(framed, function, **static)
 
     def per_framed(
@@ -89,7 +103,7 @@ class Predictor:
             results.update(
                 zip(
                     rows.examples.tolist(),
-                    np.split(computed[: len(segments)][segments != 0], ends[:-1]),
+                    np.split(without_nan(computed[: len(segments)][segments != 0]), ends[:-1]),
                     strict=True,
                 )
             )

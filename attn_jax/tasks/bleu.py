@@ -3,10 +3,10 @@
 import importlib.util
 import itertools
 import re
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
+from attn_jax.data.unicode_forms import canonical
 from attn_jax.errors import UserError, suggestion
 
 TOKENIZERS = ("13a", "none", "intl", "zh", "char", "ja-mecab", "ko-mecab")
@@ -29,12 +29,16 @@ def corpus_scores(
     tokenize: str | None = None,
     chrf: bool = True,
 ) -> dict[str, Any]:
-    """Cased BLEU with its signature, and chrF. The references' script chooses the tokenizer."""
+    """Cased BLEU with its signature, and chrF. The references' script chooses the tokenizer.
+
+    Where characters stand in for the words of MeCab, BLEU is higher, and is named `char_bleu`.
+    """
     import sacrebleu  # slow to import, and translating does without
 
-    each = [[own] if isinstance(own, str) else own for own in references]
-    bleu, streams = _metric([own[0] for own in each], tokenize), list(itertools.zip_longest(*each))
-    scores: dict[str, Any] = {"bleu": bleu.corpus_score(outputs, streams).score}
+    each = [list(map(canonical, [own] if isinstance(own, str) else own)) for own in references]
+    outputs, streams = list(map(canonical, outputs)), list(itertools.zip_longest(*each))
+    name, bleu = _metric([own[0] for own in each], tokenize)
+    scores: dict[str, Any] = {name: bleu.corpus_score(outputs, streams).score}
     if chrf:
         scores["chrf"] = sacrebleu.CHRF().corpus_score(outputs, streams).score
     return scores | {"signature": str(bleu.get_signature())}
@@ -50,14 +54,18 @@ def paired_bootstrap(
     """The p-value of their difference in BLEU, from 1,000 resamples of the sentences (Koehn, 2004)."""
     from sacrebleu.significance import PairedTest
 
-    if list(baseline) == list(outputs):
+    baseline, outputs, references = (
+        list(map(canonical, texts)) for texts in (baseline, outputs, references)
+    )
+    if baseline == outputs:
         return 1.0  # sacreBLEU counts only strictly larger differences, and would say 0.001
-    systems, metrics = [("a", baseline), ("b", outputs)], {"BLEU": _metric(references, tokenize)}
+    systems, metrics = [("a", baseline), ("b", outputs)], {"BLEU": _metric(references, tokenize)[1]}
     results: Any = PairedTest(systems, metrics, [references], test_type="bs")()[1]
     return float(results["BLEU"][1].p_value)
 
 
-def _metric(references: Sequence[str], tokenize: str | None) -> Any:
+def _metric(references: Sequence[str], tokenize: str | None) -> tuple[str, Any]:
+    """Its name among the scores, and the metric."""
     import sacrebleu
 
     if tokenize not in (None, *TOKENIZERS):
@@ -66,13 +74,13 @@ def _metric(references: Sequence[str], tokenize: str | None) -> Any:
         )
     chosen = tokenize or _tokenizer_for(references)
     extra, *modules = _EXTRAS.get(chosen, ("",))
-    if not all(map(importlib.util.find_spec, modules)):
-        need = f'sacreBLEU\'s {chosen} tokenizer needs the {extra} extra: pip install ".[{extra}]".'
-        if tokenize:
-            raise UserError(need)
-        warnings.warn(f"BLEU is of characters, not words as published. {need}", stacklevel=1)
-        chosen = "char"
-    return sacrebleu.BLEU(tokenize=chosen, force=True)
+    if all(map(importlib.util.find_spec, modules)):
+        return "bleu", sacrebleu.BLEU(tokenize=chosen, force=True)
+    if tokenize:
+        raise UserError(
+            f'sacreBLEU\'s {chosen} tokenizer needs the {extra} extra: pip install ".[{extra}]".'
+        )
+    return "char_bleu", sacrebleu.BLEU(tokenize="char", force=True)
 
 
 def _tokenizer_for(references: Sequence[str]) -> str:

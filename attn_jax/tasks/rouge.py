@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from attn_jax.data.unicode_forms import canonical
 from attn_jax.tasks.bleu import UNSPACED
 
 _KINDS = ("rouge1", "rouge2", "rougeL")
@@ -25,6 +26,8 @@ def corpus_scores(outputs: Sequence[str], references: Sequence[Sequence[str]]) -
     """Mean F-measures, out of 100. Each output counts against the reference that it is best for."""
     from rouge_score import rouge_scorer, tokenizers  # slow to import
 
+    outputs = list(map(canonical, outputs))
+    references = [list(map(canonical, own)) for own in references]
     letters = [c for own in references for text in own for c in text if c.isalpha()]
     english = sum(map(str.isascii, letters)) >= _ENGLISH * len(letters)
     words = tokenizers.DefaultTokenizer(use_stemmer=True) if english else _Words()
