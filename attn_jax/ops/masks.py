@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import operator
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -88,12 +87,10 @@ class Mask:
     __ror__ = __or__
 
     def __bool__(self) -> bool:
-        warnings.warn(
+        raise TypeError(
             "`and`, `or` and `not` do not combine masks: use `&`, `|` and `~`. To ask whether there "
-            "is a mask, write `mask is not None`.",
-            stacklevel=2,
+            "is a mask, write `mask is not None`."
         )
-        return True
 
     def __repr__(self) -> str:
         return f"Mask({_spelled(self)})"

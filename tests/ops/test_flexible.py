@@ -180,8 +180,7 @@ def test_blockwise_takes_tangents_that_are_mapped_alone(long_unless):
     ours, expected = (
         jax.jacfwd(functools.partial(everything, b), 2) for b in ("blockwise", "reference")
     )
-    # The reference is not compiled: jax 0.10.2's CPU compiler fuses these broadcasts wrongly.
-    assert_same(jax.jit(ours)(*inputs), expected(*inputs))
+    assert_same(jax.jit(ours)(*inputs), jax.jit(expected)(*inputs))
 
 
 def random_mask(random, queries, keys, depth=0):

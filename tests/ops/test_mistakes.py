@@ -14,9 +14,69 @@ from tests.helpers import small_model, torch
 VALID = np.arange(128) < 100
 
 
-def test_and_between_masks_warns_and_a_mask_is_still_true():
-    with pytest.warns(UserWarning, match="`&`"):
-        assert (aj.causal_mask() and aj.padding_mask(VALID)).valid is not None
+@pytest.mark.parametrize("combine", [lambda a, b: a and b, lambda a, b: a or b, lambda a, b: not a])
+def test_python_s_words_do_not_combine_masks(combine):
+    with pytest.raises(TypeError, match="`&`"):
+        combine(aj.causal_mask(), aj.window_mask(1))
+
+
+# Each is NaN or infinite where the key is later than the query. `d` is the distance.
+UNDEFINED_IF_MASKED = {
+    "a factor": lambda s, d, w: s * jnp.log(d + 1.0),
+    "a learned factor": lambda s, d, w: s * w * jnp.log(d + 1.0),
+    "a learned term": lambda s, d, w: s - w * jnp.sqrt(d + 0.5) + w / (d + 1.0),
+    "a weight inside": lambda s, d, w: s - jax.nn.softplus(w + jnp.log(d + 1.0)),
+    "a weight in a logarithm": lambda s, d, w: jnp.tanh(s * w) * jnp.log1p(w * d),
+}
+
+
+@pytest.mark.parametrize("name", UNDEFINED_IF_MASKED)
+@pytest.mark.parametrize("backend", ["reference", "blockwise", "pallas"])
+def test_a_masked_pair_adds_nothing_to_any_gradient(backend, name, request):
+    if backend == "pallas" and name != "a learned term" and not request.config.getoption("--long"):
+        pytest.skip("needs --long")
+    change, length = UNDEFINED_IF_MASKED[name], 24
+    inputs = (
+        *np.float32(np.random.default_rng(0).normal(size=(3, length, 2, 8))),
+        np.float32([1, 2]),
+    )
+
+    def ours(q, k, v, w):
+        def score(s, at):
+            return change(s, at.query - at.key, w[at.head])
+
+        return aj.attention(q, k, v, aj.causal_mask(), score=score, backend=backend)
+
+    def by_brute_force(q, k, v, w):  # which never computes a masked pair's score
+        distance = np.subtract.outer(*[np.arange(length)] * 2)
+        s = jnp.einsum("qhd,khd->hqk", q, k, precision="highest") / 8**0.5
+        s = jnp.where(distance >= 0, change(s, distance.clip(0), w[:, None, None]), -jnp.inf)
+        return jnp.einsum("hqk,khd->qhd", jax.nn.softmax(s), v, precision="highest")
+
+    found, expected = (
+        jax.jit(jax.grad(lambda *x, f=f: jnp.sin(f(*x)).sum(), (0, 1, 2, 3)))(*inputs)
+        for f in (ours, by_brute_force)
+    )
+    for one, other in zip(found, expected, strict=True):
+        assert_allclose(one, other, atol=2e-4, equal_nan=False)
+
+
+@pytest.mark.parametrize("jacobian", [jax.jacfwd, jax.jacrev])
+def test_a_compiled_jacobian_by_a_score_table_is_that_of_finite_differences(jacobian):
+    random = np.random.default_rng(0)
+    inputs, table = np.float32(random.normal(size=(3, 128, 2, 8))), np.float32([0.3, -1, 2])
+
+    def attended(table, q, k, v):
+        def score(s, at):
+            return s + table[jnp.clip(at.query - at.key, -1, 1) + 1]
+
+        out = aj.attention(q, k, v, score=score, backend="reference")
+        return out.reshape(4, -1).mean(axis=1) * 16
+
+    found, call = jax.jit(jacobian(attended))(table, *inputs), jax.jit(attended)
+    steps = np.eye(3, dtype=np.float32) / 50
+    expected = [25 * (call(table + step, *inputs) - call(table - step, *inputs)) for step in steps]
+    assert_allclose(found, np.transpose(expected), atol=1e-3)
 
 
 @pytest.mark.parametrize("smoothing", [0.0, 0.1])

@@ -1,5 +1,6 @@
 """Equation 1 of the paper, written out. It does everything, and the others are tested against it."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -9,6 +10,8 @@ from jaxtyping import Array, Float
 from attn_jax.ops.backends.problem import Problem, Result, Shard
 from attn_jax.ops.device import current_device
 from attn_jax.ops.dropout import dropout, dropout_at
+from attn_jax.ops.finite_gradients import with_finite_gradients
+from attn_jax.ops.linear_map import linear_map
 from attn_jax.ops.masks import At, View, render, whole_view
 from attn_jax.ops.products import einsum, swapped
 
@@ -57,9 +60,9 @@ def from_products(
     found, bias = products * problem.scale, None if bias is None else bias.astype(precise)
     if problem.score is None:
         return found + jnp.where(allowed, precise.type(0) if bias is None else bias, -jnp.inf)
-    if bias is not None:
-        found += jnp.where(allowed, bias, 0)
-    changed = jnp.asarray(problem.score(found, at), precise)
+    # The function may be NaN at a masked pair, and no gradient may come back from there.
+    found = jnp.where(allowed, found if bias is None else found + bias, 0)
+    changed = jnp.asarray(with_finite_gradients(problem.score, found, at), precise)
     if jnp.broadcast_shapes(changed.shape, found.shape) != found.shape:
         raise ValueError(f"A score function turned scores {found.shape} into {changed.shape}.")
     return jnp.where(allowed, jnp.broadcast_to(changed, found.shape), -jnp.inf)
@@ -109,5 +112,13 @@ def softmax(scores: Float[Array, "... key"]) -> Float[Array, "... key"]:
 
 @softmax.defjvp
 def _softmax_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    p, (tangent,) = softmax(*primals), tangents
-    return p, p * (tangent - (p * tangent).sum(axis=-1, keepdims=True))
+    # The Jacobian is symmetric, so one function serves both modes. Left to JAX, one of them becomes
+    # p * (x - sum(p * x)), which the CPU compiler of jax 0.10.2 gets wrong where only x is mapped.
+    p = softmax(*primals)
+    return p, linear_map(_times_jacobian, _times_jacobian, [p], tangents, results=1)[0]
+
+
+def _times_jacobian(fixed: Sequence[Array], changes: Sequence[Array]) -> list[Array]:
+    (p,), (x,) = fixed, changes
+    moved = p * x
+    return [moved - p * moved.sum(axis=-1, keepdims=True)]

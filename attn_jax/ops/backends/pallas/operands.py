@@ -12,8 +12,8 @@ from jaxtyping import Array
 
 from attn_jax.ops.backends.pallas.layouts import SUBLANES, Kind, Layout, Tiling
 from attn_jax.ops.backends.pallas.pairwise import On, Pairwise
-from attn_jax.ops.backends.pallas.programs import bind
 from attn_jax.ops.backends.pallas.recipe import Operand
+from attn_jax.ops.finite_gradients import bind_finitely
 
 
 def layout_of(operand: Operand, rows: int, heads: int) -> Layout:
@@ -61,7 +61,7 @@ def values_of(pair: Pairwise, operand: Operand) -> Array:
     program = program._replace(inputs=[*pair.constants, *given])
 
     def one(*scalars: Array) -> Array:
-        return jnp.asarray(program.run([*pair.constants.values(), *scalars], bind)[0])
+        return jnp.asarray(program.run([*pair.constants.values(), *scalars], bind_finitely)[0])
 
     return _broadcasting(one, 4, *given.values())
 
