@@ -40,6 +40,28 @@ def pytest_addoption(parser):
     parser.addoption(
         "--long", action="store_true", help="also run the slow tests, and check every real model"
     )
+    parser.addoption(
+        "--last-skipped",
+        action="store_true",
+        help="run only what the last run skipped for want of something, such as an oracle",
+    )
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if hasattr(config, "cache") and not config.getoption("--last-skipped"):
+        skipped = terminalreporter.stats.get("skipped", [])
+        wanting = [each for each in skipped if "needs --long" not in str(each.longrepr)]
+        config.cache.set("attn-jax/skipped", [each.nodeid.partition("@")[0] for each in wanting])
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--last-skipped"):
+        names = set(config.cache.get("attn-jax/skipped", []))  # of tests, or of whole files
+        items[:] = [
+            item
+            for item in items
+            if names & {item.nodeid.partition("@")[0], item.nodeid.partition("::")[0]}
+        ]
 
 
 def pytest_runtest_setup(item):
