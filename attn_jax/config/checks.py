@@ -7,8 +7,8 @@ import numbers
 import os
 import types
 import typing
-from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 from attn_jax.errors import UserError, suggestion
 
@@ -46,7 +46,7 @@ class Trait(enum.Enum):
 
     MAY_CHANGE = "A run may be resumed with another value."
     FILLED_IN = "A run fills it in from its data."
-    OWN = "It says how a model is trained, not what it is, so `init` does not hand it on."
+    OWN = "It belongs to one run or import, so `init` does not hand it on."
     OWN_IF_SET = "It has no weights, so a run with `init` may bring its own."
 
 
@@ -63,10 +63,29 @@ def keys_with(trait: Trait, cls: Any) -> list[str]:
     ]
 
 
+class Origin(NamedTuple):
+    """Where a config's keys came from."""
+
+    preset: str | None = None
+    chosen: frozenset[str] = frozenset()
+    stored: frozenset[str] = frozenset()
+    values: Mapping[str, Any] = {}
+    """As we left them, so that a program's later changes show."""
+
+
 class Checked:
     """Base of the config dataclasses: values are checked and normalised on construction."""
 
     _section: ClassVar[str]
+    given_keys: frozenset[str]
+    """Those that a program named in making it, which may well have their defaults."""
+
+    def __new__(cls, **values: Any) -> Self:
+        self = super().__new__(cls)
+        # `dataclasses.replace` passes every key, which says nothing of those that were meant.
+        named = () if values.keys() >= hints(cls).keys() else values
+        object.__setattr__(self, "given_keys", frozenset(named))
+        return self
 
     def __init_subclass__(cls, section: str) -> None:
         cls._section = section
@@ -96,6 +115,23 @@ class Checked:
 def hints(cls: Any) -> dict[str, Any]:
     """The annotation of each of a config class's keys."""
     return {field.name: field.type for field in dataclasses.fields(cls) if field.compare}
+
+
+def each_key(config: Checked, prefix: str = "") -> Iterator[tuple[str, Checked, str]]:
+    """Each dotted key, with the section that holds it and its name there."""
+    for name in hints(type(config)):
+        if isinstance(value := getattr(config, name), Checked):
+            yield from each_key(value, f"{prefix}{name}.")
+        elif name == "tasks":
+            for task, settings in value.items():
+                yield from each_key(settings, f"tasks.{task}.")
+        else:
+            yield prefix + name, config, name
+
+
+def default_of(section: Any, name: str) -> Any:
+    field = section.__dataclass_fields__[name]
+    return field.default_factory() if field.default is dataclasses.MISSING else field.default
 
 
 def as_dictionary(config: Any) -> dict[str, Any]:

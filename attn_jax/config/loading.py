@@ -1,17 +1,18 @@
 """Presets and TOML files, with `extends` and overrides."""
 
-import dataclasses
 import functools
 import os
 import re
 import tomllib
 from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 import tomli_w
 
+from attn_jax.config.checks import Origin
 from attn_jax.config.overrides import parse_override
-from attn_jax.config.schema import Config
+from attn_jax.config.schema import Config, with_origin
 from attn_jax.config.tables import DATA_SOURCES, Table, flatten, from_table, hint_of, to_table
 from attn_jax.errors import UserError, suggestion
 
@@ -27,7 +28,14 @@ _ENDLESS = re.compile(
     r"""(?:\.[ \t]*(?:[\w-]+|"[^"\n.]*"|'[^'\n.]*')[ \t]*){100}|[=,[]\s*[+-]?\d[\da-fA-Fxo_]{100}"""
 )
 # A layer that sets one key of a group replaces whichever the layers below it set.
-_ALTERNATIVES = {"train": ("steps", "minutes", "epochs"), "data": DATA_SOURCES}
+ALTERNATIVES = {"train": ("steps", "minutes", "epochs"), "data": DATA_SOURCES}
+
+
+class Layers(NamedTuple):
+    """A file, laid over whatever it extends."""
+
+    table: Table
+    origin: Origin
 
 
 def presets() -> list[str]:
@@ -49,11 +57,11 @@ def parse_overrides(overrides: Iterable[str]) -> Table:
     return functools.reduce(_merge, map(parse_override, overrides), {})
 
 
-def build(base: Table, *changes: Table) -> Config:
-    """Each of `changes` over what comes before it."""
-    asked = frozenset(key for table in changes for key, _ in flatten(table))
-    config = from_table(functools.reduce(_layer, changes, base))
-    return dataclasses.replace(config, overridden=asked)
+def build(base: Layers, *changes: Table) -> Config:
+    """Each of `changes`, which are the user's, over what comes before it."""
+    config = from_table(functools.reduce(_layer, changes, base.table))
+    chosen = base.origin.chosen.union(*map(_keys, changes))
+    return with_origin(config, base.origin._replace(chosen=chosen))
 
 
 def dumps(config: Config) -> str:
@@ -64,8 +72,9 @@ def dumps(config: Config) -> str:
 def loads(content: bytes, origin: str) -> Config:
     """The reverse of `dumps`. `origin` names the file in errors."""
     table = parse(content, origin)
+    table.pop("format", None)
     try:
-        return from_table(table)
+        return with_origin(from_table(table), Origin(stored=_keys(table)))
     except UserError as error:
         raise UserError(f"{origin}: {error}") from None
 
@@ -81,7 +90,7 @@ def _find(name: str, folder: Path) -> Path:
     return path
 
 
-def _read(path: Path, children: tuple[Path, ...]) -> Table:
+def _read(path: Path, children: tuple[Path, ...]) -> Layers:
     if path.resolve() in children or len(children) > _MAX_EXTENDS:
         chain = " -> ".join(file.name for file in (*children, path))
         raise UserError(f"`extends` runs in a circle, or over {_MAX_EXTENDS} deep: {chain}.")
@@ -91,15 +100,23 @@ def _read(path: Path, children: tuple[Path, ...]) -> Table:
     return resolve(table, path, children)
 
 
-def resolve(table: Table, path: Path, children: tuple[Path, ...] = ()) -> Table:
+def resolve(table: Table, path: Path, children: tuple[Path, ...] = ()) -> Layers:
     """The table of the file at `path`, checked, and laid over whatever it extends."""
-    parent = table.pop("extends", None)
+    parent, is_stored = table.pop("extends", None), table.pop("format", None) is not None
     _check_keys(table, str(path))
     if parent is None:
-        return table
-    if not isinstance(parent, str):
+        below, origin = Table(), Origin()
+    elif isinstance(parent, str):
+        below, origin = _read(_find(parent, path.parent), (*children, path.resolve()))
+    else:
         raise UserError(f"{path}: `extends` names one preset or file, in quotes.")
-    return _layer(_read(_find(parent, path.parent), (*children, path.resolve())), table)
+    if path.parent == _PRESETS:
+        origin = Origin(preset=path.stem)
+    elif is_stored and parent is None:
+        origin = Origin(stored=_keys(table))
+    else:
+        origin = origin._replace(chosen=origin.chosen | _keys(table))
+    return Layers(_layer(below, table), origin)
 
 
 def parse(content: bytes, origin: str) -> Table:
@@ -114,7 +131,7 @@ def parse(content: bytes, origin: str) -> Table:
         table = tomllib.loads(text)
     except (tomllib.TOMLDecodeError, UnicodeDecodeError, RecursionError) as error:
         raise UserError(f"{origin} is not valid TOML in UTF-8: {error}") from None
-    check_format(version := table.pop("format", FORMAT), origin)
+    check_format(version := table.get("format", FORMAT), origin)
     return _merge({"data": {"edition": 1}}, table) if version == 1 else table
 
 
@@ -133,8 +150,13 @@ def _check_keys(table: Table, origin: str) -> None:
         raise UserError(f"{origin}: {error}") from None
 
 
+def _keys(table: Table) -> frozenset[str]:
+    """One of `embed.prompts` sets that key."""
+    return frozenset(re.sub(r"(?<=^embed\.prompts)\..*", "", key) for key, _ in flatten(table))
+
+
 def _layer(below: Table, above: Table) -> Table:
-    for section, keys in _ALTERNATIVES.items():
+    for section, keys in ALTERNATIVES.items():
         given = above.get(section)
         if isinstance(given, dict) and any(given.get(key) not in (None, "none") for key in keys):
             below = _merge(below, {section: dict.fromkeys(keys)})

@@ -1,6 +1,7 @@
 """`section.key=value`, as typed on a command line."""
 
 import contextlib
+import re
 import tomllib
 import typing
 from typing import Annotated, Any, Literal
@@ -8,6 +9,9 @@ from typing import Annotated, Any, Literal
 from attn_jax.config.checks import without_none
 from attn_jax.config.tables import Table, hint_of, nested
 from attn_jax.errors import UserError
+
+# An item of a list. Quotes around it let it hold a comma.
+_ITEM = re.compile(r"""\s*("(?:\\.|[^"\\])*"|'[^']*'|[^,]*?)\s*(?:,|$)""")
 
 
 def parse_override(text: str) -> Table:
@@ -32,7 +36,7 @@ def _read(text: str, hint: Any) -> Any:
         items = "" if text.strip() == "none" else text.strip()
         if items.startswith("[") and items.endswith("]"):
             items = items[1:-1]
-        return [_read(item.strip(), typing.get_args(hint)[0]) for item in items.split(",") if item]
+        return [_read(item, typing.get_args(hint)[0]) for item in _ITEM.findall(items) if item]
     if hint is str or origin is Literal:
         if text[:1] in ("'", '"'):
             with contextlib.suppress(tomllib.TOMLDecodeError):

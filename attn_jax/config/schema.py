@@ -7,15 +7,19 @@ from typing import Annotated, Any, Literal
 from attn_jax.config.checks import (
     FILLED_IN,
     MAY_CHANGE,
+    OWN,
     Checked,
     Count,
     Fraction,
     Natural,
     NonNegative,
+    Origin,
     Positive,
     Range,
     Size,
     Steps,
+    default_of,
+    each_key,
     setting,
 )
 from attn_jax.config.model import ModelConfig
@@ -29,7 +33,7 @@ class DataConfig(Checked, section="data"):
     """Where the text comes from: `path` if set, else `tfds`, else `corpus`."""
 
     path: str | None = setting(None, MAY_CHANGE)
-    """A file or a folder, plain or compressed; for running text also a pattern, as in `c4/*.json.gz`."""
+    """A file, a folder, or a pattern such as `c4/*.json.gz`."""
     tfds: str | None = setting(None, MAY_CHANGE)
     """A TensorFlow Datasets name, such as `wmt14_translate/de-en`, or a prepared folder."""
     corpus: Literal["multi30k", "generated"] | None = setting(None, MAY_CHANGE)
@@ -52,6 +56,12 @@ class DataConfig(Checked, section="data"):
     """The one or two text columns of a table or of TFDS; found by name if unset."""
     label: str | None = setting(None, MAY_CHANGE)
     """The label column; found by name if unset."""
+    classes: tuple[str, ...] = setting((), MAY_CHANGE, FILLED_IN)
+    """What the labels 0, 1, ... of a file stand for, where the model's classes have names."""
+    found_columns: tuple[str, ...] = setting((), MAY_CHANGE, FILLED_IN)
+    """Filled in by the run: the text columns of its training table, by which other files are read."""
+    found_labels: tuple[str, ...] = setting((), MAY_CHANGE, FILLED_IN)
+    """Filled in by the run: the columns of its labels, likewise."""
     encoding: str | None = setting(None, MAY_CHANGE)
     """Of the text files. Unset, it is UTF-8 or what a byte-order mark says."""
     prefix: str = ""
@@ -218,15 +228,15 @@ class DecodeConfig(Checked, section="decode"):
     min_length: Natural = setting(0, MAY_CHANGE)
     """Tokens to write before the end token is allowed."""
     no_repeat_ngram: Natural = setting(0, MAY_CHANGE)
-    """No n-gram of this size occurs twice in an output."""
+    """No n-gram of this size occurs twice in an output, or in a causal model's prompt and output."""
     temperature: Positive | None = setting(None, MAY_CHANGE)
     """Sample, with the logits divided by this."""
     top_k: Count | None = setting(None, MAY_CHANGE)
     """Sample among this many of the likeliest tokens."""
     top_p: Positive | None = setting(None, MAY_CHANGE)
     """Sample among the likeliest tokens that together have this probability."""
-    split_sentences: bool | None = setting(None, MAY_CHANGE)
-    """Translate a text sentence by sentence. Unset, a model of sentences does."""
+    split_sentences: bool | None = setting(None, MAY_CHANGE, FILLED_IN, OWN)
+    """Translate a paragraph sentence by sentence. A run sets it if it trains on single sentences."""
     start_token: Natural | None = None
     """The decoder's first input; the tokenizer's start token if unset."""
     first_token: Natural | None = None
@@ -237,6 +247,8 @@ class DecodeConfig(Checked, section="decode"):
     """Tokens that are never written."""
     end_tokens: tuple[Natural, ...] = ()
     """Tokens that end an output, in place of the tokenizer's end token."""
+    unsupported: tuple[str, ...] = setting((), OWN, MAY_CHANGE)
+    """An import's generation settings that we cannot follow. While it has any, it writes nothing."""
 
     def _check(self) -> None:
         if (self.top_p or 0) > 1:
@@ -283,6 +295,8 @@ class EmbedConfig(Checked, section="embed"):
     """The name of the prompt to use where none is chosen."""
     pool_prompt: bool = True
     """Whether the prompt's own tokens are pooled too."""
+    unsupported: str | None = setting(None, OWN, MAY_CHANGE)
+    """Why an import's recipe cannot be followed. While it is set, `embed` needs a `pooling`."""
 
     def _check(self) -> None:
         if not self.pooling:
@@ -339,8 +353,23 @@ class Config(Checked, section=""):
     embed: EmbedConfig = dataclasses.field(default_factory=EmbedConfig)
     lora: LoraConfig = dataclasses.field(default_factory=LoraConfig)
     mesh: MeshConfig = dataclasses.field(default_factory=MeshConfig)
-    # No key: which keys came as overrides, and so are surely what the user means.
-    overridden: frozenset[str] = dataclasses.field(default=frozenset(), repr=False, compare=False)
+    # No key: who set the keys.
+    origin: Origin = dataclasses.field(default=Origin(), repr=False, compare=False)
+
+    def chosen_keys(self, *, or_stored: bool = False) -> frozenset[str]:
+        """The keys that the user set: in an override, in a file of their own, or in Python.
+
+        Args:
+            or_stored: Also those that come from a run's own `config.toml`, which has every key.
+        """
+        listed = self.origin.chosen | (self.origin.stored if or_stored else frozenset())
+        return frozenset(
+            key
+            for key, section, name in each_key(self)
+            if key in listed
+            or name in section.given_keys
+            or getattr(section, name) != self.origin.values.get(key, default_of(section, name))
+        )
 
     def _check(self) -> None:
         if self.task.data is not None:
@@ -357,13 +386,24 @@ def named_tasks(config: Config) -> Mapping[str, TaskConfig]:
     return config.tasks or {config.task.kind: config.task}
 
 
+def with_origin(config: Config, origin: Origin) -> Config:
+    """`config`, of which the user chose only what `origin` says."""
+    values = {key: getattr(section, name) for key, section, name in each_key(config)}
+    return dataclasses.replace(config, origin=origin._replace(values=values))
+
+
+def filled_in(config: Config, **sections: Any) -> Config:
+    """Like `dataclasses.replace`, for changes that are ours and not the user's."""
+    origin = config.origin._replace(chosen=config.chosen_keys())
+    return with_origin(dataclasses.replace(config, **sections), origin)
+
+
 def with_tasks(config: Config, tasks: Mapping[str, TaskConfig]) -> Config:
     """The reverse of `named_tasks`."""
     if config.tasks:
-        return dataclasses.replace(config, tasks=tasks)
-    return dataclasses.replace(config, task=next(iter(tasks.values())))
+        return filled_in(config, tasks=tasks)
+    return filled_in(config, task=next(iter(tasks.values())))
 
 
 def replace_keys(config: Config, section: str, **values: Any) -> Config:
-    changed: dict[str, Any] = {section: dataclasses.replace(getattr(config, section), **values)}
-    return dataclasses.replace(config, **changed)
+    return filled_in(config, **{section: dataclasses.replace(getattr(config, section), **values)})

@@ -103,5 +103,6 @@ def _build(hint: Any, value: Any, key: str) -> Any:
         keys = {name: f"{key}.{name}".lstrip(".") for name in value}
         if dataclasses.is_dataclass(inner) or typing.get_origin(inner) is Mapping:
             built = {name: _build(hint_of(keys[name]), value[name], keys[name]) for name in value}
-            return built if typing.get_origin(inner) else inner(**built)  # type: ignore[operator]
+            # By `replace`, so that these do not count as keys that a program gave.
+            return built if typing.get_origin(inner) else dataclasses.replace(inner(), **built)  # type: ignore[operator]
     return conform(value, hint, key)

@@ -1,18 +1,19 @@
 """What a run folder says about its run, and whether a command may go on with it."""
 
-import dataclasses
 import importlib.metadata
 import json
+import os
 import platform
+from typing import Any
 
 from etils import epath
 
-from attn_jax import __version__, notices
+from attn_jax import __version__
 from attn_jax.config import Config
-from attn_jax.config.checks import Trait
-from attn_jax.config.loading import FORMAT
-from attn_jax.config.schema import named_tasks, replace_keys, with_tasks
-from attn_jax.config.tables import flatten, has_trait, to_table
+from attn_jax.config.checks import Origin, Trait, each_key
+from attn_jax.config.loading import ALTERNATIVES, FORMAT
+from attn_jax.config.schema import with_origin
+from attn_jax.config.tables import from_table, has_trait, nested
 from attn_jax.data import Tokenizer
 from attn_jax.errors import UserError
 from attn_jax.pretrained import folder as model_folder
@@ -20,38 +21,58 @@ from attn_jax.pretrained.folder import RECORD
 from attn_jax.storage import children, write_whole
 
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "sentencepiece")
-_FORMER_BATCHES = {(25_600, 24_576)}  # then and now, of `base` and `big`
+_GROWN = ("row_length", "target_length")
 
 
-def with_former_presets(config: Config, stored: Config) -> Config:
-    """A run goes on with the batch that its preset had when it began, unless the command sets one."""
-    before, now = stored.train.batch_tokens, config.train.batch_tokens
-    if (before, now) not in _FORMER_BATCHES or "train.batch_tokens" in config.overridden:
-        return config
-    return replace_keys(config, "train", batch_tokens=before)
-
-
-def as_begun(config: Config, stored: Config) -> Config:
-    """With the run's own batch and classes, whatever a preset or its data would give today."""
-    if (kept := with_former_presets(config, stored)) is not config:
-        notices.say(f"This run keeps its train.batch_tokens={kept.train.batch_tokens}.")
-    began = {name: task.labels for name, task in named_tasks(stored).items()}
-    tasks = {
-        name: dataclasses.replace(task, labels=task.labels or began.get(name, ()))
-        for name, task in named_tasks(config).items()
+def resumed(config: Config, stored: Config) -> Config:
+    """The run's own config, with the keys that the user set in `config` on top."""
+    before, now = keys_of(stored), keys_of(config)
+    chosen = set(config.chosen_keys(or_stored=True))
+    for name in config.tasks or stored.tasks:  # a task's data keys are laid over the shared ones
+        for key in [key for key in chosen if key.startswith("data.")]:
+            if (own := f"tasks.{name}.{key}") in now or (own in before and not config.tasks):
+                chosen.add(own)
+            elif own in before and config.tasks[name].data is None:
+                chosen.add(own)
+                now[own] = now[key]
+    for key in [key for key in chosen if now.get(key) is not None]:
+        section, _, name = key.rpartition(".")
+        if name in (group := ALTERNATIVES.get(section.rpartition(".")[2], ())):
+            chosen.update(f"{section}.{each}" for each in group)
+    if config.tasks and config.tasks.keys() != stored.tasks.keys():
+        return config  # `changes` refuses it
+    changed = {
+        key: now.get(key)
+        for key in chosen
+        if now.get(key) != before.get(key) and not _awaits_data(key, now.get(key))
     }
-    return with_tasks(kept, tasks)
+    origin = Origin(config.origin.preset, config.chosen_keys() & changed.keys())
+    return with_origin(from_table(nested(before | changed)), origin)
 
 
-def changes(stored: Config, config: Config, folder: epath.Path) -> list[str]:
-    """How `config` differs from the run's. Raises if it would make another run of it."""
-    before, now = (dict(flatten(to_table(each))) for each in (stored, config))
+def keys_of(config: Config) -> dict[str, Any]:
+    """Each value by its dotted key."""
+    return {key: getattr(section, name) for key, section, name in each_key(config)}
+
+
+def changes(
+    stored: Config, config: Config, folder: epath.Path, *, prepared: bool = False
+) -> list[str]:
+    """How `config` differs from the run's. Raises if it would make another run of it.
+
+    Until it is `prepared`, rows that are shorter than the run's may still grow to fit the data.
+    """
+    before, now = keys_of(stored), keys_of(config)
+
+    def differs(key: str) -> bool:
+        old, new = before.get(key), now.get(key)
+        if old == new or _awaits_data(key, new) or (prepared and _awaits_data(key, old)):
+            return False
+        return prepared or not (key.endswith(_GROWN) and old and new and new < old)
 
     different = {
-        key: f"{key} was {before.get(key, 'none')} and is now {now.get(key, 'none')}"
-        for key in before | now
-        if before.get(key) != now.get(key)
-        and not (now.get(key) in ("none", []) and has_trait(key, Trait.FILLED_IN))
+        key: f"{key} was {spelled(before.get(key))} and is now {spelled(now.get(key))}"
+        for key in filter(differs, before | now)
     }
     moved = {"init"} if stored.lora.rank else set()  # a base model is known by its weights
     fixed = [key for key in different if not (key in moved or has_trait(key, Trait.MAY_CHANGE))]
@@ -63,20 +84,45 @@ def changes(stored: Config, config: Config, folder: epath.Path) -> list[str]:
     return list(different.values())
 
 
-def check_data(folder: epath.Path, fingerprints: dict[str, str]) -> None:
+def spelled(value: Any) -> str:
+    """As in an override."""
+    text = ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
+    return "none" if value in (None, ()) else text.lower() if isinstance(value, bool) else text
+
+
+def _awaits_data(key: str, value: Any) -> bool:
+    return value in (None, ()) and has_trait(key, Trait.FILLED_IN)
+
+
+def read(folder: epath.Path) -> dict[str, Any]:
+    """`run.json`. A run of format 1 has only `format`, `versions` and `data`."""
     try:
-        stored = dict(json.loads((folder / RECORD).read_bytes())["data"])
+        found = json.loads((folder / RECORD).read_bytes())
+        return found | {"data": dict(found["data"])}
     except (ValueError, KeyError, TypeError):
         raise UserError(f"{folder / RECORD} is damaged. Restore it from a copy.") from None
+
+
+def check_preset(folder: epath.Path, config: Config) -> None:
+    """No key of a preset counts on resuming, so another one would be ignored."""
+    began, now = read(folder).get("preset"), config.origin.preset
+    if began and now not in (None, began):
+        raise UserError(
+            f"{folder} holds a run of the preset {began}, not of {now}. Name that one to resume "
+            f"it, or choose another --out (with init={folder} to start from its weights)."
+        )
+
+
+def check_data(folder: epath.Path, fingerprints: dict[str, str]) -> None:
+    stored = read(folder)["data"]
     for name, fingerprint in fingerprints.items():
         if stored.get(name) != fingerprint:
             raise UserError(
                 f"The training data of {name} has changed since {folder} began: its fingerprint was "
                 f"{str(stored.get(name))[:12]} and is now {fingerprint[:12]}. Bring the old data back "
                 f"to resume, or choose another --out (with init={folder} to start from its weights). "
-                "If it is the same table, its columns were guessed otherwise then: number them "
-                "with data.columns and data.label. Pairs were data.columns=1,2, and an id may have "
-                "been taken for the label, or for a first text."
+                "If it is the same table, name the columns that the run began with in data.columns "
+                "and data.label."
             )
 
 
@@ -86,12 +132,31 @@ def versions() -> dict[str, str]:
 
 
 def write(
-    folder: epath.Path, config: Config, tokenizer: Tokenizer, fingerprints: dict[str, str]
+    folder: epath.Path,
+    config: Config,
+    tokenizer: Tokenizer,
+    fingerprints: dict[str, str],
+    init: str | None,
 ) -> None:
-    record = {"format": FORMAT, "versions": versions(), "data": fingerprints}
+    """`init` is the checksum of the weights that the run starts from."""
+    record = {"format": FORMAT, "versions": versions(), "data": fingerprints, "init": init}
+    record |= {"preset": config.origin.preset, "working_folder": os.getcwd()}
     write_whole(folder / RECORD, json.dumps(record, indent=2).encode())
     for path in children(folder / "tokenizer"):
         if path.name not in tokenizer.files:  # from a start that never reached a checkpoint
             path.unlink()
     model_folder.write_tokenizer(folder, tokenizer)
     model_folder.write_config(folder, config)
+
+
+def update(folder: epath.Path, config: Config) -> None:
+    """On resuming. Relative paths have just been followed from this working folder."""
+    if config != model_folder.read_config(folder):
+        model_folder.write_config(folder, config)
+    if (record := read(folder)).get("working_folder") != os.getcwd():
+        record["working_folder"] = os.getcwd()
+        write_whole(folder / RECORD, json.dumps(record, indent=2).encode())
+
+
+def with_former_presets(config: Config, stored: Config) -> Config:
+    return resumed(config, stored)

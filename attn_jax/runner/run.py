@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -167,7 +168,7 @@ def _train(config: Config, folder: epath.Path, optimizer: Any, callbacks: Sequen
     del parent
     train = (program := make_program(mixture, mesh, optimizer)).config.train
     if optimizer is not None and (
-        unused := sorted(k for k in config.overridden if k.startswith("optimizer."))
+        unused := sorted(k for k in mixture.config.chosen_keys() if k.startswith("optimizer."))
     ):
         notices.say(f"Not used, since an optimizer is given: {', '.join(unused)}.")
     program.check_fits()
@@ -245,7 +246,7 @@ def _given(
     config = mixture.config
     if resumed:
         given = base_weights(folder, config) if config.lora.rank else {}
-        hosts.on_first_host(lambda: model_folder.write_config(folder, config))
+        hosts.on_first_host(lambda: record.update(folder, config))
     else:
         given = warm_start.first_weights(mixture, tokenizer, parent)
         if config.lora.rank and parent:
@@ -273,10 +274,12 @@ def _begin(
     mixture = Mixture(config if parent is None else warm_start.inherit(config, parent.config))
     mesh = make_mesh(config.mesh, mixture.config.model)
 
+    init = None if parent is None else warm_start.checksum_of(parent)
+
     def lead() -> Mixture:
         tokenizer = mixture.make_tokenizer() if parent is None else parent.tokenizer
         ready = mixture.prepared(tokenizer)
-        record.write(folder, ready.config, tokenizer, ready.fingerprints)
+        record.write(folder, ready.config, tokenizer, ready.fingerprints, init)
         return ready
 
     # The others wait, so that all have one vocabulary, and find the cache filled if they share it.
@@ -296,12 +299,14 @@ def _prepared_as_recorded(mixture: Mixture, tokenizer: Tokenizer, folder: epath.
 
 def _resume(config: Config, folder: epath.Path) -> tuple[Mixture, Tokenizer, Mesh]:
     stored, tokenizer = model_folder.read_config(folder), load_tokenizer(folder)
-    config = warm_start.inherit(config, stored) if config.init and stored.init else config
-    mixture = Mixture(record.as_begun(config, stored))
-    changes = record.changes(stored, mixture.config, folder)
-    mesh = make_mesh(config.mesh, mixture.config.model)
-    mixture = hosts.on_every_host(lambda: _prepared_as_recorded(mixture, tokenizer, folder))
-    record.changes(stored, mixture.config, folder)  # now with what the data fills in
+    record.check_preset(folder, config)
+    mixture = Mixture(record.resumed(config, stored))
+    check_has_length(mixture.config)
+    record.changes(stored, mixture.config, folder)
+    mesh = make_mesh(mixture.config.mesh, mixture.config.model)
+    mixture = hosts.on_every_host(functools.partial(mixture.prepared, tokenizer))
+    changes = record.changes(stored, mixture.config, folder, prepared=True)
+    hosts.on_every_host(lambda: record.check_data(folder, mixture.fingerprints))
     if changes:
         notices.say(f"Changed: {'; '.join(changes)}.")
     return mixture, tokenizer, mesh

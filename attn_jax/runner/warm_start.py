@@ -1,6 +1,7 @@
 """A run that starts from another model, or from word vectors."""
 
 import dataclasses
+import hashlib
 import itertools
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
@@ -10,8 +11,8 @@ import numpy as np
 
 from attn_jax import notices
 from attn_jax.config import Config, ModelConfig, TaskConfig
-from attn_jax.config.checks import Trait, keys_with
-from attn_jax.config.schema import named_tasks, with_tasks
+from attn_jax.config.checks import Trait, default_of, hints, keys_with
+from attn_jax.config.schema import filled_in, named_tasks, with_tasks
 from attn_jax.data import Tokenizer
 from attn_jax.data.vectors import with_vectors
 from attn_jax.errors import UserError
@@ -19,26 +20,17 @@ from attn_jax.models import lora, named_weights
 from attn_jax.models.weights import Weights
 from attn_jax.parallel import hosts
 from attn_jax.pipelines import Pipeline
+from attn_jax.runner.record import keys_of, spelled
 from attn_jax.tasks.base import task_class
 from attn_jax.tasks.mixture import Mixture
 
 
 def inherit(config: Config, parent: Config) -> Config:
-    """`config` with its parent's shape, and with its decoding and embedding where it has only defaults."""
-    asked, kept = (
-        config.overridden,
-        {key: getattr(config.model, key) for key in keys_with(Trait.OWN, ModelConfig)},
-    )
-    for key in keys_with(Trait.OWN_IF_SET, ModelConfig):
-        if getattr(config.model, key) != getattr(ModelConfig(), key) or f"model.{key}" in asked:
-            kept[key] = getattr(config.model, key)
-    model = dataclasses.replace(parent.model, **kept)
-    mine, theirs = dataclasses.asdict(config.model), dataclasses.asdict(model)
-    if clashes := [key for key in mine if f"model.{key}" in asked and mine[key] != theirs[key]]:
-        listing = "; ".join(f"model.{key}={theirs[key]}, not {mine[key]}" for key in clashes)
-        raise UserError(f"init={config.init} has {listing}. A run takes its shape from init.")
-    kinds = [task.kind for task in named_tasks(config).values()]
-    if not model.decoder_layers and any(task_class(kind).needs_decoder for kind in kinds):
+    """`config` with its parent's shape, and with its other settings where this run has only defaults."""
+    chosen, tasks = config.chosen_keys(or_stored=True), named_tasks(config)
+    kinds = [task_class(task.kind) for task in tasks.values()]
+    needs_decoder = any(kind.needs_decoder for kind in kinds)
+    if needs_decoder and not parent.model.decoder_layers and not _is_causal(parent):
         raise UserError(f"init={config.init} is an encoder alone, and this task needs a decoder.")
     if _is_causal(parent) != _is_causal(config):
         what = (
@@ -51,22 +43,40 @@ def inherit(config: Config, parent: Config) -> Config:
         raise UserError(
             "With lora.rank the embeddings stay those of init. Unset tokenizer.vectors."
         )
-    task = config.task
-    if (
-        task.pooler_activation == TaskConfig().pooler_activation
-        and "task.pooler_activation" not in asked
-    ):
-        task = dataclasses.replace(task, pooler_activation=parent.task.pooler_activation)
-    config = dataclasses.replace(
+    own = keys_with(Trait.OWN, ModelConfig) + [
+        key for key in keys_with(Trait.OWN_IF_SET, ModelConfig) if f"model.{key}" in chosen
+    ]
+    own += ["decoder_layers"] * (not needs_decoder and not config.model.decoder_layers)
+    inherited = filled_in(
         config,
-        model=model,
-        task=task,
-        decode=_laid_over(config.decode, parent.decode, "decode", asked),
-        embed=_laid_over(config.embed, parent.embed, "embed", asked),
+        model=dataclasses.replace(parent.model, **{key: getattr(config.model, key) for key in own}),
+        tokenizer=dataclasses.replace(parent.tokenizer, vectors=config.tokenizer.vectors),
+        decode=_laid_over(config.decode, parent.decode, "decode", chosen),
+        embed=_laid_over(config.embed, parent.embed, "embed", chosen),
     )
-    return with_tasks(
-        config, {name: _shaped_like(config, name, parent) for name in named_tasks(config)}
-    )
+    _check_agrees(config, inherited)
+    for name in tasks:
+        inherited = _with_task_like(inherited, name, parent, chosen)
+    return inherited
+
+
+def _check_agrees(config: Config, inherited: Config) -> None:
+    """Refuses a shape or a vocabulary that the user chose, and that `init` would overrule."""
+    mine, theirs = keys_of(config), keys_of(inherited)
+    # A stored config may name the vocabulary of a preset, which its run never used.
+    chosen = config.chosen_keys() | {key for key in config.origin.stored if key.startswith("model")}
+    clashes = [
+        f"{key}={spelled(theirs[key])}, not {spelled(value)}"
+        for key, value in mine.items()
+        if key in chosen
+        and value != theirs[key]
+        and (key, value) not in (("model.vocab_size", None), ("tokenizer.path", config.init))
+    ]
+    if clashes:
+        raise UserError(
+            f"init={config.init} has {'; '.join(clashes)}. A run takes its shape and its "
+            "vocabulary from init, so leave that out."
+        )
 
 
 def _is_causal(config: Config) -> bool:
@@ -75,28 +85,43 @@ def _is_causal(config: Config) -> bool:
     return not (any(kind.needs_encoder for kind in kinds) if kinds else config.model.encoder_layers)
 
 
-def _laid_over(own: Any, parents: Any, section: str, asked: Collection[str]) -> Any:
-    """The parent's section, with the keys that this run sets or does not leave at their defaults."""
-    defaults = dataclasses.asdict(type(own)())
-    chosen = {
-        key: getattr(own, key)
-        for key, value in dataclasses.asdict(own).items()
-        if value != defaults[key] or f"{section}.{key}" in asked
+def _laid_over(
+    own: Any, parents: Any, section: str, chosen: Collection[str], keys: Iterable[str] = ()
+) -> Any:
+    """`own` with the parent's values, of `keys` or of all, where it has defaults that nobody chose."""
+    taken = {
+        key: getattr(parents, key)
+        for key in set(keys or hints(type(own))) - set(keys_with(Trait.OWN, own))
+        if getattr(own, key) == default_of(own, key) and f"{section}.{key}" not in chosen
     }
-    return dataclasses.replace(parents, **chosen)
+    return dataclasses.replace(own, **taken)
 
 
-def _shaped_like(config: Config, name: str, parent: Config) -> TaskConfig:
-    """A task's settings, with ModernBERT's form of head where the parent has that."""
+def _with_task_like(config: Config, name: str, parent: Config, chosen: Collection[str]) -> Config:
+    """The task gets the form of the parent's head, and a task of the same kind its form of input."""
     task, parents = named_tasks(config)[name], named_tasks(parent)
-    model, section = (
-        parents.get(name) or next(iter(parents.values())),
-        f"tasks.{name}" if config.tasks else "task",
-    )
-    if not model.head_norm:
-        return task
-    form = dataclasses.replace(TaskConfig(), head_norm=True, pooling=model.pooling)
-    return _laid_over(task, form, section, config.overridden)
+    twin = parents[min(parents, key=lambda n: (parents[n].kind != task.kind, n != name))]
+    section = f"tasks.{name}" if config.tasks else "task"
+    task = _laid_over(task, twin, section, chosen, ("pooling", "pooler_activation", "head_norm"))
+    if twin.kind == task.kind:
+        shared = task.data or config.data
+        chosen = {key.removeprefix(f"{section}.") for key in chosen}
+        data = _laid_over(
+            shared, twin.data or parent.data, "data", chosen, ("prefix", "special_tokens")
+        )
+        if not config.tasks:
+            config = filled_in(config, data=data)
+        elif data != shared:
+            task = dataclasses.replace(task, data=data)
+    return with_tasks(config, {**named_tasks(config), name: task})
+
+
+def checksum_of(parent: Pipeline) -> str:
+    """Of its weights, by which runs that began from the same model know each other."""
+    checksum = hashlib.sha256()
+    for _, weight in sorted(named_weights(parent.model).items()):
+        checksum.update(np.ascontiguousarray(hosts.to_host(weight), "<f4").data)
+    return checksum.hexdigest()
 
 
 def first_weights(mixture: Mixture, tokenizer: Tokenizer, parent: Pipeline | None) -> Weights:

@@ -225,8 +225,8 @@ def test_a_known_chip_gets_its_utilisation_and_its_estimate_logged(tmp_path, mon
 
 def test_a_run_keeps_the_batch_that_its_preset_had_unless_the_command_names_one():
     began = aj.load_config("big", "train.batch_tokens=25600")
-    assert not record.changes(began, record.as_begun(aj.load_config("big"), began), "run")
-    asked = record.as_begun(aj.load_config("big", "train.batch_tokens=24576"), began)
+    assert not record.changes(began, record.resumed(aj.load_config("big"), began), "run")
+    asked = record.resumed(aj.load_config("big", "train.batch_tokens=24576"), began)
     with pytest.raises(aj.UserError, match="batch_tokens was 25600"):
         record.changes(began, asked, "run")
 
