@@ -21,9 +21,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
             with _without_collecting():
-                from attn_jax.cli import commands, process
+                from attn_jax.cli import commands, overwriting, process
 
             process.set_up(arguments)
+            overwriting.check_output(arguments)
             return getattr(commands, arguments.command.replace("-", "_"))(arguments) or 0
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # for the flush at exit

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 from argparse import Namespace
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import PurePath
 from typing import Any
 
@@ -19,9 +19,11 @@ from attn_jax.data.questions import asked_in
 from attn_jax.data.text import read_texts
 from attn_jax.errors import UserError
 from attn_jax.parallel import hosts
-from attn_jax.pipelines.pipeline import Options, Pipeline
-from attn_jax.pretrained.folder import check_is_no_model_file
+from attn_jax.pipelines.options import Options
+from attn_jax.pipelines.pipeline import Pipeline
 from attn_jax.storage import as_path
+
+_COMMON = ("task", "too_long")  # what every method that reads a text takes
 
 
 def train(arguments: Namespace) -> int:
@@ -82,9 +84,7 @@ def report(arguments: Namespace) -> None:
     from attn_jax.viz.report import format_of
 
     format = arguments.format or (format_of(arguments.out) if arguments.out else "text")
-    if arguments.out:
-        check_is_no_model_file(arguments.out)
-    options = {name: getattr(arguments, name) for name in ("baseline", "split", "tokenize")}
+    options = _pick(arguments, "baseline", "split", "tokenize")
     process.give_each_core_a_device()
     result = aj.runner.report(*arguments.folders, **options)
     if arguments.out:
@@ -94,26 +94,22 @@ def report(arguments: Namespace) -> None:
 
 
 def translate(arguments: Namespace) -> None:
-    _prepare_for_lines(arguments)
-    model, line, listing = _load(arguments), 1, arguments.n_best is not None
-    groups = streams.input_groups(arguments)
-    with streams.output_lines(arguments) as write:
-        for found in model.translate_groups(
-            groups, arguments.n_best if listing else 1, **_options(arguments)
-        ):
-            write(
-                f"{number}\t{score:.4f}\t{text}" if listing else text
-                for number, candidates in enumerate(found, line)
-                for text, score in candidates
-            )
-            line += len(found)
+    listing = arguments.n_best is not None
+
+    def respond(model: Pipeline, lines: list[str], numbers: range) -> Iterator[str]:
+        found = model.n_best(lines, arguments.n_best if listing else 1, **_options(arguments))
+        return (
+            f"{number}\t{score:.4f}\t{text}" if listing else text
+            for number, candidates in zip(numbers, found, strict=True)
+            for text, score in candidates
+        )
+
+    _filter(arguments, respond)
 
 
 def generate(arguments: Namespace) -> None:
-    def respond(model: Pipeline, lines: list[str], first: int) -> Iterator[str]:
-        texts = model.generate(
-            lines, keep_special=arguments.keep_special, first_line=first, **_options(arguments)
-        )
+    def respond(model: Pipeline, lines: list[str], numbers: range) -> Iterator[str]:
+        texts = model.generate(lines, keep_special=arguments.keep_special, **_options(arguments))
         return (printing.generated(text, arguments.json) for text in texts)
 
     _filter(arguments, respond)
@@ -121,70 +117,61 @@ def generate(arguments: Namespace) -> None:
 
 def evaluate(arguments: Namespace) -> None:
     files = [name is not None for name in (arguments.source, arguments.reference, arguments.data)]
+    table = _pick(arguments, "columns", "label", "classes")
+    table["no_answer"] = arguments.may_abstain
 
     def options() -> dict[str, Any]:
-        return _options(arguments) | {"tokenize": arguments.tokenize, "metric": arguments.metric}
+        return _options(arguments) | _pick(arguments, "tokenize", "metric")
 
     if arguments.split and any(files):
         raise UserError("--split names a part of the model's own data. Give it, or files.")
-    if files == [True, True, False] and (arguments.columns or arguments.label):
-        raise UserError("--columns and --label are for a table, which --data names.")
+    if arguments.data is None and any(value is not None for value in table.values()):
+        raise UserError("--columns, --label, --classes and --may-abstain go with --data.")
     if files == [True, True, False]:
         pairs = list(file_pairs(arguments.source, arguments.reference, encoding=arguments.encoding))
         scores = _load(arguments).evaluate(
             [p[0] for p in pairs], [p[1] for p in pairs], **options()
         )
-    elif files in ([False, False, True], [True, False, False]):
-        arguments.split_sentences = arguments.split_sentences or None
-        table = {name: getattr(arguments, name) for name in ("columns", "label", "encoding")}
+    elif files == [False, False, True]:
         scores = _load(arguments).evaluate_file(
-            arguments.data or arguments.source, **table, **options()
+            arguments.data, encoding=arguments.encoding, **table, **options()
         )
     elif any(files):
         raise UserError("Give --source and --reference, or else --data.")
-    elif any(value not in (None, False) for name, value in options().items() if name != "task"):
+    elif {name for name, value in options().items() if value is not None} - {*_COMMON}:
         raise UserError(
             "A split is scored as the model's config says. For other settings, give files."
         )
     else:
-        scores = _load(arguments).evaluate_split(arguments.split, task=arguments.task)
+        scores = _load(arguments).evaluate_split(arguments.split, **_pick(arguments, *_COMMON))
     if hosts.is_first():
         print(json.dumps(scores, default=float) if arguments.json else printing.scores(scores))
 
 
 def classify(arguments: Namespace) -> None:
-    def respond(model: Pipeline, lines: list[str], first: int) -> Iterator[str]:
-        texts: list[Any] = [text.split("\t", 1) for text in lines]
-        found = model.classify(texts, task=arguments.task, first_line=first)
-        for text, each in zip(lines, found, strict=True):
-            yield printing.prediction(each if text.strip() else None, arguments.json)
+    def results(model: Pipeline, lines: list[str], numbers: Sequence[int]) -> list[Any]:
+        texts: list[Any] = [line.split("\t", 1) for line in lines]
+        return model.classify(texts, **_pick(arguments, *_COMMON))
 
-    _filter(arguments, respond)
+    _filter_without_blanks(arguments, results, printing.prediction)
 
 
 def predict(arguments: Namespace) -> None:
-    def respond(model: Pipeline, lines: list[str], first: int) -> Iterator[str]:
+    def results(model: Pipeline, lines: list[str], numbers: Sequence[int]) -> list[Any]:
         pairs = all(
             task.takes_pairs for name, task in model.tasks.items() if arguments.task in (None, name)
         )
-        texts: list[Any] = [
-            line.split("\t", 1) if pairs else line for line in lines if line.strip()
-        ]
-        found = iter(model.predict(texts, task=arguments.task))
-        return (
-            printing.result(next(found) if line.strip() else None, arguments.json) for line in lines
-        )
+        texts: list[Any] = [line.split("\t", 1) if pairs else line for line in lines]
+        return model.predict(texts, **_pick(arguments, *_COMMON))
 
-    _filter(arguments, respond)
+    _filter_without_blanks(arguments, results, printing.result)
 
 
 def tag(arguments: Namespace) -> None:
-    def respond(model: Pipeline, lines: list[str], first: int) -> Iterator[str]:
+    def respond(model: Pipeline, lines: list[str], numbers: range) -> Iterator[str]:
         texts = [line.split() if arguments.words else line for line in lines]
-        return (
-            printing.entities(each, arguments.json)
-            for each in model.tag(texts, task=arguments.task)
-        )
+        found = model.tag(texts, **_pick(arguments, *_COMMON))
+        return (printing.entities(each, arguments.json) for each in found)
 
     _filter(arguments, respond)
 
@@ -194,48 +181,37 @@ def answer(arguments: Namespace) -> None:
     if arguments.context_file:
         context = "\n".join(read_texts(arguments.context_file, encoding=arguments.encoding))
 
-    def respond(model: Pipeline, lines: list[str], first: int) -> Iterator[str]:
+    def results(model: Pipeline, lines: list[str], numbers: Sequence[int]) -> list[Any]:
         pairs = [
-            asked_in(line, context, f"line {n}")
-            for n, line in enumerate(lines, first)
-            if line.strip()
+            asked_in(line, context, f"line {n}") for n, line in zip(numbers, lines, strict=True)
         ]
         questions, contexts = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
-        found = iter(
-            model.answer(questions, contexts, no_answer=arguments.may_abstain, task=arguments.task)
-        )
-        return (
-            printing.answer(next(found) if line.strip() else None, arguments.json) for line in lines
-        )
+        options = _pick(arguments, *_COMMON)
+        return model.answer(questions, contexts, no_answer=arguments.may_abstain, **options)
 
-    _filter(arguments, respond)
+    _filter_without_blanks(arguments, results, printing.answer)
 
 
 def embed(arguments: Namespace) -> None:
-    _prepare_for_lines(arguments)
-    model, line = _load(arguments), 1
-    options = {name: getattr(arguments, name) for name in ("pooling", "prompt", "task")}
+    model, options = _load_for_lines(arguments), _pick(arguments, "pooling", "prompt", *_COMMON)
     with streams.output_vectors(arguments, model.embed([], **options).shape[1]) as write:
-        for lines in streams.input_groups(arguments):
-            write(model.embed(lines, first_line=line, **options))
-            line += len(lines)
+        for lines, numbers in streams.numbered_groups(arguments):
+            write(model.numbered(numbers).embed(lines, **options))
 
 
 def fill_mask(arguments: Namespace) -> None:
-    streams.check_files(arguments)
-    model = _load(arguments)
-    lines = (text for group in streams.input_groups(arguments) for text in group)
-    with streams.output_lines(arguments) as write:
-        for line, text in enumerate(lines, 1):
-            try:
-                guesses = (
-                    model.fill_mask(text, top_k=arguments.top_k, task=arguments.task)
-                    if text.strip()
-                    else []
-                )
-            except UserError as error:
-                raise UserError(f"line {line}: {error}") from None
-            write([printing.guesses(guesses, arguments.json)])
+    def guesses(model: Pipeline, line: str, number: int) -> list[Any]:
+        try:
+            return model.numbered([number]).fill_mask(line, **_pick(arguments, "top_k", *_COMMON))
+        except UserError as error:
+            raise UserError(f"line {number}: {error}") from None
+
+    def respond(model: Pipeline, lines: list[str], numbers: range) -> Iterator[str]:
+        for line, number in zip(lines, numbers, strict=True):
+            found = guesses(model, line, number) if line.strip() else []
+            yield printing.guesses(found, arguments.json)
+
+    _filter(arguments, respond)
 
 
 def attention(arguments: Namespace) -> None:
@@ -254,25 +230,41 @@ def export(arguments: Namespace) -> None:
     _load(arguments).save(arguments.out, format=arguments.format)
 
 
-def _prepare_for_lines(arguments: Namespace) -> None:
+def _load_for_lines(arguments: Namespace) -> Pipeline:
     if streams.is_bulk(arguments.input) and arguments.fsdp == arguments.tensor == 1:
         process.give_each_core_a_device()
-    streams.check_files(arguments)
+    streams.check_input(arguments)
+    return _load(arguments)
 
 
 def _filter(
-    arguments: Namespace, respond: Callable[[Pipeline, list[str], int], Iterable[str]]
+    arguments: Namespace, respond: Callable[[Pipeline, list[str], range], Iterable[str]]
 ) -> None:
-    """A line out for each line in. `respond` gets a group of lines, and the number of its first."""
-    _prepare_for_lines(arguments)
-    model, line = _load(arguments), 1
+    """A line out for each line in. `respond` gets a group of lines, and their numbers."""
+    model = _load_for_lines(arguments)
     with streams.output_lines(arguments) as write:
-        for lines in streams.input_groups(arguments):
-            write(respond(model, lines, line))
-            line += len(lines)
+        for lines, numbers in streams.numbered_groups(arguments):
+            write(respond(model.numbered(numbers), lines, numbers))
+
+
+def _filter_without_blanks(
+    arguments: Namespace,
+    results: Callable[[Pipeline, list[str], Sequence[int]], Iterable[Any]],
+    shown: Callable[[Any, bool], str],
+) -> None:
+    """As `_filter`, where a blank line does not go to the model, and its result is None."""
+
+    def respond(model: Pipeline, lines: list[str], numbers: range) -> Iterator[str]:
+        kept = {n: line for n, line in zip(numbers, lines, strict=True) if line.strip()}
+        found = iter(results(model.numbered([*kept]), [*kept.values()], [*kept]))
+        return (shown(next(found) if n in kept else None, arguments.json) for n in numbers)
+
+    _filter(arguments, respond)
 
 
 def _load(arguments: Namespace) -> Pipeline:
+    if getattr(arguments, "encoding", None) and not streams.files_read(arguments):
+        raise UserError("--encoding is for a file or for standard input, and this reads neither.")
     for name in getattr(arguments, "models", [])[1:]:
         if not as_path(name).is_dir() and (as_path(name).exists() or "/" not in name):
             raise UserError(
@@ -304,6 +296,10 @@ def _load(arguments: Namespace) -> Pipeline:
             read_texts(shortlist, encoding=getattr(arguments, "encoding", None))
         )
     return model
+
+
+def _pick(arguments: Namespace, *names: str) -> dict[str, Any]:
+    return {name: getattr(arguments, name) for name in names}
 
 
 def _options(arguments: Namespace) -> dict[str, Any]:

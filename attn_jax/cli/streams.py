@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import io
 import os
-import stat
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -17,57 +16,63 @@ from attn_jax.data.sequences import in_chunks
 from attn_jax.data.text import PACKERS, line_groups, open_bytes, read_texts
 from attn_jax.errors import UserError
 from attn_jax.parallel import hosts
-from attn_jax.pretrained.folder import check_is_no_model_file
 from attn_jax.storage import as_path, is_remote, replacing
 
 _GROUP = 4096  # lines: enough to sort into even batches, and few enough to bound the memory
 _BULK_BYTES = 8192
+_READ = {
+    "shortlist": "the shortlist",
+    "glossary": "the glossary",
+    "context_file": "the context",
+    "source": "the source",
+    "reference": "the reference",
+    "data": "the data",
+}
 
 
-def check_files(arguments: argparse.Namespace) -> None:
+def files_read(arguments: argparse.Namespace) -> dict[str, str | None]:
+    """The files of text that a command reads, by what each is to it. None is standard input."""
+    found = {what: name for flag, what in _READ.items() if (name := getattr(arguments, flag, None))}
+    if hasattr(arguments, "input") and not getattr(arguments, "texts", None):
+        found["the input"] = named(arguments.input)
+    return found
+
+
+def check_input(arguments: argparse.Namespace) -> None:
     """Before the model is loaded, which takes a while."""
-    source, target = _named(arguments.input), _named(arguments.output)
-    if source:
-        if not as_path(source).exists() or as_path(source).is_dir():
-            open_bytes(source)
-    elif jax.process_count() > 1 and not getattr(arguments, "texts", None):
+    source, texts = named(arguments.input), getattr(arguments, "texts", None)
+    if texts and arguments.input is not None:
+        raise UserError("There are texts in the command, and --input too. Give one or the other.")
+    if source and (not as_path(source).exists() or as_path(source).is_dir()):
+        open_bytes(source)
+    if not (source or texts) and jax.process_count() > 1:
         raise UserError("With several hosts, give each the same file as --input.")
-    _check_is_not_read(target, source, "the input")
-    for name in ("shortlist", "glossary"):
-        if file := getattr(arguments, name, None):
-            _check_is_not_read(target, file, f"the {name}")
-    if target:
-        check_is_no_model_file(target)
-    if target and as_path(target).is_dir():
-        raise UserError(f"{target} is a folder. Name a file for --output.")
-
-
-def _check_is_not_read(target: str | None, source: str | None, what: str) -> None:
-    same = bool(source and target and is_remote(target) and as_path(source) == as_path(target))
-    with contextlib.suppress(OSError, io.UnsupportedOperation):
-        read = os.stat(as_path(source)) if source else os.fstat(sys.stdin.fileno())
-        written = os.stat(as_path(target)) if target else os.fstat(sys.stdout.fileno())
-        same = stat.S_ISREG(read.st_mode) and os.path.samestat(read, written)
-    if same:
-        raise UserError(f"{target or 'The output'} is {what} too. Write to another file.")
 
 
 def is_bulk(name: str | None) -> bool:
     """Whether the input is a local file with enough in it to keep every core busy."""
     try:
         return (
-            os.stat(os.path.expanduser(_named(name) or "") or sys.stdin.fileno()).st_size
+            os.stat(os.path.expanduser(named(name) or "") or sys.stdin.fileno()).st_size
             >= _BULK_BYTES
         )
     except (OSError, io.UnsupportedOperation):
         return False
 
 
-def input_groups(arguments: argparse.Namespace) -> Iterator[list[str]]:
+def numbered_groups(arguments: argparse.Namespace) -> Iterator[tuple[list[str], range]]:
+    """The input's lines, with their numbers."""
+    first = 1
+    for lines in _groups(arguments):
+        yield lines, range(first, first + len(lines))
+        first += len(lines)
+
+
+def _groups(arguments: argparse.Namespace) -> Iterator[list[str]]:
     """From a pipe or a terminal, whatever has arrived is answered without waiting for more."""
     if getattr(arguments, "texts", None):
         yield arguments.texts
-    elif source := _named(arguments.input):
+    elif source := named(arguments.input):
         yield from in_chunks(read_texts(source, encoding=arguments.encoding), _GROUP)
     else:
         for lines in line_groups(sys.stdin.buffer, "standard input", encoding=arguments.encoding):
@@ -78,7 +83,7 @@ def input_groups(arguments: argparse.Namespace) -> Iterator[list[str]]:
 def output_lines(arguments: argparse.Namespace) -> Iterator[Callable[[Iterable[str]], None]]:
     """A function that writes lines in UTF-8. A file appears only once it is complete."""
     with contextlib.ExitStack() as stack:
-        file = _open_output(_named(arguments.output) if hosts.is_first() else os.devnull, stack)
+        file = _open_output(named(arguments.output) if hosts.is_first() else os.devnull, stack)
 
         def write(lines: Iterable[str]) -> None:
             file.write("".join(f"{line}\n" for line in lines).encode())
@@ -92,7 +97,7 @@ def output_vectors(
     arguments: argparse.Namespace, width: int
 ) -> Iterator[Callable[[np.ndarray], None]]:
     """A function that writes rows of float32: to a `.npy` file, or else as a JSON array a line."""
-    name = _named(arguments.output) or ""
+    name = named(arguments.output) or ""
     if ".np" in name.lower()[-8:] and not name.lower().endswith(".npy"):
         raise UserError(f"{name} cannot be written as it goes. End its name in .npy, or in .jsonl.")
     if not (name.lower().endswith(".npy") and hosts.is_first()):
@@ -144,5 +149,5 @@ def _uploading(name: str) -> Iterator[io.BytesIO]:
     as_path(name).write_bytes(buffer.getvalue())
 
 
-def _named(name: str | None) -> str | None:
+def named(name: str | None) -> str | None:
     return None if name in ("-", "/dev/stdin", "/dev/stdout") else name

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from attn_jax.config.schema import MAX_BEAM
-from attn_jax.decoding.progress import Hypotheses, Progress, appended
+from attn_jax.decoding.progress import Hypotheses, Progress, appended, is_among
 from attn_jax.errors import UserError
 from attn_jax.ops.folded import top_k
 
@@ -56,40 +56,43 @@ def extend(
     progress: Progress,
     logits: Float[Array, "batch beams vocab"],
     log_sums: Float[Array, "batch beams"],
-    end: int,
+    ends: tuple[int, ...],
 ) -> tuple[Progress, Int[Array, "batch beams"]]:
-    return settle(beam, progress, likeliest(progress, logits, log_sums), end)
+    return settle(beam, progress, likeliest(progress, logits, log_sums, ends), ends)
 
 
 def likeliest(
     progress: Progress,
     logits: Float[Array, "batch beams vocab"],
     log_sums: Float[Array, "batch beams"],
+    ends: tuple[int, ...],
 ) -> Candidates:
-    """Each beam can end in one way, so twice the width always leaves enough to go on with."""
+    """So many that a whole beam is left to go on with, should every prefix end in every way."""
     rows, width, vocab = logits.shape
-    best, tokens = top_k(logits, each := min(2 * width, vocab))
+    count = (1 + len(ends)) * width
+    best, tokens = top_k(logits, each := min(count, vocab))
     totals = ((progress.log_probs - log_sums)[..., None] + best).reshape(rows, -1)
-    totals, places = jax.lax.top_k(totals, min(2 * width, width * each))
+    totals, places = jax.lax.top_k(totals, min(count, width * each))
     return Candidates(totals, places // each, take(tokens.reshape(rows, -1), places))
 
 
 def settle(
-    beam: Beam, progress: Progress, candidates: Candidates, end: int
+    beam: Beam, progress: Progress, candidates: Candidates, ends: tuple[int, ...]
 ) -> tuple[Progress, Int[Array, "batch beams"]]:
     """Candidates that end become outputs, and the first of the others the next beam."""
     (totals, parents, tokens), step = candidates, progress.step + ~progress.done
     totals = jnp.where(progress.done[:, None], -jnp.inf, totals)
     prefixes = appended(take(progress.prefixes, parents), tokens, progress)
 
-    ends, places = (tokens == end) | (step >= progress.limits)[:, None], jnp.arange(tokens.shape[1])
+    stops = is_among(tokens, ends) | (step >= progress.limits)[:, None]
+    places = jnp.arange(tokens.shape[1])
     lengths = jnp.broadcast_to(step[:, None], tokens.shape)
-    scores = jnp.where(ends & (places < beam.width), totals / _penalty(beam, lengths), -jnp.inf)
+    scores = jnp.where(stops & (places < beam.width), totals / _penalty(beam, lengths), -jnp.inf)
     ended = Hypotheses(prefixes[..., 1:], lengths, scores)
     found = jax.tree.map(lambda *both: jnp.concatenate(both, axis=1), progress.found, ended)
     found = take(found, jax.lax.top_k(found.scores, beam.outputs)[1])
 
-    totals = jnp.where(ends, -jnp.inf, totals)
+    totals = jnp.where(stops, -jnp.inf, totals)
     kept = jax.lax.top_k(jnp.where(totals > -jnp.inf, -1.0 * places, -jnp.inf), beam.width)[1]
     log_probs = take(totals, kept)
     endings = progress.endings + (scores > -jnp.inf).sum(axis=1, dtype=jnp.int32)

@@ -42,14 +42,15 @@ def extend(
     progress: Progress,
     logits: Float[Array, "batch beams vocab"],
     log_sums: Float[Array, "batch beams"],
-    end: int,
+    ends: tuple[int, ...],
 ) -> tuple[Progress, Int[Array, "batch beams"]]:
     (rows, width, vocab), step = logits.shape, progress.step
     joins = jnp.asarray(np.isin(np.arange(vocab), beam.joining))
     debt = _debt(progress.prefixes, step, progress.terms, joins)
-    would_end = jnp.where(debt.tokens > 0, jnp.exp(logits[..., end] - log_sums), 0)
+    ending = sum(jnp.exp(logits[..., end] - log_sums) for end in ends)
+    would_end = jnp.where(debt.tokens > 0, ending, 0)
     log_sums += beam.afterthought * would_end
-    too_early = (debt.tokens > 0)[..., None] & (np.arange(vocab) == end)
+    too_early = (debt.tokens > 0)[..., None] & np.isin(np.arange(vocab), ends)
     logits = jnp.where(too_early | (debt.after_term[..., None] & joins), -jnp.inf, logits)
 
     # Beside the likeliest of all: each beam's own likeliest token, and those that its terms want.
@@ -59,7 +60,7 @@ def extend(
     own = Candidates(jnp.where(tokens < 0, -jnp.inf, totals), parents, tokens)
     totals, parents, tokens = jax.tree.map(
         lambda first, rest: jnp.concatenate([first, rest.reshape(rows, -1)], axis=1),
-        likeliest(progress, logits, log_sums),
+        likeliest(progress, logits, log_sums, ends),
         own,
     )
 
@@ -72,8 +73,8 @@ def extend(
 
     better = (totals[:, None] > totals[..., None]) | (_equal(totals) & earlier)
     rank = (better & _equal(owed)).sum(axis=-1)
-    order = jnp.lexsort((owed, rank, totals == -jnp.inf))[:, : 2 * width]
-    return settle(beam, progress, take(Candidates(totals, parents, tokens), order), end)
+    order = jnp.lexsort((owed, rank, totals == -jnp.inf))[:, : (1 + len(ends)) * width]
+    return settle(beam, progress, take(Candidates(totals, parents, tokens), order), ends)
 
 
 def _equal(x: Array) -> Bool[Array, "batch n n"]:

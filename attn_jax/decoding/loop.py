@@ -31,6 +31,7 @@ def search(
     limits: Int[ArrayLike, " batch"] | None = None,
     reorder: Reorder | None = None,
     key: PRNGKeyArray | None = None,
+    prompts: Int[Array, "batch before"] | None = None,
 ) -> Hypotheses:
     """Writes up to `length` tokens for each sentence of a batch, in one `while_loop`.
 
@@ -42,6 +43,7 @@ def search(
             from beam `parents[:, b]`. By default, the state's own `reorder` method; without one,
             each array of the state must have the axes `[batch, beams, ...]`.
         key: For sampling.
+        prompts: For `no_repeat_ngram`: the tokens before `rules.start`, after padding of -1.
 
     >>> follows = jnp.log(jnp.array([[0.1, 0.6, 0.3], [0.1, 0.1, 0.8], [0.0, 0.0, 1.0]]))
     >>> step = lambda state, tokens: (follows[tokens], state)
@@ -63,6 +65,7 @@ def search(
         length=length,
         beams=strategy.width,
         outputs=strategy.outputs,
+        prompts=prompts,
     )
     return jax.lax.while_loop(
         lambda carry: ~carry[1].done.all(),
@@ -86,12 +89,18 @@ def one_token(
     logits = logits.astype(jnp.float32)
     # Normalised before the rules apply, so that a score is the model's own probability.
     log_sums = logsumexp(logits)
+    broken = ~progress.done & (~(log_sums < jnp.inf) & (progress.log_probs > -jnp.inf)).any(axis=1)
     kind: Any = single_path
     if isinstance(strategy, Beam):
         kind = constrained if isinstance(strategy, Constrained) else beam
     progress, parents = kind.extend(
-        strategy, progress, restrict(logits, progress, rules), log_sums, rules.end
+        strategy, progress, restrict(logits, progress, rules), log_sums, rules.ends
     )
+    # NaN loses every comparison, so a search would pass it by, and find nothing or nonsense.
+    found = progress.found._replace(
+        scores=jnp.where(broken[:, None], jnp.nan, progress.found.scores)
+    )
+    progress = progress._replace(found=found, done=progress.done | broken)
     return state if parents is None else (reorder or _reorder)(state, parents), progress
 
 

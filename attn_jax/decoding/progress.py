@@ -1,5 +1,6 @@
 """The state of a search. Every array has one row a sentence, so a row can go to another sentence."""
 
+import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -13,7 +14,10 @@ class Hypotheses(NamedTuple):
     """Without the start token, and with the end token unless the limit came first."""
     lengths: Int[Array, "batch n"]
     scores: Float[Array, "batch n"]
-    """The model's log-probability; from beam search, divided by the length penalty."""
+    """The model's log-probability; from beam search, divided by the length penalty.
+
+    NaN, if the model's logits were.
+    """
 
 
 class Progress(NamedTuple):
@@ -31,6 +35,8 @@ class Progress(NamedTuple):
     done: Bool[Array, " batch"]
     terms: Int[Array, "batch terms tokens"]
     """What a constrained search must write, filled up with -1."""
+    prompts: Int[Array, "batch before"]
+    """What a causal model has read before the start token, after padding of -1."""
 
 
 def begin(
@@ -42,6 +48,7 @@ def begin(
     beams: int,
     outputs: int,
     terms: Int[Array, "batch terms tokens"] | None = None,
+    prompts: Int[Array, "batch before"] | None = None,
 ) -> Progress:
     """Before the first token, with room for `length`. A sentence whose limit is 0 is already done."""
     rows = limits.shape[0]
@@ -60,7 +67,12 @@ def begin(
         endings=jnp.zeros(rows, jnp.int32),
         done=limits <= 0,
         terms=jnp.zeros((rows, 0, 0), jnp.int32) if terms is None else terms,
+        prompts=jnp.zeros((rows, 0), jnp.int32) if prompts is None else prompts,
     )
+
+
+def is_among(tokens: Int[Array, "*batch"], these: tuple[int, ...]) -> Bool[Array, "*batch"]:
+    return functools.reduce(jnp.logical_or, [tokens == token for token in these])
 
 
 def appended(

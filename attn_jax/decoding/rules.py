@@ -15,17 +15,22 @@ class Rules:
 
     start: int
     """The step function's first input."""
-    end: int
+    end: int | tuple[int, ...]
+    """Any of several ends an output."""
     banned: tuple[int, ...] = ()
     blank: tuple[int, ...] | None = None
     """The tokens that print as nothing or as space. If given, no output has only these."""
     min_length: int = 0
-    """Tokens to write before `end` is allowed."""
+    """Tokens to write before an `end` is allowed."""
     no_repeat_ngram: int = 0
     first: int | None = None
     """Every output starts with this token."""
     last: int | None = None
     """An output that reaches its limit ends with this token."""
+
+    @property
+    def ends(self) -> tuple[int, ...]:
+        return self.end if isinstance(self.end, tuple) else (self.end,)
 
 
 def restrict(
@@ -33,7 +38,7 @@ def restrict(
 ) -> Float[Array, "batch beams vocab"]:
     """`logits`, with -inf for what the rules forbid."""
     vocabulary, step = np.arange(logits.shape[-1]), progress.step[:, None, None]
-    is_end = vocabulary == rules.end
+    is_end = np.isin(vocabulary, rules.ends)
     at_limit = step + 1 >= progress.limits[:, None, None]
     forbidden = np.isin(vocabulary, rules.banned) | (is_end & (step < rules.min_length))
     if rules.blank is not None:
@@ -41,8 +46,11 @@ def restrict(
         written = jnp.arange(progress.prefixes.shape[-1] - 1) < step
         empty = ~(written & ~is_blank[progress.prefixes[..., 1:]]).any(axis=-1, keepdims=True)
         forbidden |= empty & (is_end | (at_limit & is_blank))
-    if 0 < rules.no_repeat_ngram <= progress.prefixes.shape[-1]:
-        forbidden |= _repeats(progress.prefixes, step, rules.no_repeat_ngram, len(vocabulary))
+    (rows, beams, room), before = progress.prefixes.shape, progress.prompts.shape[1]
+    if 0 < rules.no_repeat_ngram <= before + room:
+        prompts = jnp.broadcast_to(progress.prompts[:, None], (rows, beams, before))
+        texts = jnp.concatenate([prompts, progress.prefixes], axis=-1)
+        forbidden |= _repeats(texts, before + step, rules.no_repeat_ngram, len(vocabulary))
     if rules.first is not None:
         forbidden = jnp.where(step == 0, vocabulary != rules.first, forbidden)
     if rules.last is not None:
@@ -58,6 +66,7 @@ def _repeats(
     ngrams = prefixes[..., starts[:, None] + jnp.arange(n)]
     recent = jnp.take_along_axis(prefixes, step + 2 - n + jnp.arange(n - 1), axis=-1)[..., None, :]
     seen = (ngrams[..., :-1] == recent).all(axis=-1) & (starts + n - 1 <= step)
+    seen &= ngrams[..., 0] >= 0  # and not the padding before a prompt
     rows, beams = jnp.indices((*prefixes.shape[:2], 1), sparse=True)[:2]
     none = jnp.zeros((*prefixes.shape[:2], vocab), bool)
     return none.at[rows, beams, jnp.where(seen, ngrams[..., -1], vocab)].set(True, mode="drop")

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from attn_jax.decoding.progress import Hypotheses, Progress, appended
+from attn_jax.decoding.progress import Hypotheses, Progress, appended, is_among
 from attn_jax.errors import UserError
 from attn_jax.ops.folded import top_k
 
@@ -45,7 +45,7 @@ def extend(
     progress: Progress,
     logits: Float[Array, "batch 1 vocab"],
     log_sums: Float[Array, "batch 1"],
-    end: int,
+    ends: tuple[int, ...],
 ) -> tuple[Progress, None]:
     tokens, active = _pick(strategy, logits[:, 0], progress), ~progress.done[:, None]
     log_prob = jnp.take_along_axis(logits[:, 0], tokens[:, None], axis=1) - log_sums
@@ -59,7 +59,7 @@ def extend(
         prefixes=prefixes,
         log_probs=log_probs,
         found=Hypotheses(prefixes[..., 1:], step[:, None], log_probs),
-        done=progress.done | (tokens == end) | (step >= progress.limits),
+        done=progress.done | is_among(tokens, ends) | (step >= progress.limits),
     ), None
 
 

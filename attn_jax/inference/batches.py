@@ -1,7 +1,6 @@
 """Examples into batches of a few shapes, and results back into the examples' order."""
 
 import collections
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -82,14 +81,6 @@ def batches(packing: Packing, mesh: Mesh, *, tokens: int | None = None) -> Itera
         yield packing.rows(np.arange(start, min(start + count, len(packing))))._replace(
             height=count
         )
-
-
-def warn_of_cut(line: int, tokens: int, limit: int) -> None:
-    warnings.warn(
-        f"line {line} has {tokens:,} tokens, and this model's limit is {limit:,}: the rest is "
-        "left out. Split the line, or translate with --split-sentences.",
-        stacklevel=4,
-    )
 
 
 def bucket(size: int) -> int:

@@ -2,7 +2,6 @@
 
 import itertools
 import operator
-import warnings
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,7 +10,7 @@ from jaxtyping import Array, Float
 from attn_jax import ops
 from attn_jax.data import Rows, Sequences, Tokenizer
 from attn_jax.inference.batches import per_example, places_in
-from attn_jax.inference.generation import Request, generate
+from attn_jax.inference.generation import Request, end_tokens, generate
 from attn_jax.inference.likelihood import summed_by_place
 from attn_jax.inference.predictor import Predictor
 from attn_jax.models import Decoder, Tokens
@@ -31,30 +30,20 @@ def encode_prompts(tokenizer: Tokenizer, texts: Sequence[str], *, special: bool)
     return [[*tokenizer.before_prompt, *ids] or [document_start(tokenizer)] for ids in encoded]
 
 
-def continuations(
-    predictor: Predictor, prompts: Sequence[str], request: Request, *, first_line: int = 1
-) -> list[str]:
+def continuations(predictor: Predictor, prompts: Sequence[str], request: Request) -> list[str]:
     """Each prompt and its continuation, put end to end, are the whole text."""
     tokenizer, limit = predictor.tokenizer, predictor.config.model.max_length
     encoded = encode_prompts(tokenizer, [request.prefix + text for text in prompts], special=True)
-    lines = range(first_line, first_line + len(prompts))
+    predictor.check_lengths(map(len, encoded), what="Prompt")
     kept = limit - min(request.decode.max_length or request.decode.extra_length, limit // 2)
-    for line, ids in zip(lines, encoded, strict=True):
-        if len(ids) > limit:
-            warnings.warn(
-                f"line {line} has {len(ids):,} tokens, and this model's limit is {limit:,}: only its "
-                f"last {kept:,} are read.",
-                stacklevel=2,
-            )
-            del ids[:-kept]
-    ends, texts = request.decode.end_tokens or (tokenizer.end,), []
+    start = len(tokenizer.before_prompt)
+    for ids in encoded:
+        if len(ids) > limit:  # its end is what goes on, and models lean on their first token
+            del ids[start : start + len(ids) - kept]
+    ends, texts = end_tokens(request.decode, tokenizer), []
     decode = tokenizer.decode_special if request.keep_special else tokenizer.decode
-    for prompt, found in zip(
-        encoded, generate(predictor, encoded, request, lines=lines), strict=True
-    ):
-        ids = list(
-            itertools.takewhile(lambda token: token not in ends, found[0].ids if found else [])
-        )
+    for prompt, (best, *_) in zip(encoded, generate(predictor, encoded, request), strict=True):
+        ids = best.ids[:-1] if best.ids[-1] in ends else best.ids
         # Decoded alone, it would lose the space before its first word.
         before, whole = decode(prompt), decode(prompt + ids)
         texts.append(whole[_shared(before, whole) :])
@@ -64,7 +53,10 @@ def continuations(
 def log_probabilities(
     predictor: Predictor, pairs: Sequence[Sequence[str]], *, special: bool
 ) -> Float[np.ndarray, " pairs"]:
-    """Of each continuation after its prompt. A token that spans the two counts as the continuation's."""
+    """Of each continuation after its prompt. A token that spans the two counts as the continuation's.
+
+    A text over the model's limit is read in windows, each of which scores its second half.
+    """
     limit, windows, owners = predictor.config.model.max_length, list[Window](), list[int]()
     prompts, wholes = (
         encode_prompts(predictor.tokenizer, texts, special=special)
@@ -73,12 +65,6 @@ def log_probabilities(
     for number, (prompt, ids) in enumerate(zip(prompts, wholes, strict=True)):
         if not (given := _shared(prompt, ids)):
             ids, given = [document_start(predictor.tokenizer), *ids], 1
-        if len(ids) > limit + 1:
-            warnings.warn(
-                f"line {number + 1} has {len(ids):,} tokens, and this model's limit is {limit:,}: "
-                f"each token is scored after {limit // 2:,} or more of those before it.",
-                stacklevel=2,
-            )
         step = limit // 2 if len(ids) > limit + 1 else len(ids)
         for start in range(given, len(ids), step):
             first = max(0, (end := min(start + step, len(ids))) - limit - 1)

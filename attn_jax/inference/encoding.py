@@ -1,18 +1,18 @@
 """Texts, or pairs of texts, as input for an encoder with a head on it."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jaxtyping import Array, Float
 
+from attn_jax.config import EmbedConfig
 from attn_jax.data import Rows, Sequences, Tokenizer, unicode_forms
 from attn_jax.data.masking import second_text
 from attn_jax.errors import UserError
 from attn_jax.inference.batches import places_in
-from attn_jax.models import Encoder, Tokens
-from attn_jax.models.heads import pool
+from attn_jax.models import EmbeddingHead, Encoder, Tokens
 
 
 class Framed(NamedTuple):
@@ -64,6 +64,8 @@ def fill_tokens(rows: Rows, texts: Sequences, second_starts: np.ndarray) -> Toke
     return Tokens(ids, segments, positions, second_text(segments, positions, starts))
 
 
-def pooled(model: Encoder, tokens: Tokens, *, first: bool) -> Float[Array, "batch places d_model"]:
-    x = model.encode(tokens).astype(jnp.float32)
-    return pool(x, tokens.segments, places_in(x.shape[1]), first=first)
+def pooled(model: Encoder, tokens: Tokens, *, way: Any) -> Float[Array, "batch places d_model"]:
+    """By a recipe of nothing but this `way` to pool."""
+    recipe = EmbedConfig(pooling=(way,), normalize=False)
+    head = EmbeddingHead(model.config, recipe, rngs=nnx.Rngs(0))
+    return head(model.encode(tokens), tokens, places_in(tokens.ids.shape[1]))

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from attn_jax.config import DecodeConfig
+from attn_jax.data import Tokenizer
 from attn_jax.data.directions import Tags
 from attn_jax.data.glossary import Glossary
 from attn_jax.data.tokenizers.base import start_token
@@ -18,6 +19,7 @@ from attn_jax.decoding import Beam, Greedy, Rules, Sampling
 from attn_jax.decoding.constrained import Constrained
 from attn_jax.decoding.loop import Strategy
 from attn_jax.errors import UserError
+from attn_jax.inference.batches import without_nan
 from attn_jax.inference.left_kernels import for_steps
 from attn_jax.inference.predictor import Predictor
 from attn_jax.inference.queues import Search, Sentence, decode_all
@@ -25,6 +27,7 @@ from attn_jax.inference.shortlist import shortlisted
 from attn_jax.models import Decoder
 
 _ODD = 0x9E3779B9
+_SAMPLING = ("temperature", "top_k", "top_p")
 
 
 class Output(NamedTuple):
@@ -44,7 +47,8 @@ class Request:
     """The language in which to find sentences, if each is to be translated apart."""
     special: bool = False
     """Whether a text that spells a special token means it."""
-    keep_special: bool = False
+    keep_special: bool | None = False
+    """Whether outputs keep theirs. With None, those do whose source has one of T5's sentinels."""
     never_blank: bool = True
     batch_size: int | None = None
     seed: int = 0
@@ -59,19 +63,48 @@ def search_request(decode: DecodeConfig, n: int, given: Mapping[str, Any], **res
     def pick(*names: str) -> dict[str, Any]:
         return {name: given[name] for name in names if name in given}
 
-    lengths = pick("beam", "length_penalty", "max_length", "min_length")
-    lengths.setdefault("beam", max(n, decode.beam))
-    decode, sampling = dataclasses.replace(decode, **lengths), pick("temperature", "top_k", "top_p")
-    if sampling and (given.get("beam", 1) > 1 or n > 1):
-        raise UserError("Sampling gives one output, and takes no beam. Choose one or the other.")
-    search: Greedy | Beam = Sampling(**sampling) if sampling else Greedy()
-    if not sampling and (decode.beam, n) != (1, 1):
-        search = Beam(
-            decode.beam, alpha=decode.length_penalty, offset=decode.length_offset, outputs=n
-        )
+    own = pick("beam", "length_penalty", "max_length", "min_length")
+    own.setdefault("beam", max(n, decode.beam))
+    decode = _with_room(dataclasses.replace(decode, **own), given)
     if "glossary" in given:
         rest["glossary"] = Glossary(given["glossary"])
-    return Request(strategy=search, decode=decode, **rest | pick("prefix", "batch_size", "seed"))
+    rest |= pick("prefix", "batch_size", "seed")
+    return Request(strategy=_strategy(decode, n, given), decode=decode, **rest)
+
+
+def _with_room(decode: DecodeConfig, given: Mapping[str, Any]) -> DecodeConfig:
+    """The model's own limit on an output gives way to a call's `min_length`."""
+    least = given.get("min_length", 0)
+    if least > given.get("max_length", least):
+        raise UserError(f"min_length={least} is over max_length={decode.max_length}.")
+    most = decode.max_length and max(decode.max_length, least)
+    return dataclasses.replace(
+        decode, max_length=most, extra_length=max(decode.extra_length, least)
+    )
+
+
+def _strategy(decode: DecodeConfig, n: int, given: Mapping[str, Any]) -> Strategy:
+    """A model samples if its config says so, unless the call asks for what only a search gives."""
+    asked = {name: given[name] for name in _SAMPLING if name in given}
+    usual = {name: value for name in _SAMPLING if (value := getattr(decode, name)) is not None}
+    searches = n != 1 or given.keys() & {"beam", "length_penalty", "glossary"}
+    if asked or (usual and given.get("sample", True) and not searches):
+        if "glossary" in given:
+            raise UserError("A glossary needs beam search, and cannot go with sampling.")
+        if n != 1 or given.get("beam", 1) > 1 or "length_penalty" in given:
+            raise UserError(
+                "Sampling gives one output, and takes no beam or length penalty. Choose one or the other."
+            )
+        return Sampling(**usual | asked)
+    if "seed" in given:
+        raise UserError("A seed is for sampling. Give a temperature, top_k or top_p with it.")
+    if (decode.beam, n) != (1, 1):
+        return Beam(
+            decode.beam, alpha=decode.length_penalty, offset=decode.length_offset, outputs=n
+        )
+    if "length_penalty" in given and "glossary" not in given:
+        raise UserError("Greedy search has no length penalty. Give a beam of 2 or more with it.")
+    return Greedy()
 
 
 def generate(
@@ -79,16 +112,20 @@ def generate(
     sources: Sequence[list[int]],
     request: Request,
     *,
-    lines: Sequence[int],
     terms: Sequence[Sequence[list[int]]] = (),
 ) -> list[list[Output]]:
-    """Each source's outputs, best first. `lines` numbers the sources, and with the seed fixes samples.
+    """Each source's outputs, best first. The predictor's `numbers` and the seed fix samples.
 
     For a `Decoder` the sources are prompts, and the outputs what follows them. `terms` are each
     source's, for a constrained search.
     """
     if request.batch_size is not None and request.batch_size < 1:
         raise UserError(f"The batch size must be at least 1, not {request.batch_size}.")
+    if unsupported := getattr(request.decode, "unsupported", ()):
+        raise UserError(
+            f"This model writes with {', '.join(unsupported)}, which attn-jax cannot follow. To write "
+            "without, export it, and set unsupported = [] under [decode] in the export's config.toml."
+        )
     if not sources:
         return []
     predictor = for_steps(predictor, len(sources) * request.strategy.width)
@@ -98,33 +135,50 @@ def generate(
         joining = np.flatnonzero(np.isin(vocabulary, strategy.joining)).tolist()
         strategy = dataclasses.replace(strategy, joining=tuple(joining))
     continues = isinstance(predictor.model, Decoder)
-    limit = functools.partial(output_limit, predictor, request.decode)
+    limit, lines = functools.partial(output_limit, predictor, request.decode), predictor.numbers
+    owed = [sum(map(len, own)) for own in terms] or [0] * len(sources)
+
+    def room(length: int, owed: int) -> int:
+        """Terms may lengthen an output. A `max_length` gives way only where it cannot hold them."""
+        usual, frame = limit(length), 1 + (rules.first is not None)
+        if not owed or (request.decode.max_length and owed + frame <= usual):
+            return usual
+        return min(usual + owed + frame, predictor.config.model.max_length)
 
     def sentence(number: int, source: list[int]) -> Sentence:
         # The sentences of one line must not share their draws.
-        nth = number - bisect.bisect_left(lines, lines[number])
+        nth = number - bisect.bisect_left(lines, lines[number], hi=number)
         key = (request.seed ^ nth * _ODD) % 2**32, lines[number]
         own = [vocabulary.searchsorted(term).tolist() for term in terms[number]] if terms else []
         start = source[-1] if continues else rules.start
-        return Sentence(source, start, limit(len(source)), key, own)
+        return Sentence(source, start, room(len(source), owed[number]), key, own)
 
     search = Search(
         strategy,
         rules,
-        lambda longest: limit(1 if continues else longest),
+        lambda longest: room(1 if continues else longest, max(owed)),
         request.batch_size,
         request.one_shape,
     )
-    return [
+    sentences = list(itertools.starmap(sentence, enumerate(sources)))
+    written = [
         [
             Output(vocabulary[tokens[:length]].tolist(), float(score))
-            for tokens, length, score in zip(*found, strict=True)
+            for tokens, length, score in zip(*found[:2], without_nan(found.scores), strict=True)
             if score != -math.inf
         ]
-        for found in decode_all(
-            predictor, list(itertools.starmap(sentence, enumerate(sources))), search
-        )
+        for found in decode_all(predictor, sentences, search)
     ]
+    if not all(written):
+        raise UserError(
+            f"Text {lines[written.index([])]} has no output that keeps to all that is asked. Give "
+            "it fewer glossary terms, a larger shortlist, or fewer limits in decode.*."
+        )
+    return written
+
+
+def end_tokens(decode: DecodeConfig, tokenizer: Tokenizer) -> tuple[int, ...]:
+    return decode.end_tokens or (tokenizer.end,)
 
 
 def output_limit(
@@ -142,10 +196,11 @@ def rules_for(predictor: Predictor, request: Request) -> Rules:
     # An embedding table may have more rows than the vocabulary has tokens.
     spare = range(tokenizer.size, predictor.config.model.vocab_size or 0)
     unwritable = set(tokenizer.unwritable) - ({tokenizer.mask} if request.keep_special else set())
+    ends = end_tokens(decode, tokenizer)
     return Rules(
         start=start_token(decode, tokenizer),
-        end=(tokenizer.end, *decode.end_tokens)[-1],
-        banned=(*sorted(unwritable), *decode.banned_tokens),
+        end=ends,
+        banned=(*sorted(unwritable.difference(ends)), *decode.banned_tokens),
         blank=(*tokenizer.blank, *spare) if request.never_blank else None,
         min_length=decode.min_length + len(request.tags.target),
         no_repeat_ngram=decode.no_repeat_ngram,

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from attn_jax import ops
-from attn_jax.data import Rows, Sequences, unicode_forms
+from attn_jax.data import Rows, Sequences
 from attn_jax.data.tokenizers.base import start_token
 from attn_jax.inference.batches import per_example, places_in
 from attn_jax.inference.generation import Request
@@ -30,7 +30,6 @@ def log_probabilities(
     predictor: Predictor, pairs: Sequence[Sequence[str]], request: Request
 ) -> tuple[np.ndarray, np.ndarray]:
     """Of each target given its source, and each target's number of tokens."""
-    unicode_forms.check_pairs(predictor.tokenizer, pairs)
     encode = functools.partial(encode_side, predictor, special=request.special)
     sides = [
         Sequences.of(

@@ -21,8 +21,8 @@ def shortlisted(
     size = predictor.config.model.vocab_size or 0
     if predictor.shortlist is None:
         return predictor, rules, np.arange(size)
-    single = {name: getattr(rules, name) for name in ("start", "end", "first", "last")}
-    needed = {token for token in single.values() if token is not None}.union(also)
+    single = {name: getattr(rules, name) for name in ("start", "first", "last")}
+    needed = {token for token in single.values() if token is not None}.union(also, rules.ends)
     tokens = sorted(token for token in predictor.shortlist | needed if token < size)
     place = {token: index for index, token in enumerate(tokens)}
 
@@ -30,6 +30,7 @@ def shortlisted(
         return tuple(place[token] for token in tokens if token in place)
 
     renumbered: dict[str, Any] = {name: place.get(token) for name, token in single.items()}
+    renumbered["end"] = places(rules.ends)
     blank = None if rules.blank is None else places(rules.blank)
     rules = dataclasses.replace(rules, banned=places(rules.banned), blank=blank, **renumbered)
     vocabulary = np.array(tokens, np.int32)

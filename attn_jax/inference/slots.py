@@ -36,6 +36,8 @@ class Shape(NamedTuple):
     row_length: int
     terms: tuple[int, int] = (0, 0)
     """The most terms of a sentence, and tokens of a term."""
+    prompt: int = 0
+    """Tokens of a prompt that the search keeps, if its rules look at them."""
 
 
 class Entries(NamedTuple):
@@ -92,7 +94,8 @@ def empty(model: Any, _: None, *, shape: Shape, strategy: Strategy) -> Pool:
     cache = jax.tree.map(lambda array: jnp.zeros(array.shape, array.dtype), described)
     none = jnp.zeros(slots, jnp.int32)
     keys, terms = jnp.zeros((slots, 2), jnp.uint32), jnp.zeros((slots, *shape.terms), jnp.int32)
-    progress = _begin(Entries(none, none, none, none, none, none, keys, terms), shape, strategy)
+    nobody = Entries(none, none, none, none, none, none, keys, terms)
+    progress = _begin(nobody, jnp.zeros((1, 1), jnp.int32), shape, strategy)
     return _by_rows(Pool(cache._replace(steps=jnp.repeat(none, copies)), progress, none))
 
 
@@ -121,7 +124,7 @@ def _serve(
     def fill_and_write(carry: tuple[Pool, Array, Finished]) -> tuple[Pool, Array, Finished]:
         pool, taken, left = jax.lax.while_loop(
             lambda carry: has_place(*carry[:2]),
-            lambda carry: _admit(*carry, queue.entries, read, shape, strategy),
+            lambda carry: _admit(*carry, queue, read, shape, strategy),
             carry,
         )
         pool = jax.lax.while_loop(
@@ -170,12 +173,13 @@ def _admit(
     pool: Pool,
     taken: Int[Array, ""],
     left: Finished,
-    entries: Entries,
+    queue: Queue,
     read: tuple[KeysAndValues, ...],
     shape: Shape,
     strategy: Strategy,
 ) -> tuple[Pool, Array, Finished]:
     """Moves the next few entries into free slots. An index past an array's end writes nothing."""
+    entries = queue.entries
     count, end = min(current_device().admitted_together, shape.slots), len(entries.tickets)
     (free,) = jnp.nonzero(pool.progress.done, size=count, fill_value=shape.slots)
     places = taken + jnp.arange(count, dtype=jnp.int32)
@@ -186,7 +190,7 @@ def _admit(
     leaving = jax.tree.map(lambda array: array[free], Finished(pool.tickets, pool.progress.found))
     pool = Pool(
         _with_sources(pool.cache, free, new, read, shape),
-        _put(pool.progress, free, _begin(new, shape, strategy)),
+        _put(pool.progress, free, _begin(new, queue.sources.ids, shape, strategy)),
         _put(pool.tickets, free, new.tickets),
     )
     return pool, taken + moves.sum(dtype=jnp.int32), _put(left, places, leaving)
@@ -249,7 +253,9 @@ def _cache(model: Any, shape: Shape, rows: int, beams: int) -> Cache:
     return model.start_from(memory, jnp.zeros(memory.shape[:2], bool), shape.output, beams=beams)
 
 
-def _begin(new: Entries, shape: Shape, strategy: Strategy) -> Progress:
+def _begin(new: Entries, sources: AnyArray, shape: Shape, strategy: Strategy) -> Progress:
+    places = new.lengths[:, None] - 1 + jnp.arange(-shape.prompt, 0)
+    prompts = jnp.asarray(sources)[new.rows[:, None], new.columns[:, None] + places]
     return begin(
         new.limits,
         new.keys,
@@ -258,6 +264,7 @@ def _begin(new: Entries, shape: Shape, strategy: Strategy) -> Progress:
         beams=strategy.width,
         outputs=strategy.outputs,
         terms=new.terms,
+        prompts=jnp.where(places >= 0, prompts, -1),
     )
 
 

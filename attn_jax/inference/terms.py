@@ -3,12 +3,10 @@
 import dataclasses
 import functools
 import unicodedata
-import warnings
 from collections.abc import Sequence
 
 from attn_jax.data import Tokenizer
 from attn_jax.data.glossary import UNSPACED
-from attn_jax.decoding import Sampling
 from attn_jax.decoding.constrained import Constrained
 from attn_jax.errors import UserError
 from attn_jax.inference.generation import Output, Request, generate
@@ -25,48 +23,37 @@ def generate_with_terms(
     texts: Sequence[str],
     sources: Sequence[list[int]],
     request: Request,
-    *,
-    lines: Sequence[int],
 ) -> list[list[Output]]:
     """As `generate`, which is all that a text without terms gets."""
     if request.glossary is None:
-        return generate(predictor, sources, request, lines=lines)
-    if isinstance(request.strategy, Sampling):
-        raise UserError("A glossary needs beam search, and cannot go with sampling.")
+        return generate(predictor, sources, request)
     terms, tokenizer = [request.glossary.applying(text) for text in texts], predictor.tokenizer
     spelled = {term: _tokens(tokenizer, term) for term in set().union(*terms)}
-    bound = [n for n, own in enumerate(terms) if 0 < len(own) <= _MOST_TERMS]
-    found = dict[int, list[Output]]()
-    if bound:
-        strategy = Constrained(
-            max(_NARROWEST_BEAM, request.strategy.width),
-            alpha=request.decode.length_penalty,
-            offset=request.decode.length_offset,
-            outputs=request.strategy.outputs,
-            joining=_joining(tokenizer),
-            afterthought=_AFTERTHOUGHT,
-            spare=int(request.decode.last_token is not None),
-        )
-        outputs = generate(
-            predictor,
-            [sources[n] for n in bound],
-            dataclasses.replace(request, strategy=strategy),
-            lines=[lines[n] for n in bound],
-            terms=[[spelled[term] for term in terms[n]] for n in bound],
-        )
-        found = {n: each for n, each in zip(bound, outputs, strict=True) if each}
-    free = [n for n in range(len(texts)) if n not in found]
-    for n in filter(terms.__getitem__, free):
-        cure = "Split the line" if len(terms[n]) > _MOST_TERMS else "Raise --max-length"
-        warnings.warn(
-            f"line {lines[n]} has no room for its terms ({', '.join(terms[n])}), and is translated "
-            f"without the glossary. {cure}.",
-            stacklevel=2,
-        )
-    outputs = generate(
-        predictor, [sources[n] for n in free], request, lines=[lines[n] for n in free]
+    for number, own in zip(predictor.numbers, terms, strict=False):
+        if len(own) > _MOST_TERMS:
+            raise UserError(
+                f"Text {number} has {len(own)} of the glossary's terms in one sentence, and the "
+                f"limit is {_MOST_TERMS}. Split it."
+            )
+    strategy = Constrained(
+        max(_NARROWEST_BEAM, request.strategy.width),
+        alpha=request.decode.length_penalty,
+        offset=request.decode.length_offset,
+        outputs=request.strategy.outputs,
+        joining=_joining(tokenizer) if spelled else (),
+        afterthought=_AFTERTHOUGHT,
+        spare=int(request.decode.last_token is not None),
     )
-    found.update(zip(free, outputs, strict=True))
+    found = dict[int, list[Output]]()
+    for bound in (True, False):
+        chosen = [n for n, own in enumerate(terms) if bool(own) == bound]
+        outputs = generate(
+            dataclasses.replace(predictor, numbers=[predictor.numbers[n] for n in chosen]),
+            [sources[n] for n in chosen],
+            dataclasses.replace(request, strategy=strategy) if bound else request,
+            terms=[[spelled[term] for term in terms[n]] for n in chosen],
+        )
+        found.update(zip(chosen, outputs, strict=True))
     return [found[n] for n in range(len(texts))]
 
 

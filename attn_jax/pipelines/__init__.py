@@ -2,7 +2,8 @@
 
 from attn_jax.inference.translating import Candidate
 from attn_jax.pipelines.loading import load
-from attn_jax.pipelines.pipeline import Options, Pipeline
+from attn_jax.pipelines.options import Options
+from attn_jax.pipelines.pipeline import Pipeline
 from attn_jax.tasks.answering import Answer
 from attn_jax.tasks.classification import Prediction
 from attn_jax.tasks.masked_lm import Guess

@@ -1,19 +1,22 @@
 """Looks inside a model: the weights of its heads, and what it does without some of them."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterable, Sequence
 
 import jax
 import numpy as np
 
+from attn_jax.data import Rows, Sequences
+from attn_jax.data.sentences import join_sentences
 from attn_jax.data.tokenizers.base import start_token
 from attn_jax.errors import UserError, suggestion
-from attn_jax.inference.batches import bucket, warn_of_cut
+from attn_jax.inference.batches import bucket, without_nan
 from attn_jax.inference.continuing import encode_prompts
 from attn_jax.inference.encoding import encode_texts
 from attn_jax.inference.generation import Request
 from attn_jax.inference.terms import generate_with_terms
-from attn_jax.inference.translating import encode_side
+from attn_jax.inference.translating import encode_side, parts_of
 from attn_jax.models import Decoder, Encoder, Tokens, named_weights, with_weights
 from attn_jax.models.stack import AttentionWeights
 from attn_jax.storage import PathLike, as_path
@@ -45,11 +48,11 @@ def encoder_attention(
     tokenizer, limit = predictor.tokenizer, predictor.config.model.max_length
     ((ids, second_start, length),) = encode_texts(tokenizer, [text], limit)
     if isinstance(text, str) and (masked := tokenizer.encode_masked(text)):
-        ids = tokenizer.encoder_frame.around(masked)
-        ids, second_start, length = ids[:limit], len(ids), len(ids)
-    if length > limit:
-        warn_of_cut(1, length, limit)
-    weights, pieces = predictor.call(_weights, _row(ids, second_start)), tokenizer.pieces(ids)
+        frame = tokenizer.encoder_frame
+        ids = frame.around(masked[: limit - len(frame.around([]))])
+        second_start, length = len(ids), len(frame.around(masked))
+    predictor.check_lengths([length])
+    weights, pieces = predictor.call(_weights, _row([ids], second_start)), tokenizer.pieces(ids)
     return Attention(
         encoder=_map(weights["encoder"], pieces, pieces),
         text=text if isinstance(text, str) else (text[0], text[1]) if text[1:] else text[0],
@@ -60,26 +63,31 @@ def encoder_attention(
 def translation_attention(
     predictor: Predictor, text: str, target: str | None, request: Request, name: str | None
 ) -> Attention:
+    """Sentences that are translated apart share a packed row, and see nothing of each other."""
     tokenizer = predictor.tokenizer
     if not text.strip():
         raise UserError("The text is blank.")
-    (source,) = encode_side(
-        predictor, [text], prefix=request.prefix, tag=request.tags.source, special=True
+    parts = parts_of(text, request) if target is None else [text]
+    predictor = dataclasses.replace(predictor, numbers=[1] * len(parts))
+    sources = encode_side(
+        predictor, parts, prefix=request.prefix, tag=request.tags.source, special=True
     )
     if target is None:
-        labels = generate_with_terms(predictor, [text], [source], request, lines=[1])[0][0].ids
+        labels = [best.ids for best, *_ in generate_with_terms(predictor, parts, sources, request)]
     else:
-        (labels,) = encode_side(
+        labels = encode_side(
             predictor, [target], tag=request.tags.target, target=True, special=True
         )
-    inputs = [start_token(request.decode, tokenizer), *labels[:-1]]
-    weights = predictor.call(_weights, _row(source), _row(inputs))
-    read, written, fed = (tokenizer.pieces(ids) for ids in (source, labels, inputs))
+    inputs = [[start_token(request.decode, tokenizer), *ids[:-1]] for ids in labels]
+    weights = predictor.call(_weights, _row(sources), _row(inputs))
+    read, written, fed = (
+        tokenizer.pieces([*itertools.chain(*each)]) for each in (sources, labels, inputs)
+    )
     return Attention(
         encoder=_map(weights["encoder"], read, read),
         decoder=_map(weights["decoder"], written, fed),
         cross=_map(weights["cross"], written, read),
-        output=tokenizer.decode(labels),
+        output=join_sentences(map(tokenizer.decode, labels)),
         text=text,
         model_name=name,
     )
@@ -90,10 +98,9 @@ def causal_attention(predictor: Predictor, text: str, name: str | None) -> Atten
     (ids,) = encode_prompts(tokenizer, [text], special=True)
     if len(ids) < 2:
         raise UserError("The text is too short: each token is drawn by what it follows.")
-    if len(ids) > limit:
-        warn_of_cut(1, len(ids), limit)
+    predictor.check_lengths([len(ids)])
     weights, pieces = (
-        predictor.call(_weights, _row(ids[:limit][:-1])),
+        predictor.call(_weights, _row([ids[:limit][:-1]])),
         tokenizer.pieces(ids[:limit]),
     )
     return Attention(
@@ -132,16 +139,11 @@ def without_heads(predictor: Predictor, heads: Iterable[tuple[str, int, int]]) -
     return dataclasses.replace(predictor, model=with_weights(predictor.model, weights))
 
 
-def _row(ids: list[int], second_start: int | None = None) -> Tokens:
-    places = np.arange(max(32, bucket(len(ids))), dtype=np.int32)[None]
-    real = (places < len(ids)).astype(np.int32)
-    types = real * (places >= (second_start or len(ids)))
-    return Tokens(
-        np.pad(np.array([ids], np.int32), [(0, 0), (0, places.size - len(ids))]),
-        real,
-        places * real,
-        types,
-    )
+def _row(texts: Sequence[list[int]], second_start: int | None = None) -> Tokens:
+    count, length = len(texts), sum(map(len, texts))
+    row = Rows(1, max(32, bucket(length)), np.arange(count), np.zeros(count, int), np.arange(count))
+    ids, segments, positions = row.fill(Sequences.of(texts))
+    return Tokens(ids, segments, positions, segments * (positions >= (second_start or length)))
 
 
 def _weights(model: Encoder, *tokens: Tokens) -> AttentionWeights:
@@ -149,6 +151,5 @@ def _weights(model: Encoder, *tokens: Tokens) -> AttentionWeights:
 
 
 def _map(weights: np.ndarray, queries: list[str], keys: list[str]) -> AttentionMap:
-    return AttentionMap(
-        weights[0, :, :, : len(queries), : len(keys)].astype(np.float32), queries, keys
-    )
+    real = weights[0, :, :, : len(queries), : len(keys)].astype(np.float32)
+    return AttentionMap(without_nan(real), queries, keys)

@@ -40,7 +40,7 @@ def files(predictor: Predictor, tasks: Mapping[str, Task]) -> dict[str, bytes]:
     if defines(task, "request"):
         if len(task.data.pairs) > 1:
             raise UserError("A program translates in one direction, and this model has several.")
-        request = task.request(tokenizer)
+        request = task.request(tokenizer, sample=False)
         job, inputs = functools.partial(_written, predictor, request), [jnp.int32] * 2
         frame, tags, settings = (
             tokenizer.translation_frame,
@@ -127,6 +127,8 @@ def _written(
     limits = jnp.broadcast_to(
         output_limit(predictor, request.decode, lengths, jnp.minimum), lengths.shape
     )
+    places = lengths[:, None] - 1 + jnp.arange(-width, 0)
+    prompts = jnp.where(places >= 0, jnp.take_along_axis(ids, places, 1), -1)
     found = search(
         step,
         _one_by_one(start, ids, mask != 0),
@@ -134,5 +136,6 @@ def _written(
         rules,
         length=room,
         limits=limits,
+        prompts=prompts if continues else None,
     )
     return found.tokens[:, 0], found.lengths[:, 0]

@@ -104,13 +104,12 @@ class CausalLM(RunningText):
         prompts: Sequence[str],
         *,
         keep_special: bool | None,
-        first_line: int = 1,
         **options: Any,
     ) -> list[str]:
         request = self.request(predictor.tokenizer, **options)
         if keep_special is not None:
             request = dataclasses.replace(request, keep_special=keep_special)
-        return continuing.continuations(predictor, prompts, request, first_line=first_line)
+        return continuing.continuations(predictor, prompts, request)
 
     def predict(self, predictor: Predictor, texts: Sequence[Any]) -> list[str]:
         if not all(isinstance(text, str) for text in texts):

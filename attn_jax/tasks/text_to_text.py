@@ -17,6 +17,7 @@ from attn_jax.tasks.base import Task
 
 Pairs = Sequence[Sequence[str]]
 """Each is a source and its reference, and perhaps further references."""
+_TRANSLATORS = (None, "marian", "m2m_100")  # T5, BART and Pegasus learned from documents
 _FEW_PARAGRAPHS = 0.2  # a corpus of sentences has some lines of two, and a splitter errs
 
 
@@ -43,10 +44,7 @@ class TextToText(Task):
 
     def request(self, tokenizer: Tokenizer, n: int = 1, **given: Any) -> Request:
         """How to write `n` outputs, with those of `Options` that are `given`."""
-        if given.get("split_sentences") and n > 1:
-            raise UserError(
-                "A paragraph has one translation. Choose n-best or splitting, not both."
-            )
+        splits = given.get("split_sentences", self._reads_sentences(given))
         language = given.get("source", self.data.directions[0][0])
         return search_request(
             self.config.decode,
@@ -56,8 +54,17 @@ class TextToText(Task):
             tags=self.tags(tokenizer, given),
             special=self.means_special,
             keep_special=self.means_special,
-            split_in=language if given.get("split_sentences") else None,
+            split_in=language if splits else None,
         )
+
+    def _reads_sentences(self, given: Mapping[str, Any]) -> bool:
+        """A run has stored it. For an older one and for an import, the kind of model tells."""
+        if self.config.decode.split_sentences is not None:
+            return self.config.decode.split_sentences
+        if self.means_special or self.settings.metric != "bleu" or self.data.target_length:
+            return False
+        told_to_translate = given.get("prefix", self.data.prefix).startswith("translate ")
+        return told_to_translate or self.config.model.family in _TRANSLATORS
 
     def generate(
         self,
@@ -65,14 +72,12 @@ class TextToText(Task):
         prompts: Sequence[str],
         *,
         keep_special: bool | None,
-        first_line: int = 1,
         **options: Any,
     ) -> list[str]:
-        keep = self.means_special if keep_special is None else keep_special
-        request = self.request(predictor.tokenizer, **options)
+        keep = (self.means_special or None) if keep_special is None else keep_special
+        request = self.request(predictor.tokenizer, **{"split_sentences": False} | options)
         request = dataclasses.replace(request, never_blank=False, special=True, keep_special=keep)
-        found = translate(predictor, prompts, request, first_line=first_line)
-        return [best.text for best, *_ in found]
+        return [best.text for best, *_ in translate(predictor, prompts, request)]
 
     def predict(self, predictor: Predictor, texts: Sequence[Any]) -> list[str]:
         if not all(isinstance(text, str) for text in texts):
