@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from attn_jax import notices, ops
+from attn_jax import ops
 from attn_jax.config import ModelConfig
 from attn_jax.errors import UserError, suggestion
 from attn_jax.ops.dropout import dropout
@@ -69,11 +69,11 @@ class NamedFunction:
         try:
             weights = weights_of(lambda values: function(q, k, values, mask, **options), k)
         except (TypeError, ValueError):
-            notices.say(
-                f"The attention {self.name} gets no model.attention_dropout, since it does not "
-                "show its weights. Give it the arguments dropout_rate and key."
-            )
-            return out
+            raise UserError(
+                f"The attention {self.name} does not show its weights, so they cannot be dropped "
+                "for it. Give it the arguments dropout_rate and key, or set "
+                "model.attention_dropout=0."
+            ) from None
         change = dropout(weights, dropout_rate, key) - weights
         return out + jnp.einsum("...hqk,...khd->...qhd", change, v).astype(out.dtype)
 
