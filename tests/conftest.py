@@ -1,36 +1,23 @@
 import io
-import os
 import sys
 import threading
-from pathlib import Path
 
-import filelock
 import pytest
 
 import attn_jax as aj
 from attn_jax.cli import main
-from tests.helpers import generated, tiny, write_corpus, write_lines
+from tests.helpers import generated, once, tiny, write_corpus, write_lines
 from tests.runner.object_store import ObjectStore
-
-
-def _once(name, make):
-    """One folder for all the workers of a test run."""
-    folder = Path(os.environ["ATTN_JAX_CACHE"]) / name
-    with filelock.FileLock(f"{folder}.lock"):
-        if not (done := folder.with_suffix(".done")).exists():
-            make(folder)
-            done.touch()
-    return folder
 
 
 @pytest.fixture(scope="session")
 def corpus():
-    return _once("corpus", write_corpus)
+    return once("corpus", write_corpus)
 
 
 @pytest.fixture(scope="session")
 def tiny_run():
-    return _once("tiny-run", lambda folder: aj.train(tiny(), folder))
+    return once("tiny-run", lambda folder: aj.train(tiny(), folder))
 
 
 @pytest.fixture(scope="session")
@@ -43,7 +30,7 @@ def trained_run():
         "train.checkpoint_every=200",
         "optimizer.learning_rate=0.01",
     )
-    return _once("trained-run", lambda folder: aj.train(tiny(*sizes, *length, *often), folder))
+    return once("trained-run", lambda folder: aj.train(tiny(*sizes, *length, *often), folder))
 
 
 @pytest.fixture(scope="session")
@@ -63,7 +50,7 @@ def encoder_data():
             rows = (f"{en}\t{'complex' if ',' in de else 'simple'}" for en, de in pairs)
             write_lines(folder / "labels" / f"{split}.tsv", rows)
 
-    return _once("encoder-data", write)
+    return once("encoder-data", write)
 
 
 @pytest.fixture(scope="session")
@@ -84,7 +71,7 @@ def multi_task_config(encoder_data, corpus):
 
 @pytest.fixture(scope="session")
 def multi_task_run(multi_task_config):
-    return _once("multi-task-run", lambda folder: aj.train(multi_task_config, folder))
+    return once("multi-task-run", lambda folder: aj.train(multi_task_config, folder))
 
 
 @pytest.fixture

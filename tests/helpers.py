@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import filelock
 import jax
 import numpy as np
 import pytest
@@ -46,6 +47,16 @@ needs_cuda = pytest.mark.skipif(
     not has_compiler(), reason='needs the GPU compiler: pip install ".[cuda]"'
 )
 on_cpu_only = pytest.mark.skipif(jax.default_backend() != "cpu", reason="tests a path for CPUs")
+
+
+def once(name, make):
+    """One folder for all the workers of a test run."""
+    folder = Path(os.environ["ATTN_JAX_CACHE"]) / name
+    with filelock.FileLock(f"{folder}.lock"):
+        if not (done := folder.with_suffix(".done")).exists():
+            make(folder)
+            done.touch()
+    return folder
 
 
 def shared(name):
