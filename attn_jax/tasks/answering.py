@@ -1,9 +1,9 @@
 """Extractive question answering: the span of a passage that answers a question, if any does."""
 
 import bisect
+import copy
 import dataclasses
 import re
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
@@ -31,6 +31,7 @@ from attn_jax.storage import PathLike
 from attn_jax.tasks import measures
 from attn_jax.tasks.base import Heads, Metrics, blank_tokens, register_task
 from attn_jax.tasks.encoder_task import EncoderTask, token_heads, token_logits
+from attn_jax.tasks.lengths import check_within, grown, rows_grow
 from attn_jax.training.gradients import Loss
 
 _BERTS_WINDOW = 384
@@ -74,7 +75,7 @@ class _Reading(NamedTuple):
 
 @register_task("answering")
 class Answering(EncoderTask):
-    evaluates_unprepared = True
+    reads = ("task.window", "task.no_answer", "task.longest_answer", "task.head_norm", "data.label")
     takes_pairs = True
     huggingface_heads: ClassVar[Heads] = token_heads("ForQuestionAnswering", "qa_outputs")
 
@@ -106,42 +107,72 @@ class Answering(EncoderTask):
     def texts(self) -> Iterable[str]:
         return dict.fromkeys(text for each in self.open(self.data.train) for text in each[:2])
 
+    def examples_of(self, split: Split) -> list[Any]:
+        asked: list[Question] = super().examples_of(split)
+        if not any(each.span() or not each.answers for each in asked):
+            raise UserError(f"No answer of {split.name} is in its context. Check data.columns.")
+        self.say_once(_notes_on_offsets(asked, split.name))
+        return asked
+
     def prepare(self, tokenizer: Tokenizer) -> str:
         split = self.open(self.data.train)
         asked: list[Question] = self.examples_of(split)
-        self.say_once(_notes_on_offsets(asked, split.name))
         unanswerable, no_answer = sum(not each.answers for each in asked), self.settings.no_answer
         no_answer = bool(unanswerable) if no_answer is None else no_answer
-        self.settings = dataclasses.replace(
-            self.settings, window=self.row_window(), no_answer=no_answer
+        while True:
+            window = self.row_window()
+            cut, lost, fingerprint = self._encode(tokenizer, split, window)
+            if not (rows_grow(self.data) and (cut | lost).any()):
+                break
+            if self.settings.window or window >= self.longest:
+                trained = [each for each in asked if each.span() or not each.answers]
+                raise UserError(
+                    f"{trained[(cut | lost).argmax()].where}, has a question that fills over half of "
+                    f"a window of {window} tokens, or an answer that no window holds whole. Set "
+                    "data.too_long=cut to cut such questions, or data.too_long=skip to leave them out."
+                )
+            self.data = grown(self.data, self.config, window + 1)
+        self.settings = dataclasses.replace(self.settings, window=window, no_answer=no_answer)
+        notices.say(
+            f"{split.name}: {len(asked):,} questions, {unanswerable:,} of them without an answer."
+            + f" {(cut & ~lost).sum():,} are cut to half a row." * bool((cut & ~lost).any())
+            + f" Left out: {lost.sum():,} that no window holds whole." * bool(lost.any())
         )
+        self.pack(split.name, [self._texts], self._texts.lengths, "windows")
+        return fingerprint
+
+    def _encode(
+        self, tokenizer: Tokenizer, split: Split, window: int
+    ) -> tuple[np.ndarray, np.ndarray, str]:
+        """Makes the windows. Returns which questions are cut, which are left out, and a fingerprint."""
+        skips = self.data.too_long == "skip" and self.data.edition > 1
 
         def encode(records: list[Any]) -> list[list[list[int]]]:
             records = [each for each in records if each.span() or not each.answers]
             ids, facts, troubles = [], [], []
-            for each, (passage, readings, cut) in zip(
-                records, self._read(tokenizer, records), strict=True
+            for each, (passage, readings, length) in zip(
+                records, self._read(tokenizer, records, window, window), strict=True
             ):
                 answer = _tokens_of(passage, each.span())
                 ends = [reading.ends(answer) for reading in readings]
-                lost = bool(each.answers) and set(ends) == {_NO_ANSWER}
+                cut = length > _question_limit(tokenizer, window)
+                lost = (bool(each.answers) and set(ends) == {_NO_ANSWER}) or (cut and skips)
                 troubles.append([int(cut), int(lost)])
                 for reading, own in () if lost else zip(readings, ends, strict=True):
                     ids.append(reading.framed.ids)
                     facts.append([reading.framed.second_start, *own])
             return [ids, facts, troubles]
 
-        key = ("questions", tokenizer.digest, self.window)
+        key = ("questions", tokenizer.digest, window, skips)
         (self._texts, facts, troubles), fingerprint = tokenised(split, encode, key)
         self._facts = facts.ids.reshape(-1, 3)
-        cut, lost = troubles.ids.reshape(-1, 2).sum(axis=0)
-        notices.say(
-            f"{split.name}: {len(asked):,} questions, {unanswerable:,} of them without an answer."
-            + f" {cut:,} are cut to half a row: raise data.row_length." * bool(cut)
-            + f" Left out: {lost:,} whose answer no window holds whole." * bool(lost)
-        )
-        self.pack(split.name, [self._texts], self._texts.lengths, "windows")
-        return fingerprint
+        cut, lost = troubles.ids.reshape(-1, 2).T != 0
+        return cut, lost, fingerprint
+
+    def check_lengths(self, tokenizer: Tokenizer, split: str) -> None:
+        asked, limit = self.open(split), _question_limit(tokenizer, self.config.model.max_length)
+        questions = tokenizer.encode([each[0] for each in asked])
+        check_within(np.array(list(map(len, questions))), limit, asked.name, "questions")
 
     def head(self, rngs: nnx.Rngs) -> TokenHead:
         return TokenHead(self.config.model, self.settings, 2, rngs=rngs)
@@ -173,21 +204,22 @@ class Answering(EncoderTask):
             "answering": Loss(-jnp.where(chosen, log_probs, 0).sum() / 2, own.any(axis=-1).sum())
         }
 
+    def evaluate_file(self, predictor: Predictor, path: PathLike, **options: Any) -> Metrics:
+        scorer, no_answer = copy.copy(self), options.pop("no_answer", self.settings.no_answer)
+        scorer.settings = dataclasses.replace(self.settings, no_answer=no_answer)
+        return super(Answering, scorer).evaluate_file(predictor, path, **options)
+
     def evaluate_split(self, predictor: Predictor, split: Split) -> Metrics:
         """`exact_match` and `f1` as SQuAD's script gives them, out of 100."""
         asked: list[Question] = self.examples_of(split)
-        self.say_once(_notes_on_offsets(asked, split.name))
         answerable = np.array([bool(each.answers) for each in asked])
-        no_answer = (
-            not answerable.all() if self.settings.no_answer is None else self.settings.no_answer
-        )
+        no_answer = bool(self.settings.no_answer)
         if not (no_answer or answerable.all()):
-            count = (~answerable).sum()
-            self.say_once(
-                [
-                    f"{split.name}: {count:,} question(s) have no answer, and this model always gives one."
-                ]
+            note = (
+                f"{split.name}: {(~answerable).sum():,} question(s) have no answer, and this model "
+                "always gives one, unless it is told --may-abstain or no_answer=True."
             )
+            self.say_once([note])
         scores, losses = [], []
         for each, (passage, windowed) in zip(asked, self._logits(predictor, asked), strict=True):
             found = self._best(each.context, passage, windowed, no_answer)
@@ -200,7 +232,7 @@ class Answering(EncoderTask):
         for part, chosen in list(parts.items())[: 3 if 0 < answerable.mean() < 1 else 1]:
             exact, f1 = 100 * np.array(scores)[chosen].mean(axis=0)
             metrics |= {f"{part}exact_match": float(exact), f"{part}f1": float(f1)}
-        return metrics | {"loss": float(np.mean(losses or 0)), "questions": len(asked)}
+        return metrics | {"loss": float(np.mean(losses)), "questions": len(asked)}
 
     def score(self, metrics: Metrics) -> float:
         return metrics["f1"]
@@ -224,32 +256,34 @@ class Answering(EncoderTask):
         ]
 
     def _read(
-        self, tokenizer: Tokenizer, pairs: Sequence[Sequence[Any]]
-    ) -> Iterator[tuple[Located, list[_Reading], bool]]:
-        """Each passage, its windows, and whether its question was cut to leave them half the room."""
+        self, tokenizer: Tokenizer, pairs: Sequence[Sequence[Any]], window: int, widest: int
+    ) -> Iterator[tuple[Located, list[_Reading], int]]:
+        """Each passage, its windows, and the tokens in its whole question.
+
+        A question gets half of the room at most, so for a long one the window widens, up to `widest`.
+        """
         frame, contexts = tokenizer.encoder_frame, list(dict.fromkeys(pair[1] for pair in pairs))
         passages = dict(zip(contexts, locate(tokenizer, contexts), strict=True))
-        room = self.window - len(frame.around([], []))
+        least, most = window - len(frame.around([], [])), _question_limit(tokenizer, widest)
         for pair, whole in zip(
             pairs, tokenizer.encode([pair[0].strip() for pair in pairs]), strict=True
         ):
-            question, passage, readings = whole[: room // 2], passages[pair[1]], []
+            question, passage, readings = whole[:most], passages[pair[1]], []
             second_start = len(frame.before) + len(question) + len(frame.between)
-            for start, end, _ in windows(len(passage.ids), room - len(question)):
+            room = max(least - len(question), len(question))
+            for start, end, _ in windows(len(passage.ids), room):
                 ids = frame.around(question, passage.ids[start:end])
                 readings.append(_Reading(Framed(ids, second_start, len(ids)), range(start, end)))
-            yield passage, readings, len(question) < len(whole)
+            yield passage, readings, len(whole)
 
     def _logits(
         self, predictor: Predictor, pairs: Sequence[Sequence[Any]]
     ) -> list[tuple[Located, list[tuple[_Reading, Float[np.ndarray, "tokens 2"]]]]]:
-        read = list(self._read(predictor.tokenizer, pairs))
-        if cut := sum(cut for *_, cut in read):
-            warnings.warn(
-                f"{cut:,} question(s) fill over half of a window of {self.window} tokens, and are cut. "
-                "Does each question come before its context?",
-                stacklevel=2,
-            )
+        tokenizer, widest = predictor.tokenizer, self.config.model.max_length
+        read = list(self._read(tokenizer, pairs, self.window, widest))
+        predictor.check_lengths(
+            (length for *_, length in read), _question_limit(tokenizer, widest), what="Question"
+        )
         framed = [reading.framed for _, readings, _ in read for reading in readings]
         computed = iter(predictor.per_token(framed, token_logits, name=self.name))
         return [
@@ -282,6 +316,10 @@ class Answering(EncoderTask):
             probability = float(probabilities[1 + first, 0] * probabilities[1 + last, 1])
             spans.append((sums.max(), Answer(context[start:end], start, end, probability)))
         return max(spans + [min(nothing)] * (no_answer or not spans))[1]
+
+
+def _question_limit(tokenizer: Tokenizer, window: int) -> int:
+    return (window - len(tokenizer.encoder_frame.around([], []))) // 2
 
 
 def _word_at(passage: Located, token: int) -> Word:

@@ -14,6 +14,7 @@ from attn_jax.config import Config, DataConfig, TaskConfig
 from attn_jax.data import Packing, Tokenizer
 from attn_jax.data.rows import read_rows
 from attn_jax.errors import UserError, suggestion
+from attn_jax.inference.batches import NotANumber
 from attn_jax.inference.predictor import Predictor
 from attn_jax.models import Tokens
 from attn_jax.storage import PathLike, as_path
@@ -21,6 +22,14 @@ from attn_jax.training.gradients import Loss
 
 Metrics = dict[str, Any]
 Heads = Mapping[str, tuple[str, Mapping[str, str]]]
+
+
+class MetricsOfTexts(Metrics):
+    """With the outputs and the references that were scored, for a test of significance."""
+
+    def __init__(self, metrics: Metrics, outputs: list[str], references: list[str]) -> None:
+        super().__init__(metrics)
+        self.texts = outputs, references
 
 
 class Task:
@@ -34,8 +43,11 @@ class Task:
     """Without one, the model is a `Decoder`, and the task cannot share it with one that needs one."""
     separable: ClassVar[bool] = False
     """No row's loss depends on another row. That lets a CPU take a batch in faster, smaller parts."""
-    evaluates_unprepared: ClassVar[bool] = False
-    """`evaluate` needs nothing from `prepare`, so a model can be scored far from its training data."""
+    reads: ClassVar[Sequence[str] | None] = None
+    """Its keys, such as "task.labels" or "decode.*", beside those that all tasks have.
+
+    A class that lists them refuses a config that sets any other key of a task or of its data.
+    """
     reads_lines: ClassVar[bool] = False
     """Its data is running text, so rows in memory become the lines of a text file."""
     follows_recipe: ClassVar[bool] = False
@@ -53,6 +65,11 @@ class Task:
         self.name, self.config = name, config
         self.settings = config.tasks.get(name, config.task)
         self.data = self.settings.data or config.data
+
+    @property
+    def cuts(self) -> bool:
+        """Whether training cut the texts that were too long, so that using the model does too."""
+        return self.data.too_long == "cut"
 
     @classmethod
     def from_huggingface(
@@ -94,7 +111,10 @@ class Task:
         return None
 
     def prepare(self, tokenizer: Tokenizer) -> str:
-        """Readies the data, and returns its fingerprint: a run goes on only with the same one."""
+        """Readies the data, and returns its fingerprint: a run goes on only with the same one.
+
+        It may replace `self.settings` and `self.data` by what it finds, which the run then stores.
+        """
         self.tokenizer = tokenizer
         return ""
 
@@ -104,6 +124,9 @@ class Task:
 
     def check_split(self, split: str) -> None:
         """Raises now, even before `prepare`, what `evaluate` would: `MissingSplit` if it is not there."""
+
+    def check_lengths(self, tokenizer: Tokenizer, split: str) -> None:
+        """Raises now if `evaluate` would have to cut a text of the split."""
 
     def head(self, rngs: nnx.Rngs) -> nnx.Module | None:
         """The task's own layers. They become `model.heads[self.name]`."""
@@ -139,12 +162,12 @@ class Task:
         self, predictor: Predictor, split: str
     ) -> tuple[Metrics, list[str], list[str]]:
         """For a report: `evaluate`, and any outputs and references to test their BLEU by."""
-        return self.evaluate(predictor, split), [], []
+        metrics = self.evaluate(predictor, split)
+        return metrics, *texts_of(metrics)
 
     def evaluate_file(self, predictor: Predictor, path: PathLike, **options: Any) -> Metrics:
         """Numbers on a file, with the `options` that were given. By default its path is the split."""
-        if options:
-            raise UserError(f"The task {self.settings.kind} takes no {', '.join(options)}.")
+        refuse_options(self, options)
         if not as_path(path).exists():
             raise UserError(f"{path} does not exist.")
         return self.evaluate(predictor, str(as_path(path)))
@@ -204,6 +227,11 @@ def defines(task: Task, method: str) -> bool:
     return getattr(type(task), method, None) not in (None, getattr(Task, method, None))
 
 
+def refuse_options(task: Task, options: Mapping[str, Any]) -> None:
+    if options:
+        raise UserError(f"The task {task.settings.kind} takes no {', '.join(options)}.")
+
+
 def table_settings(task: Task, options: dict[str, Any]) -> tuple[DataConfig, DataConfig | None]:
     """Takes out of `options` how to read a table. Unless they name columns, the training table does."""
     given = {name: options.pop(name) for name in ("columns", "label") if name in options}
@@ -212,10 +240,26 @@ def table_settings(task: Task, options: dict[str, Any]) -> tuple[DataConfig, Dat
 
 
 def prepare_for_evaluating(task: Task, tokenizer: Tokenizer) -> None:
-    """Outside a run. `evaluates_unprepared` speaks only for the `prepare` of the class that sets it."""
-    owner = next(cls for cls in type(task).__mro__ if "prepare" in vars(cls))
-    if not vars(owner).get("evaluates_unprepared"):
+    """Outside a run. The built-in tasks are scored far from their training data, and need nothing."""
+    prepare = type(task).prepare
+    if prepare is Task.prepare or not prepare.__module__.startswith("attn_jax.tasks."):
         task.prepare(tokenizer)
+
+
+def checked(metrics: Metrics) -> Metrics:
+    """The same scores, unless one is NaN."""
+    for name, value in metrics.items():
+        if isinstance(value, float | np.floating) and np.isnan(value):
+            raise NotANumber(
+                f"The score {name} is NaN. Either the model's training diverged, or the data has "
+                "nothing that it could be measured on."
+            )
+    return metrics
+
+
+def texts_of(metrics: Metrics) -> tuple[list[str], list[str]]:
+    """The outputs and the references that the scores came with, if any."""
+    return metrics.texts if isinstance(metrics, MetricsOfTexts) else ([], [])
 
 
 def blank_tokens(length: int, *, typed: bool = False) -> Tokens:

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
@@ -14,7 +15,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from attn_jax import notices, ops
 from attn_jax.config import DataConfig, TaskConfig
-from attn_jax.data import Tokenizer, unicode_forms
+from attn_jax.data import Tokenizer
 from attn_jax.data.labelled import file_labelled, open_labelled
 from attn_jax.data.labels import (
     Counts,
@@ -37,8 +38,19 @@ from attn_jax.tasks.base import (
     blank_tokens,
     register_task,
 )
-from attn_jax.tasks.encoder_task import TEXT_HEADS, TextTask, label_names, text_logits, text_outputs
+from attn_jax.tasks.encoder_task import (
+    LABEL_KEYS,
+    TEXT_HEADS,
+    TEXT_KEYS,
+    TextTask,
+    label_names,
+    text_logits,
+    text_outputs,
+)
 from attn_jax.training.gradients import Loss
+
+_POSITIVE = re.compile(r"\+?1(\.0)?|\+|label_1|true|yes|pos(itive)?", re.IGNORECASE)
+_MOST_NAMED = 20  # labels with an F1 of their own, each of which is a curve in the log
 
 
 class Batch(NamedTuple):
@@ -57,7 +69,7 @@ class Prediction(NamedTuple):
 
 @register_task("classification")
 class Classification(TextTask):
-    evaluates_unprepared = True
+    reads = (*TEXT_KEYS, *LABEL_KEYS)
     huggingface_heads: ClassVar[Heads] = TEXT_HEADS
 
     @classmethod
@@ -108,19 +120,15 @@ class Classification(TextTask):
         return {"classification": Loss(jnp.where(counted, each, 0).sum(), counted.sum())}
 
     def evaluate_split(self, predictor: Predictor, split: Split) -> Metrics:
-        """`f1` is the second label's if there are two, and else `macro_f1`, the mean over labels."""
+        """`f1_NAME` is one label's F1, and `macro_f1` the mean over labels."""
         texts, truth = self._examples(split)
-        unicode_forms.check_inputs(predictor.tokenizer, list(map(" ".join, texts)), split.name)
-        log_probs = self._log_probabilities(predictor, texts, 1)
+        log_probs = predictor.per_text(texts, _log_softmax, name=self.name)
         guesses, count = log_probs.argmax(axis=1), log_probs.shape[1]
         right = np.bincount(truth[truth == guesses], minlength=count)
         due, given = np.bincount(truth, minlength=count), np.bincount(guesses, minlength=count)
-        f1 = measures.f1(right, due, given)
-        macro_f1 = float(f1[due + given > 0].mean())
         return {
             "accuracy": float(right.sum() / len(truth)),
-            "f1": float(f1[1]) if count == 2 else macro_f1,
-            "macro_f1": macro_f1,
+            **_f1_scores(self.settings.labels, right, due, given),
             "loss": float(-log_probs[np.arange(len(truth)), truth].mean()),
             "sentences": len(truth),
         }
@@ -131,21 +139,12 @@ class Classification(TextTask):
     def predict(self, predictor: Predictor, texts: Sequence[Any]) -> list[str]:
         return [prediction.label for prediction in self.classify(predictor, texts)]
 
-    def classify(
-        self, predictor: Predictor, texts: Sequence[Any], *, first_line: int = 1
-    ) -> list[Prediction]:
+    def classify(self, predictor: Predictor, texts: Sequence[Any]) -> list[Prediction]:
         labels, predictions = self.settings.labels, []
-        for row in np.exp(self._log_probabilities(predictor, texts, first_line)) if texts else []:
+        for row in np.exp(predictor.per_text(texts, _log_softmax, name=self.name)) if texts else []:
             every = dict(zip(labels, row.tolist(), strict=True))
             predictions.append(Prediction(labels[row.argmax()], float(row.max()), every))
-        joined = [text if isinstance(text, str) else " ".join(text) for text in texts]
-        unicode_forms.check_inputs(predictor.tokenizer, joined, first_line=first_line)
         return predictions
-
-    def _log_probabilities(
-        self, predictor: Predictor, texts: Sequence[Any], first_line: int
-    ) -> np.ndarray:
-        return predictor.per_text(texts, _log_softmax, first_line=first_line, name=self.name)
 
     @functools.cached_property
     def _training(self) -> tuple[Split, Counts, tuple[str, ...]]:
@@ -171,6 +170,20 @@ class Classification(TextTask):
         classes = classes_of(counts, self.settings.labels, split.name)
         self.say_once(notes_on(counts, classes, self.settings.labels, split.name))
         return classes
+
+
+def _f1_scores(
+    labels: Sequence[str], right: np.ndarray, due: np.ndarray, given: np.ndarray
+) -> Metrics:
+    """A bare `f1` is the mean over many labels, or of two that of the one that means yes, if any."""
+    each, occurs = measures.f1(right, due, given).tolist(), np.flatnonzero(due + given)
+    scores = {"macro_f1": float(np.mean([each[n] for n in occurs]))}
+    positive = [n for n, label in enumerate(labels) if _POSITIVE.fullmatch(label)]
+    if len(labels) > 2:
+        scores["f1"] = scores["macro_f1"]
+    elif len(positive) == 1 and "2" not in labels:
+        scores["f1"] = each[positive[0]]
+    return scores | {f"f1_{labels[n]}": each[n] for n in occurs if len(labels) <= _MOST_NAMED}
 
 
 def _log_softmax(

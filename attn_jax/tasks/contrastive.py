@@ -1,8 +1,8 @@
 """Embeddings, learned from pairs: a text must pick its own partner among all those of the batch."""
 
+import dataclasses
 import hashlib
 import math
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
@@ -29,6 +29,7 @@ from attn_jax.storage import PathLike
 from attn_jax.tasks import measures
 from attn_jax.tasks.base import Headless, Heads, Metrics, register_task
 from attn_jax.tasks.encoder_task import EncoderTask, held_places
+from attn_jax.tasks.lengths import check_within, rows_grow
 from attn_jax.training.gradients import Loss
 
 _GROUP = 8192  # texts that are tokenised at once, which bounds the memory beside the result
@@ -45,7 +46,7 @@ class Batch(NamedTuple):
 @register_task("contrastive")
 class Contrastive(EncoderTask):
     separable = False
-    evaluates_unprepared = True
+    reads = ("task.temperature", "data.label", "embed.*")
     follows_recipe = True
     huggingface_heads: ClassVar[Heads] = Headless.huggingface_heads
     _skipped: tuple[int, ...] = (0, 0)  # until `prepare`, which a plan does without
@@ -81,14 +82,14 @@ class Contrastive(EncoderTask):
                 "must be 1. To save memory, set model.remat=true or mesh.fsdp."
             )
         split, prompts = self.open(self.data.train), self._prompts_of_sides()
-        length = self.config.embed.limit(self.data.row_length)
+        length, edition = self.config.embed.limit(self.longest), self.data.edition
         self.say_once(split.notes)
 
         def encode(pairs: list[Any]) -> list[list[list[int]]]:
             fields = list[list[list[int]]]()
             for side, prompt in enumerate(prompts):
                 own = [pair[side] for pair in pairs]
-                framed = self._framed(tokenizer, own, prompt, length)
+                framed = self._framed(tokenizer, own, prompt, length, edition)
                 fields.append(
                     [
                         text.ids if all(pair) else []
@@ -100,7 +101,14 @@ class Contrastive(EncoderTask):
                 )
             return fields
 
-        key = ("contrastive", tokenizer.digest, length, prompts, self.config.embed.lower_case)
+        key = (
+            "contrastive",
+            tokenizer.digest,
+            length,
+            prompts,
+            self.config.embed.lower_case,
+            edition,
+        )
         fields, fingerprint = tokenised(split, encode, key)
         self._sides, facts = (
             fields[::2],
@@ -111,10 +119,26 @@ class Contrastive(EncoderTask):
             tuple(self._unpooled(tokenizer, p) for p in prompts),
         )
         longer = facts[..., 0].max(axis=0)
-        self.pack(split.name, self._sides, longer, "pairs")
-        if cut := int(((length < longer) & (longer <= self.data.row_length)).sum()):
+        by_recipe = rows_grow(self.data) and self._recipe_cuts
+        self.pack(split.name, self._sides, longer.clip(max=length if by_recipe else None), "pairs")
+        if cut := int(((length < longer) & (by_recipe | (longer <= self.data.row_length))).sum()):
             notices.say(f"{cut:,} of the pairs are cut to embed.max_length={length} tokens.")
+        rows = max(1, self.config.train.batch_tokens // self.data.row_length)
+        if edition > 1 and rows * self.packing.examples < 2 * len(self.packing):
+            raise UserError(
+                "A batch would hold under two pairs, and a pair learns only from the others in "
+                f"its batch. Raise train.batch_tokens to {8 * self.data.row_length} or more."
+            )
         return fingerprint
+
+    def check_split(self, split: str) -> None:
+        self._scorable(self.open(split))
+
+    def check_lengths(self, tokenizer: Tokenizer, split: str) -> None:
+        records, limit = self.open(split), self.config.model.max_length
+        for side, prompt in enumerate([] if self._recipe_cuts else self._prompts_of_sides()):
+            framed = self._framed(tokenizer, [record[side] for record in records], prompt, limit)
+            check_within(np.array([t.full_length for t in framed]), limit, records.name, "pairs")
 
     def head(self, rngs: nnx.Rngs) -> EmbeddingHead:
         return EmbeddingHead(self.config.model, self.config.embed, rngs=rngs)
@@ -155,11 +179,9 @@ class Contrastive(EncoderTask):
 
     def evaluate_split(self, predictor: Predictor, split: Split) -> Metrics:
         """Retrieval among all second texts; for pairs with a score, the cosines' correlation with it."""
-        records = self.examples_of(split)
+        records = self._scorable(split)
         if len(records[0]) == 3:
-            return self._similarity(predictor, [r for r in records if not math.isnan(r[2])])
-        if not isinstance(records[0][1], str):
-            raise UserError(f"{split.name} has one text for each score, and needs two.")
+            return self._similarity(predictor, records)
         partners = dict[str, list[int]]()
         documents = {text: place for place, text in enumerate(dict.fromkeys(r[1] for r in records))}
         for first, second in records:
@@ -195,7 +217,6 @@ class Contrastive(EncoderTask):
         texts: Sequence[Any],
         *,
         prompt: str | None = None,
-        first_line: int = 1,
     ) -> Float[np.ndarray, "texts width"]:
         """By the recipe in `config.embed`. `prompt` is the name of one of its prompts."""
         prompts = self.config.embed.prompts
@@ -206,35 +227,44 @@ class Contrastive(EncoderTask):
                 else "It has none: put yours before each text."
             )
             raise UserError(f"This model has no prompt named {prompt!r}. {known}")
-        return self._vectors(predictor, texts, self._prompt([prompt]), first_line)
+        return self._vectors(predictor, texts, self._prompt([prompt]))
 
     def outputs(self, model: Encoder, tokens: Tokens) -> Array:
         return _embedded(model, tokens, name=self.name, skipped=0)[:, 0]
 
-    def _vectors(
-        self, predictor: Predictor, texts: Sequence[Any], prompt: str, first_line: int
-    ) -> np.ndarray:
+    def _scorable(self, split: Split) -> list[Any]:
+        """Its records, which must differ in what they are ranked by."""
+        records = self.examples_of(split)
+        if not isinstance(records[0][1], str):
+            raise UserError(f"{split.name} has one text for each score, and needs two.")
+        records = [r for r in records if len(r) == 2 or not math.isnan(r[2])]
+        if len({record[-1] for record in records}) < 2:
+            raise UserError(
+                f"{split.name} has nothing to rank. It needs pairs with different second texts, "
+                "or with different scores."
+            )
+        return records
+
+    @property
+    def _recipe_cuts(self) -> bool:
+        return self.config.embed.max_length is not None
+
+    def _vectors(self, predictor: Predictor, texts: Sequence[Any], prompt: str) -> np.ndarray:
         recipe, model = self.config.embed, self.config.model
         limit, skipped = recipe.limit(model.max_length), self._unpooled(predictor.tokenizer, prompt)
-        vectors, cut = np.zeros((len(texts), recipe.widths(model.d_model)[-1]), np.float32), []
+        vectors = np.zeros((len(texts), recipe.widths(model.d_model)[-1]), np.float32)
         for start in range(0, len(texts), _GROUP):
             framed = self._framed(predictor.tokenizer, texts[start : start + _GROUP], prompt, limit)
-            cut += [
-                n for n, text in enumerate(framed, first_line + start) if text.full_length > limit
-            ]
+            if not self._recipe_cuts:
+                group = dataclasses.replace(predictor, numbers=predictor.numbers[start:])
+                group.check_lengths(text.full_length for text in framed)
             vectors[start : start + _GROUP] = predictor.per_framed(
                 framed, _embedded, name=self.name, skipped=skipped
-            )
-        if cut:
-            warnings.warn(
-                f"{len(cut):,} text(s), from line {cut[0]} on, are over this model's limit of {limit:,} "
-                "tokens, and only their start is embedded.",
-                stacklevel=3,
             )
         return vectors
 
     def _unit_vectors(self, predictor: Predictor, texts: Sequence[str], prompt: str) -> np.ndarray:
-        vectors = self._vectors(predictor, texts, prompt, 1)
+        vectors = self._vectors(predictor, texts, prompt)
         return vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
 
     def _similarity(self, predictor: Predictor, records: list[Any]) -> Metrics:
@@ -244,12 +274,15 @@ class Contrastive(EncoderTask):
         return found | {"loss": 1 - found["pearson"], "pairs": len(records)}
 
     def _framed(
-        self, tokenizer: Tokenizer, texts: Sequence[Any], prompt: str, limit: int
+        self, tokenizer: Tokenizer, texts: Sequence[Any], prompt: str, limit: int, edition: int = 2
     ) -> list[Framed]:
         spell = str.lower if self.config.embed.lower_case else str
         records = ((text,) if isinstance(text, str) else text for text in texts)
         return encode_texts(
-            tokenizer, [[*map(spell, (prompt + a, *b))] for a, *b in records], limit
+            tokenizer,
+            [[*map(spell, (prompt + a, *b))] for a, *b in records],
+            limit,
+            edition=edition,
         )
 
     def _prompt(self, names: Sequence[str | None]) -> str:

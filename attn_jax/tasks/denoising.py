@@ -13,6 +13,7 @@ from attn_jax.data.noising import Noised, infill
 from attn_jax.errors import UserError
 from attn_jax.tasks.base import Heads, register_task
 from attn_jax.tasks.noised_text import NoisedText
+from attn_jax.tasks.running_text import WRITING_KEYS
 from attn_jax.tasks.translation import Translation
 
 _RATE = 0.3
@@ -21,6 +22,7 @@ _SENTENCE_END = re.compile(r"""\W*([.!?。！？؟।]["'”’)]*\s*|\n\s*)""")
 
 @register_task("denoising")
 class Denoising(NoisedText):
+    reads = ("task.noise", "task.span_length", "task.shuffle_sentences", *WRITING_KEYS)
     huggingface_heads: ClassVar[Heads] = Translation.huggingface_heads
 
     def window(self, tokenizer: Tokenizer) -> int:

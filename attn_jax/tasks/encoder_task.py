@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from attn_jax import notices
 from attn_jax.config import Config, DataConfig
-from attn_jax.data import Packing, Rows, Sequences, Tokenizer, unicode_forms
+from attn_jax.data import Packing, Rows, Sequences, Tokenizer
 from attn_jax.data.sequences import tokenised
 from attn_jax.data.splits import Split
 from attn_jax.errors import UserError
@@ -19,7 +19,8 @@ from attn_jax.inference.predictor import Predictor
 from attn_jax.models import Encoder, Tokens
 from attn_jax.ops.dropout import split_key
 from attn_jax.storage import PathLike
-from attn_jax.tasks.base import Heads, Metrics, Task, report_packing, table_settings
+from attn_jax.tasks.base import Heads, Metrics, Task, refuse_options, report_packing, table_settings
+from attn_jax.tasks.lengths import check_within, grown, row_limit, rows_grow
 
 
 class EncoderTask(Task):
@@ -30,6 +31,10 @@ class EncoderTask(Task):
     def __init__(self, name: str, config: Config) -> None:
         super().__init__(name, config)
         self._said = set[str]()
+
+    @property
+    def cuts(self) -> bool:
+        return not rows_grow(self.data) and self.data.too_long != "skip"
 
     def open(self, split: str) -> Split:
         """A split of the task's own data."""
@@ -56,7 +61,9 @@ class EncoderTask(Task):
         return self.evaluate_split(predictor, self.open(split))
 
     def evaluate_file(self, predictor: Predictor, path: PathLike, **options: Any) -> Metrics:
-        return self.evaluate_split(predictor, self.open_file(path, *table_settings(self, options)))
+        data, trained_on = table_settings(self, options)
+        refuse_options(self, options)
+        return self.evaluate_split(predictor, self.open_file(path, data, trained_on))
 
     def rows_per_epoch(self) -> int:
         return len(self.packing)
@@ -72,6 +79,9 @@ class EncoderTask(Task):
         self, source: str, sides: list[Sequences], full_lengths: np.ndarray, noun: str
     ) -> None:
         """Plans the rows. `full_lengths` are those of the examples before they were cut to a row."""
+        if rows_grow(self.data):
+            check_within(full_lengths, row_limit(self.config), source, noun)
+            self.data = grown(self.data, self.config, full_lengths.max(initial=0))
         length, skips = self.data.row_length, self.data.too_long == "skip"
         self.packing = Packing(
             [np.where(skips & (full_lengths > length), full_lengths, s.lengths) for s in sides],
@@ -82,6 +92,11 @@ class EncoderTask(Task):
         report_packing(self.packing, source, len(full_lengths), noun)
         if not skips and (cut := int((full_lengths > length).sum())):
             notices.say(f"{cut:,} of the {noun} are cut to data.row_length={length} tokens.")
+
+    @property
+    def longest(self) -> int:
+        """Tokens that training may keep of an example."""
+        return row_limit(self.config) if rows_grow(self.data) else self.data.row_length
 
     def say_once(self, notes: Iterable[str]) -> None:
         for note in notes:
@@ -97,7 +112,9 @@ class EncoderTask(Task):
 
     def row_window(self) -> int:
         """The window to train with."""
-        window, length = self.settings.window, self.data.row_length
+        if (window := self.settings.window) and rows_grow(self.data):
+            self.data = grown(self.data, self.config, window)
+        length = self.data.row_length
         if window and window > length:
             raise UserError(
                 f"task.window={window} is over data.row_length={length}. Change one of them."
@@ -121,14 +138,13 @@ class TextTask(EncoderTask):
             target: From the last field of a record to whole numbers.
             key: Whatever `target` depends on.
         """
-        length = self.data.row_length
-        unicode_forms.check_training(tokenizer, split, fields=-1)
+        length, edition = self.longest, self.data.edition
 
         def encode(records: list[Any]) -> list[list[list[int]]]:
             kept = [
                 (record[:-1], own) for record in records if (own := target(record[-1])) is not None
             ]
-            texts = encode_texts(tokenizer, [texts for texts, _ in kept], length)
+            texts = encode_texts(tokenizer, [texts for texts, _ in kept], length, edition=edition)
             facts = [
                 [t.second_start, t.full_length, *own]
                 for t, (_, own) in zip(texts, kept, strict=True)
@@ -136,7 +152,7 @@ class TextTask(EncoderTask):
             return [[text.ids for text in texts], facts]
 
         (self._texts, facts), fingerprint = tokenised(
-            split, encode, ("labelled", tokenizer.digest, length, key)
+            split, encode, ("labelled", tokenizer.digest, length, edition, key)
         )
         leading = facts.offsets[:-1, None] + np.arange(2)
         self._second_starts, full_lengths = facts.ids[leading].T
@@ -147,11 +163,18 @@ class TextTask(EncoderTask):
         offsets = facts.offsets - 2 * np.arange(len(facts.offsets))
         return Sequences(np.delete(facts.ids, leading), offsets), fingerprint
 
+    def check_lengths(self, tokenizer: Tokenizer, split: str) -> None:
+        limit, records = self.config.model.max_length, self.open(split)
+        framed = encode_texts(tokenizer, [record[:-1] for record in records], limit)
+        check_within(np.array([t.full_length for t in framed]), limit, records.name, "examples")
+
     def placed(self, rows: np.ndarray) -> tuple[Rows, Tokens]:
         placed = self.packing.rows(rows)
         return placed, fill_tokens(placed, self._texts, self._second_starts)
 
 
+TEXT_KEYS = ("task.pooling", "task.pooler_activation", "task.head_norm", "data.label")
+LABEL_KEYS = ("task.labels", "data.classes")
 _ROBERTAS = {"pooler": "classifier.dense", "classifier": "classifier.out_proj"}
 TEXT_HEADS: Heads = {
     "bert": (

@@ -18,16 +18,25 @@ from attn_jax.data.masking import MaskedRows, MaskedText, document_edges
 from attn_jax.data.sequences import tokenised
 from attn_jax.data.splits import Split
 from attn_jax.errors import UserError
-from attn_jax.inference.batches import batches, bucket
+from attn_jax.inference.batches import batches, bucket, without_nan
 from attn_jax.inference.predictor import Predictor
 from attn_jax.models import Encoder, MaskedLMHead, Tokens
 from attn_jax.ops.dropout import split_key
 from attn_jax.storage import PathLike
-from attn_jax.tasks.base import Heads, Metrics, Task, register_task, report_packing, table_settings
+from attn_jax.tasks.base import (
+    Heads,
+    Metrics,
+    Task,
+    refuse_options,
+    register_task,
+    report_packing,
+    table_settings,
+)
 from attn_jax.tasks.running_text import HELD_OUT_SHARE, HELD_OUT_TOKENS
 from attn_jax.training.gradients import Loss
 
 _COUNTED_FOR_UNIGRAMS = 50_000_000
+_DRAWS = 100
 _ROBERTAS = {"transform": "lm_head.dense", "norm": "lm_head.layer_norm", "bias": "lm_head.bias"}
 
 
@@ -41,7 +50,7 @@ class Guess(NamedTuple):
 @register_task("masked_lm")
 class MaskedLM(Task):
     separable = True
-    evaluates_unprepared = True
+    reads = ("task.next_sentence",)
     reads_lines = True
     huggingface_heads: ClassVar[Heads] = {
         "bert": (
@@ -138,9 +147,9 @@ class MaskedLM(Task):
         return self.evaluate_split(predictor, open_documents(self.data, split))
 
     def evaluate_file(self, predictor: Predictor, path: PathLike, **options: Any) -> Metrics:
-        return self.evaluate_split(
-            predictor, file_documents(path, table_settings(self, options)[0])
-        )
+        documents = file_documents(path, table_settings(self, options)[0])
+        refuse_options(self, options)
+        return self.evaluate_split(predictor, documents)
 
     def evaluate_split(self, predictor: Predictor, split: Split) -> Metrics:
         return self._measure(predictor, _lines(split, predictor.tokenizer)[0])
@@ -151,13 +160,18 @@ class MaskedLM(Task):
         mask = _mask_token(tokenizer)
         if (masked := tokenizer.encode_masked(text)) is None:
             raise UserError("Write [MASK] or <mask> exactly once in the text.")
-        ids = tokenizer.encoder_frame.around(masked)
-        if len(ids) > (limit := predictor.config.model.max_length):
-            raise UserError(f"The text has {len(ids)} tokens, and this model's limit is {limit}.")
+        frame = tokenizer.encoder_frame
+        predictor.check_lengths([len(frame.around(masked))])
+        room = predictor.config.model.max_length - len(frame.around([]))
+        start = max(
+            0, min(masked.index(mask) - room // 2, len(masked) - room)
+        )  # a cut keeps the mask
+        ids = frame.around(masked[start : start + room])
         row = np.zeros((1, max(16, bucket(len(ids)))), np.int32)
         row[0, : len(ids)] = ids
         valid, place = np.arange(row.size)[None] < len(ids), np.array([[ids.index(mask)]])
         probabilities = predictor.call(_probabilities, row, valid, place, name=self.name)[0, 0]
+        without_nan(probabilities)
         ranked = (
             t for t in np.argsort(-probabilities[: tokenizer.size]) if t not in tokenizer.special
         )
@@ -174,8 +188,14 @@ class MaskedLM(Task):
 
     def _measure(self, predictor: Predictor, lines: Sequences) -> Metrics:
         """The masks are the same every time. `mask_*` leaves out chosen tokens that stay visible."""
+        for seed in range(_DRAWS):  # in a text of a few tokens, one draw may choose none
+            if means := self._means(predictor, lines, seed):
+                return means | {"sentences": int((lines.lengths > 0).sum())}
+        raise UserError("The text to score has no token that could be masked.")
+
+    def _means(self, predictor: Predictor, lines: Sequences, seed: int) -> Metrics:
         text, values = (
-            self._masked(lines, predictor.tokenizer, 0),
+            self._masked(lines, predictor.tokenizer, seed),
             collections.defaultdict[str, list](list),
         )
         for index, rows in enumerate(batches(text.packing, predictor.mesh)):
@@ -191,7 +211,7 @@ class MaskedLM(Task):
             if next_right is not None:
                 values["next_sentence_accuracy"] += next_right[batch.next_counted].tolist()
         means = {name: float(np.mean(each)) for name, each in values.items() if each}
-        return {"loss": 0.0} | means | {"sentences": int((lines.lengths > 0).sum())}
+        return means if "loss" in means else {}
 
 
 def _mask_token(tokenizer: Tokenizer) -> int:

@@ -3,10 +3,15 @@
 import collections
 import re
 import string
+import unicodedata
 from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
+
+from attn_jax.data.unicode_forms import canonical
+
+_HAN = re.compile("[\u3005\u3007\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U000323af]")
 
 
 def f1(right: ArrayLike, due: ArrayLike, given: ArrayLike) -> np.ndarray:
@@ -15,7 +20,9 @@ def f1(right: ArrayLike, due: ArrayLike, given: ArrayLike) -> np.ndarray:
 
 
 def correlations(guesses: np.ndarray, truth: np.ndarray) -> dict[str, float]:
-    """Pearson's and Spearman's. With a side that never varies they are undefined, and given as 0."""
+    """Pearson's and Spearman's. They are 0 for guesses that never vary, and absent for such a truth."""
+    if not np.ptp(truth):
+        return {}
     return {
         "pearson": _pearson(guesses, truth),
         "spearman": _pearson(_ranks(guesses), _ranks(truth)),
@@ -23,7 +30,7 @@ def correlations(guesses: np.ndarray, truth: np.ndarray) -> dict[str, float]:
 
 
 def _pearson(x: np.ndarray, y: np.ndarray) -> float:
-    return float(np.corrcoef(x, y)[0, 1]) if np.ptp(x) and np.ptp(y) else 0.0
+    return float(np.corrcoef(x, y)[0, 1]) if np.ptp(x) else 0.0
 
 
 def _ranks(values: np.ndarray) -> np.ndarray:
@@ -46,5 +53,8 @@ def answer_scores(answer: str, accepted: Sequence[str]) -> tuple[float, float]:
 
 
 def _plain_words(text: str) -> list[str]:
-    bare = text.lower().translate(str.maketrans("", "", string.punctuation))
+    bare = canonical(text).lower().translate(str.maketrans("", "", string.punctuation))
+    if _HAN.search(bare):  # as MLQA's script: Chinese has no spaces, and its own punctuation
+        bare = "".join(c for c in bare if not unicodedata.category(c).startswith("P"))
+        bare = _HAN.sub(r" \g<0> ", bare)
     return re.sub(r"\b(a|an|the)\b", " ", bare).split()

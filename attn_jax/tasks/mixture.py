@@ -19,16 +19,20 @@ from jaxtyping import PRNGKeyArray
 
 from attn_jax import notices
 from attn_jax.config import Config, DataConfig, TrainConfig
-from attn_jax.config.schema import named_tasks, replace_keys, with_tasks
+from attn_jax.config.schema import filled_in, named_tasks, replace_keys, with_tasks
 from attn_jax.data import Tokenizer, load_tokenizer, train_tokenizer
 from attn_jax.data.splits import MissingSplit
 from attn_jax.errors import UserError
+from attn_jax.inference.batches import NotANumber
 from attn_jax.inference.predictor import Predictor
 from attn_jax.models import Decoder, Encoder, Transformer, lora, named_weights, with_weights
 from attn_jax.models.weights import Weights
 from attn_jax.ops.dropout import split_key
-from attn_jax.storage import as_path, cache_folder, check_cache_is_writable, write_whole
-from attn_jax.tasks.base import Task, task_class
+from attn_jax.storage import PathLike, as_path, cache_folder, check_cache_is_writable, write_whole
+from attn_jax.tasks.base import Metrics, Task, checked, defines, prepare_for_evaluating, task_class
+from attn_jax.tasks.keys import check_keys
+from attn_jax.tasks.lengths import rows_grow
+from attn_jax.tasks.translation import Translation
 from attn_jax.training.feed import Feed, Source
 from attn_jax.training.gradients import Loss, Objective
 
@@ -89,7 +93,7 @@ class Mixture:
 
     def prepared(self, tokenizer: Tokenizer) -> "Mixture":
         """With all data ready, and the config completed from it."""
-        self.check_lengths()
+        self.check()
         size = self.config.model.vocab_size or tokenizer.size
         if not tokenizer.fits(size):
             raise UserError(f"model.vocab_size={size} is below the tokenizer's {tokenizer.size}.")
@@ -97,11 +101,10 @@ class Mixture:
         ready.fingerprints, ready.validated = {}, []
         for name, task in ready.tasks.items():
             ready.fingerprints[name] = task.prepare(tokenizer)
-            ready.validated += [name] * self._check_splits(task)
+            ready.validated += [name] * self._check_splits(task, tokenizer)
         if self.config.train.patience and not ready.validated:
             raise UserError("train.patience needs validation: its data, and train.validate_every.")
-        settings = {name: task.settings for name, task in ready.tasks.items()}
-        return Mixture(with_tasks(ready.config, settings), like=ready)
+        return Mixture(_as_found(ready.config, ready.tasks.values()), like=ready)
 
     @property
     def train(self) -> TrainConfig:
@@ -121,7 +124,9 @@ class Mixture:
             train, steps=int(min(math.ceil(max(steps)), train.steps or math.inf))
         )
 
-    def check_lengths(self) -> None:
+    def check(self) -> None:
+        """Raises what is wrong with the config whatever its data: unread keys, and rows' lengths."""
+        check_keys(self.config, self.tasks.values())
         length, limit = (
             max(task.data.row_length for task in self.tasks.values()),
             self.config.model.max_length,
@@ -133,6 +138,8 @@ class Mixture:
         parts = self.config.mesh.sequence
         if uneven := [t.data.row_length for t in self.tasks.values() if t.data.row_length % parts]:
             raise UserError(f"mesh.sequence={parts} must divide data.row_length={uneven[0]}.")
+
+    check_lengths = check
 
     def with_model(self, **settings: Any) -> "Mixture":
         """The same tasks and data, around a model with other `settings`."""
@@ -195,11 +202,29 @@ class Mixture:
             sources[name] = Source(rows, task.batch, jax.tree.map(np.asarray, task.blank()))
         return Feed(sources, train.microbatches, mesh)
 
+    def evaluate(self, task: Task, predictor: Predictor, split: str | None = None) -> Metrics:
+        """A task's scores on a split of its own data; by default, on validation."""
+        if not self.fingerprints:
+            prepare_for_evaluating(task, predictor.tokenizer)
+        return checked(task.evaluate(_for_own_data(task, predictor), split or task.data.validation))
+
+    def evaluate_file(
+        self, task: Task, predictor: Predictor, path: PathLike, **options: Any
+    ) -> Metrics:
+        if not self.fingerprints:
+            prepare_for_evaluating(task, predictor.tokenizer)
+        return checked(task.evaluate_file(predictor, path, **options))
+
     def validate(self, predictor: Predictor) -> tuple[dict[str, float], float | None]:
         """One task is judged by its own score; several, by the weighted sum of their losses."""
         line, scores = {}, []
         for task in map(self.tasks.__getitem__, self.validated):
-            if metrics := task.evaluate(predictor, task.data.validation, quick=True):
+            try:
+                own = _for_own_data(task, predictor)
+                metrics = task.evaluate(own, task.data.validation, quick=True)
+            except NotANumber:  # the loop decides what becomes of the run
+                return {self.label(task, "val_loss"): math.nan}, math.nan
+            if metrics:
                 for name, value in metrics.items():
                     if isinstance(value, float | np.floating):
                         line[self.label(task, f"val_{name}")] = float(value)
@@ -229,17 +254,42 @@ class Mixture:
     def _rows_per_step(self, task: Task) -> int:
         return max(1, self.config.train.batch_tokens // task.data.row_length)
 
-    def _check_splits(self, task: Task) -> bool:
+    def _check_splits(self, task: Task, tokenizer: Tokenizer) -> bool:
         """Whether the task is validated."""
+
+        def check(split: str) -> None:
+            task.check_split(split)
+            if rows_grow(task.data):
+                task.check_lengths(tokenizer, split)
+
         if task.data.test is not None:
-            task.check_split(task.data.test)
+            check(task.data.test)
         if not self.config.train.validate_every:
             return False
         try:
-            task.check_split(task.data.validation)
+            check(task.data.validation)
         except MissingSplit as error:
             if task.data.validation != DataConfig().validation:
                 raise
             notices.say(f"Training without validation. {error}")
             return False
         return True
+
+
+def _for_own_data(task: Task, predictor: Predictor) -> Predictor:
+    """A text that no check refused before training is cut: it must not end the run midway."""
+    refused = rows_grow(task.data) and defines(task, "check_lengths")
+    return predictor if refused else dataclasses.replace(predictor, cuts=True)
+
+
+def _as_found(config: Config, tasks: Collection[Task]) -> Config:
+    """The config, with what the tasks have found in their data."""
+    for task in tasks:
+        if not config.tasks:
+            config = filled_in(config, data=task.data)
+        elif task.data != (task.settings.data or config.data):
+            task.settings = dataclasses.replace(task.settings, data=task.data)
+    splits = {task.single_sentences for task in tasks if isinstance(task, Translation)}
+    if config.decode.split_sentences is None and len(splits) == 1:
+        config = replace_keys(config, "decode", split_sentences=splits.pop())
+    return with_tasks(config, {task.name: task.settings for task in tasks})

@@ -24,7 +24,9 @@ from attn_jax.storage import PathLike
 from attn_jax.tasks import measures
 from attn_jax.tasks.base import Heads, Metrics, blank_tokens, register_task
 from attn_jax.tasks.encoder_task import (
+    LABEL_KEYS,
     TEXT_HEADS,
+    TEXT_KEYS,
     TextTask,
     held_places,
     label_names,
@@ -50,7 +52,7 @@ class Labels(NamedTuple):
 
 @register_task("multi_label")
 class MultiLabel(TextTask):
-    evaluates_unprepared = True
+    reads = (*TEXT_KEYS, *LABEL_KEYS)
     takes_pairs = True
     huggingface_heads: ClassVar[Heads] = TEXT_HEADS
 
@@ -141,15 +143,9 @@ class MultiLabel(TextTask):
     def predict(self, predictor: Predictor, texts: Sequence[Any]) -> list[list[str]]:
         return [found.labels for found in self.classify(predictor, texts)]
 
-    def classify(
-        self, predictor: Predictor, texts: Sequence[Any], *, first_line: int = 1
-    ) -> list[Labels]:
+    def classify(self, predictor: Predictor, texts: Sequence[Any]) -> list[Labels]:
         labels, found = self.settings.labels, []
-        for row in (
-            predictor.per_text(texts, text_logits, first_line=first_line, name=self.name)
-            if texts
-            else ()
-        ):
+        for row in predictor.per_text(texts, text_logits, name=self.name) if texts else ():
             chosen = [labels[place] for place in np.argsort(-row) if row[place] > 0]
             found.append(
                 Labels(

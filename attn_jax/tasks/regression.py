@@ -20,7 +20,14 @@ from attn_jax.models.embeddings import AnyArray
 from attn_jax.storage import PathLike
 from attn_jax.tasks import measures
 from attn_jax.tasks.base import Heads, Metrics, blank_tokens, register_task
-from attn_jax.tasks.encoder_task import TEXT_HEADS, TextTask, held_places, text_logits, text_outputs
+from attn_jax.tasks.encoder_task import (
+    TEXT_HEADS,
+    TEXT_KEYS,
+    TextTask,
+    held_places,
+    text_logits,
+    text_outputs,
+)
 from attn_jax.training.gradients import Loss
 
 
@@ -31,7 +38,7 @@ class Batch(NamedTuple):
 
 @register_task("regression")
 class Regression(TextTask):
-    evaluates_unprepared = True
+    reads = TEXT_KEYS
     takes_pairs = True
     huggingface_heads: ClassVar[Heads] = TEXT_HEADS
 
@@ -67,6 +74,9 @@ class Regression(TextTask):
         self._bits = bits.ids
         return fingerprint
 
+    def check_split(self, split: str) -> None:
+        self._scored(self.open(split))
+
     def head(self, rngs: nnx.Rngs) -> ClassificationHead:
         return ClassificationHead(self.config.model, self.settings, 1, rngs=rngs)
 
@@ -95,7 +105,7 @@ class Regression(TextTask):
         }
 
     def score(self, metrics: Metrics) -> float:
-        return metrics["spearman"]
+        return metrics.get("spearman", -metrics["loss"])
 
     def predict(self, predictor: Predictor, texts: Sequence[Any]) -> list[float]:
         return predictor.per_text(texts, text_logits, name=self.name)[:, 0].tolist()

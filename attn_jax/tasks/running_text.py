@@ -14,9 +14,10 @@ from attn_jax.data.sampling import window_starts
 from attn_jax.errors import UserError
 from attn_jax.inference.predictor import Predictor
 from attn_jax.storage import PathLike
-from attn_jax.tasks.base import Metrics, Task, table_settings
+from attn_jax.tasks.base import Metrics, Task, refuse_options, table_settings
 
 HELD_OUT_SHARE, HELD_OUT_TOKENS = 0.05, 200_000
+WRITING_KEYS = ("data.prefix", "data.special_tokens", "decode.*")
 _COUNTED_FOR_UNIGRAMS = 2**22  # tokens, in stretches from all over the text
 _STRETCHES = 64
 
@@ -26,7 +27,6 @@ class RunningText(Task):
 
     separable = True
     needs_decoder = True
-    evaluates_unprepared = True
     _ended: ClassVar[bool] = False
     """Whether the end token follows each document."""
     _held_out: np.ndarray | None = None
@@ -90,8 +90,7 @@ class RunningText(Task):
 
     def evaluate_file(self, predictor: Predictor, path: PathLike, **options: Any) -> Metrics:
         documents = file_documents(path, table_settings(self, options)[0])
-        if options:
-            raise UserError(f"The task {self.settings.kind} takes no {', '.join(options)}.")
+        refuse_options(self, options)
         return self.measure(predictor, self._stream(documents, predictor.tokenizer)[0])
 
     def _stream(self, documents: Documents, tokenizer: Tokenizer) -> tuple[np.ndarray, str]:

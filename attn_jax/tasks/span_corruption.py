@@ -11,6 +11,7 @@ from attn_jax.data.tokenizers.base import SENTINEL
 from attn_jax.errors import UserError
 from attn_jax.tasks.base import Heads, register_task
 from attn_jax.tasks.noised_text import NoisedText
+from attn_jax.tasks.running_text import WRITING_KEYS
 from attn_jax.tasks.translation import Translation
 
 _RATE, _SENTINELS = 0.15, 100
@@ -19,6 +20,7 @@ _LONGEST_FRAME = 2  # tokens around a text
 
 @register_task("span_corruption")
 class SpanCorruption(NoisedText):
+    reads = ("task.noise", "task.span_length", *WRITING_KEYS)
     huggingface_heads: ClassVar[Heads] = Translation.huggingface_heads
 
     def markers(self) -> list[str]:

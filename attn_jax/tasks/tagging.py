@@ -29,7 +29,13 @@ from attn_jax.models.embeddings import AnyArray
 from attn_jax.storage import PathLike
 from attn_jax.tasks import measures
 from attn_jax.tasks.base import Heads, Metrics, blank_tokens, register_task
-from attn_jax.tasks.encoder_task import EncoderTask, label_names, token_heads, token_logits
+from attn_jax.tasks.encoder_task import (
+    LABEL_KEYS,
+    EncoderTask,
+    label_names,
+    token_heads,
+    token_logits,
+)
 from attn_jax.training.gradients import Loss
 
 
@@ -52,7 +58,7 @@ class Entity(NamedTuple):
 
 @register_task("tagging")
 class Tagging(EncoderTask):
-    evaluates_unprepared = True
+    reads = ("task.window", "task.head_norm", "data.label", *LABEL_KEYS)
     huggingface_heads: ClassVar[Heads] = token_heads("ForTokenClassification", "classifier")
 
     @classmethod
@@ -113,6 +119,11 @@ class Tagging(EncoderTask):
         )
         notices.say(f"{len(labels):,} tags: {', '.join(labels[:20])}")
         return f"{fingerprint}:{labels}"
+
+    def check_split(self, split: str) -> None:
+        sentences = self.examples_of(opened := self.open(split))
+        if self.settings.labels:
+            self._classes(collections.Counter(t for s in sentences for t in s[1]), opened.name)
 
     def head(self, rngs: nnx.Rngs) -> TokenHead:
         classes = len(self.settings.labels) or 2  # a plan is made before the tags are known

@@ -33,29 +33,40 @@ from attn_jax.tasks import bleu, rouge
 from attn_jax.tasks.base import (
     Heads,
     Metrics,
+    MetricsOfTexts,
     blank_tokens,
     register_task,
     report_packing,
     table_settings,
 )
+from attn_jax.tasks.lengths import check_within, grown, row_limit, rows_grow
 from attn_jax.tasks.text_to_text import Pairs, TextToText, note_spelled
 from attn_jax.training.gradients import Loss
 
-_SAMPLE = 20_000
+_SAMPLE, _SENTENCE_SAMPLE = 20_000, 1000
 _METRICS = ("bleu", "rouge")
 
 
-class _Packed(NamedTuple):
+class _Encoded(NamedTuple):
     """One direction's training data."""
 
+    name: str
+    sides: Sequence[Sequences]
+    fingerprint: str
+
+
+class _Packed(NamedTuple):
     sides: Sequence[Sequences]
     packing: Packing
-    fingerprint: str
 
 
 @register_task("translation")
 class Translation(TextToText):
-    evaluates_unprepared = True
+    reads = (
+        *("task.label_smoothing", "task.consistency", "task.metric", "decode.*"),
+        *("data.source", "data.target", "data.pairs", "data.temperature", "data.prefix"),
+        *("data.special_tokens", "data.target_length"),
+    )
     huggingface_heads: ClassVar[Heads] = {
         "t5": ("T5ForConditionalGeneration", {}),
         "mt5": ("MT5ForConditionalGeneration", {}),
@@ -64,6 +75,9 @@ class Translation(TextToText):
         "pegasus": ("PegasusForConditionalGeneration", {}),
         "m2m_100": ("M2M100ForConditionalGeneration", {}),
     }
+
+    single_sentences: bool | None = None
+    """After `prepare`: whether it learns from sentences, so that a paragraph must be split."""
 
     @classmethod
     def from_huggingface(cls, config: Mapping[str, Any], head: Any) -> TaskConfig:
@@ -82,10 +96,15 @@ class Translation(TextToText):
 
     def prepare(self, tokenizer: Tokenizer) -> str:
         self._start = start_token(self.config.decode, tokenizer)
-        self._packed = [self._pack(tokenizer, data) for data in self._directions.values()]
-        self.sides, self.packing, _ = self._packed[0]
-        rows = np.array([len(each.packing) for each in self._packed])
-        pairs = np.array([each.packing.examples for each in self._packed])
+        encoded = [self._encode(tokenizer, data) for data in self._directions.values()]
+        for name, sides, _ in encoded if rows_grow(self.data) else ():
+            self._grow_rows(name, *(side.lengths for side in sides))
+        self.packed = [self._pack(name, *sides) for name, sides, _ in encoded]
+        self.sides, self.packing = self.packed[0]
+        if self.data.edition > 1:
+            self.single_sentences = all(self._has_sentences(tokenizer, e.sides[0]) for e in encoded)
+        rows = np.array([len(each.packing) for each in self.packed])
+        pairs = np.array([each.packing.examples for each in self.packed])
         drawn = (pairs / pairs.max()) ** (1 / self.data.temperature)
         self._turns = Turns(drawn * rows / pairs)
         if self.data.pairs:
@@ -93,14 +112,23 @@ class Translation(TextToText):
             notices.say(
                 f"Pairs are drawn as {', '.join(f'{n} {share:.1%}' for n, share in shares)}."
             )
-        return "+".join(each.fingerprint for each in self._packed)
+        return "+".join(each.fingerprint for each in encoded)
 
     def rows_per_epoch(self) -> int:
-        return sum(len(each.packing) for each in self._packed)
+        return sum(len(each.packing) for each in self.packed)
 
     def check_split(self, split: str) -> None:
         for data in self._directions.values():
             self._read(self._open(data, split).announced())
+
+    def check_lengths(self, tokenizer: Tokenizer, split: str) -> None:
+        for data in self._directions.values():
+            records = self._open(data, split)
+            sources, targets = self._framed(tokenizer, data, [p[:2] for p in records], [None] * 2)[
+                :2
+            ]
+            lengths = np.maximum(*(list(map(len, side)) for side in (sources, targets)))
+            check_within(lengths, self.config.model.max_length, records.name, "pairs")
 
     def batch(self, rows: np.ndarray) -> Batch:
         turns, numbers = self._turns.of(rows)
@@ -108,7 +136,7 @@ class Translation(TextToText):
             pair_batch(
                 packing.rows(numbers[turns == n]), sides, self._start, self.data.target_length
             )
-            for n, (sides, packing, _) in enumerate(self._packed)
+            for n, (sides, packing) in enumerate(self.packed)
             if n in turns
         ]
         places = turns.argsort(kind="stable").argsort()
@@ -136,14 +164,18 @@ class Translation(TextToText):
 
     def evaluate(self, predictor: Predictor, split: str, *, quick: bool = False) -> Metrics:
         """With several pairs, each measure is their mean, and `bleu_en-de` and the like are their own."""
-        return self._evaluate(predictor, split, quick=quick)[0]
-
-    def evaluate_with_texts(
-        self, predictor: Predictor, split: str
-    ) -> tuple[Metrics, list[str], list[str]]:
-        if type(self).evaluate is not Translation.evaluate:  # a subclass has measures of its own
-            return super().evaluate_with_texts(predictor, split)
-        return self._evaluate(predictor, split, quick=False)
+        each, metric = dict[str, Metrics](), self.settings.metric
+        for name, data in self._directions.items():
+            options = self._languages(data) | ({"beam": 1} if quick else {})
+            pairs = self._read(self._open(data, split))
+            request = self.request(predictor.tokenizer, sample=False, **options)
+            request = dataclasses.replace(request, one_shape=quick)
+            each[name], outputs = _scores(predictor, pairs, request, metric, chrf=not quick)
+        if self.data.pairs:
+            return _combined(each)
+        if metric == "bleu" and all(len(pair) == 2 for pair in pairs):
+            return MetricsOfTexts(each[name], outputs, [pair[1] for pair in pairs])
+        return each[name]
 
     def evaluate_file(self, predictor: Predictor, path: PathLike, **options: Any) -> Metrics:
         data, trained_on = table_settings(self, options)
@@ -173,7 +205,7 @@ class Translation(TextToText):
             raise UserError(
                 "--tokenize chooses the tokenizer of BLEU, and this is scored by ROUGE."
             )
-        if not (request := self.request(predictor.tokenizer, **options)).special:
+        if not (request := self.request(predictor.tokenizer, sample=False, **options)).special:
             cure = "train with data.special_tokens=true"
             note_spelled(predictor.tokenizer, pairs, "pair(s)", cure)
         return _scores(predictor, pairs, request, metric, tokenize=tokenize)[0]
@@ -182,13 +214,14 @@ class Translation(TextToText):
         if "rouge1" in metrics:
             return (metrics["rouge1"] + metrics["rouge2"] + metrics["rougeL"]) / 3
         # Early on BLEU is noise about 0, and the loss tells checkpoints apart better.
-        return metrics["bleu"] if metrics["bleu"] >= 1 else -metrics["loss"]
+        found = metrics["bleu" if "bleu" in metrics else "char_bleu"]
+        return found if found >= 1 else -metrics["loss"]
 
     def examples(self, predictor: Predictor, split: str) -> list[str]:
         lines = list[str]()
         for data in self._directions.values():
             pairs = self._read(self._open(data, split))[: max(1, 5 // len(self._directions))]
-            request = self.request(predictor.tokenizer, **self._languages(data))
+            request = self.request(predictor.tokenizer, sample=False, **self._languages(data))
             found = translate(predictor, [pair[0] for pair in pairs], request)
             lines += [
                 f"{pair[0]}\n  -> {each[0].text}" for pair, each in zip(pairs, found, strict=True)
@@ -198,10 +231,13 @@ class Translation(TextToText):
     def translate_groups(
         self, predictor: Predictor, groups: Iterable[list[str]], n: int, **options: Any
     ) -> Iterator[list[list[Candidate]]]:
-        request, line = self.request(predictor.tokenizer, n, **options), 1
         for texts in groups:
-            yield translate(predictor, texts, request, first_line=line)
-            line += len(texts)
+            yield self.translate(predictor, texts, n, **options)
+
+    def translate(
+        self, predictor: Predictor, texts: Sequence[str], n: int, **options: Any
+    ) -> list[list[Candidate]]:
+        return translate(predictor, texts, self.request(predictor.tokenizer, n, **options))
 
     def tags(self, tokenizer: Tokenizer, given: Mapping[str, Any]) -> Tags:
         to, data, train = given.get("to"), self.data, self.config.train
@@ -230,99 +266,122 @@ class Translation(TextToText):
             raise UserError(f"{split.name} is empty.")
         return pairs
 
-    def _pack(self, tokenizer: Tokenizer, data: DataConfig) -> _Packed:
+    def _framed(
+        self, tokenizer: Tokenizer, data: DataConfig, pairs: Pairs, limits: Sequence[int | None]
+    ) -> list[list[list[int]]]:
+        """Sources and targets within their `limits`, and one token for each pair that is cut."""
         frame, tags = tokenizer.translation_frame, self.tags(tokenizer, self._languages(data))
-        lengths, cuts = (
-            (data.row_length, data.target_length or data.row_length),
-            data.too_long == "cut",
+        read, sides, cut = (
+            tokenizer.encode_prompts if data.special_tokens else tokenizer.encode,
+            [],
+            [],
         )
-        rooms = [
-            n - len(frame.around(tag)) if cuts else None
-            for n, tag in zip(lengths, tags, strict=True)
-        ]
-        read = tokenizer.encode_prompts if data.special_tokens else tokenizer.encode
+        for side, (prefix, limit) in enumerate(zip((data.prefix, ""), limits, strict=True)):
+            room = limit and limit - len(frame.around(tags[side]))
+            texts = [pair[side].strip() for pair in pairs]
+            if data.edition > 1:
+                texts = unicode_forms.as_known(tokenizer, texts, target=side == 1)
+            encoded = read([prefix + text for text in texts], target=side == 1)
+            framed = (frame.around([*tags[side], *ids[:room]]) for ids in encoded)
+            sides.append([ids if text else [] for ids, text in zip(framed, texts, strict=True)])
+            cut.append([len(ids) > (room or math.inf) for ids in encoded])
+        return [*sides, [[1] * any(pair) for pair in zip(*cut, strict=True)]]
+
+    def _encode(self, tokenizer: Tokenizer, data: DataConfig) -> _Encoded:
+        limits = _row_lengths(data) if self.cuts else (None, None)
 
         def encode(records: list[tuple[str, ...]]) -> list[list[list[int]]]:
-            pairs, sides, cut = (
-                [(source, each) for source, *all_ in records for each in all_],
-                [],
-                [],
-            )
-            for side, (prefix, room) in enumerate(zip((data.prefix, ""), rooms, strict=True)):
-                texts = [pair[side].strip() for pair in pairs]
-                encoded = read([prefix + text for text in texts], target=side == 1)
-                framed = (frame.around([*tags[side], *ids[:room]]) for ids in encoded)
-                sides.append([ids if text else [] for ids, text in zip(framed, texts, strict=True)])
-                cut.append([len(ids) > (room or math.inf) for ids in encoded])
-            # One token for each pair that is cut, so that the cache keeps their count.
-            marks = [[1] * any(pair) for pair in zip(*cut, strict=True)]
-            return [*sides, marks] if cuts else sides
+            pairs = [(source, each) for source, *all_ in records for each in all_]
+            return self._framed(tokenizer, data, pairs, limits)[: 2 + self.cuts]
 
         split = self._open(data, data.train).announced()
-        unicode_forms.check_training(tokenizer, split)
         if not data.special_tokens:
             what, cure = (
                 f"of the first {_SAMPLE:,} pairs of {split.name}",
                 "set data.special_tokens=true",
             )
             note_spelled(tokenizer, itertools.islice(split, _SAMPLE), what, cure)
-        settings = ("pairs", tokenizer.digest, data.prefix, data.special_tokens, rooms, tags)
-        (sources, targets, *marks), fingerprint = tokenised(split, encode, settings)
-        # A target is planned as if it were as much longer as its row is shorter.
-        stretched = -(-targets.lengths * lengths[0] // lengths[1])
-        packing = Packing([sources.lengths, stretched], lengths[0], seed=self.config.train.seed)
-        limit = f"data.row_length={lengths[0]}"
-        limit += f" or data.target_length={lengths[1]}" * bool(data.target_length)
-        name = split.name + f" ({data.source}-{data.target})" * bool(self.data.pairs)
-        report_packing(packing, name, len(sources), "pairs", limit)
+        tags = self.tags(tokenizer, self._languages(data))
+        key = (
+            "pairs",
+            tokenizer.digest,
+            data.prefix,
+            data.special_tokens,
+            limits,
+            tags,
+            data.edition,
+        )
+        (sources, targets, *marks), fingerprint = tokenised(split, encode, key)
         if marks and (count := len(marks[0].ids)):
-            notices.say(f"{count:,} of the pairs are cut to {limit} tokens.")
+            notices.say(f"{count:,} of the pairs are cut to {_row_keys(data)} tokens.")
         if any(tags):
             spelled = [" ".join(tokenizer.pieces(tag)) or "nothing" for tag in tags]
             notices.say("{} comes before each source, and {} before each target.".format(*spelled))
-        return _Packed((sources, targets), packing, fingerprint)
+        name = split.name + f" ({data.source}-{data.target})" * bool(self.data.pairs)
+        return _Encoded(name, (sources, targets), fingerprint)
 
-    def _evaluate(
-        self, predictor: Predictor, split: str, *, quick: bool
-    ) -> tuple[Metrics, list[str], list[str]]:
-        each, metric = dict[str, Metrics](), self.settings.metric
-        for name, data in self._directions.items():
-            options = self._languages(data) | ({"beam": 1} if quick else {})
-            pairs = self._read(records := self._open(data, split))
-            unicode_forms.check_pairs(predictor.tokenizer, pairs, records.files)
-            request = self.request(predictor.tokenizer, **options)
-            request = dataclasses.replace(request, one_shape=quick)
-            each[name], outputs = _scores(predictor, pairs, request, metric, chrf=not quick)
-        if self.data.pairs:
-            return _combined(each), [], []
-        testable = metric == "bleu" and all(len(pair) == 2 for pair in pairs)
-        return each[name], outputs * testable, [pair[1] for pair in pairs] * testable
+    def _grow_rows(self, name: str, sources: np.ndarray, targets: np.ndarray) -> None:
+        whole = np.minimum(sources, targets) > 0
+        longer = np.maximum(sources, targets) * whole
+        check_within(longer, row_limit(self.config), name, "pairs")
+        self.data = grown(self.data, self.config, longer.max())
+        if self.data.target_length:
+            needed, most = (targets * whole).max(), self.data.row_length
+            self.data = grown(self.data, self.config, needed, "target_length", most)
+
+    def _pack(self, name: str, sources: Sequences, targets: Sequences) -> _Packed:
+        length, target_length = _row_lengths(self.data)
+        # A target is planned as if it were as much longer as its row is shorter.
+        stretched = -(-targets.lengths * length // target_length)
+        packing = Packing([sources.lengths, stretched], length, seed=self.config.train.seed)
+        report_packing(packing, name, len(sources), "pairs", _row_keys(self.data))
+        return _Packed((sources, targets), packing)
+
+    def _has_sentences(self, tokenizer: Tokenizer, sources: Sequences) -> bool:
+        if self.settings.metric != "bleu" or self.data.special_tokens:
+            return False
+        sample = range(0, len(sources), -(-len(sources) // _SENTENCE_SAMPLE))
+        texts = (tokenizer.decode(sources[n].tolist()) for n in sample)
+        prefix = self.data.prefix.strip()
+        return self.has_single_sentences([text.removeprefix(prefix) for text in texts])
+
+
+def _row_lengths(data: DataConfig) -> tuple[int, int]:
+    return data.row_length, data.target_length or data.row_length
+
+
+def _row_keys(data: DataConfig) -> str:
+    of_targets = f" or data.target_length={data.target_length}" * bool(data.target_length)
+    return f"data.row_length={data.row_length}{of_targets}"
 
 
 def _scores(
     predictor: Predictor, pairs: Pairs, request: Request, metric: str, **for_bleu: Any
 ) -> tuple[Metrics, list[str]]:
-    """Scores and outputs. Empty and over-long pairs count too. `loss` has no label smoothing."""
+    """Scores and outputs. Every pair counts, an empty one too. `loss` has no label smoothing."""
+    log_probs, lengths = log_probabilities(predictor, pairs, request)
     found = translate(predictor, [pair[0] for pair in pairs], request)
     outputs, references = [best.text for best, *_ in found], [pair[1:] for pair in pairs]
-    unicode_forms.check_pairs(predictor.tokenizer, pairs, outputs=outputs)
     if metric == "rouge":
         scores = rouge.corpus_scores(outputs, references)
     else:
         scores = bleu.corpus_scores(outputs, references, **for_bleu)
-    log_probs, lengths = log_probabilities(predictor, pairs, request)
     loss = float(-log_probs.sum() / lengths.sum())
     scores |= {"loss": loss, "perplexity": math.exp(min(loss, 80)), "sentences": len(pairs)}
     return scores, outputs
 
 
 def _combined(each: Mapping[str, Metrics]) -> Metrics:
-    first, *_ = scores = list(each.values())
-    measures = [name for name in first if isinstance(first[name], float) and name != "perplexity"]
-    means = {name: float(np.mean([pair[name] for pair in scores])) for name in measures}
+    """Each measure's mean over the directions that have it, and then each direction's own."""
+    scores, by_name = list(each.values()), dict[str, dict[str, float]]()
+    for pair, own in each.items():
+        for name, value in own.items():
+            if isinstance(value, float) and name != "perplexity":
+                by_name.setdefault(name, {})[f"{name}_{pair}"] = value
+    means = {name: float(np.mean([*own.values()])) for name, own in by_name.items()}
     return (
         means
-        | {f"{name}_{pair}": each[pair][name] for name in measures for pair in each}
+        | {name: value for own in by_name.values() for name, value in own.items()}
         | {
             "signature": " ".join(dict.fromkeys(pair["signature"] for pair in scores)),
             "perplexity": math.exp(min(means["loss"], 80)),

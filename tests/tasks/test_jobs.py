@@ -222,6 +222,10 @@ def test_correlations_are_scipys_and_f1s_are_scikit_learns(model):
         ("red red fox", ["a red dog", "fox red cub"], (0, 2 / 3)),
         ("theatre", ["atre"], (0, 0)),
         ("“fox”", ["fox"], (0, 0)),  # the script drops only ASCII's punctuation
+        ("北京", ["北京市"], (0, 0.8)),
+        ("“北京”。", ["北京"], (1, 1)),
+        ("1949年", ["在 1949 年"], (0, 0.8)),
+        ("Zoe\u0308", ["Zoë"], (1, 1)),
         ("", [], (1, 1)),
         ("fox", [], (0, 0)),
         ("", ["the", "fox"], (0, 0)),
@@ -257,10 +261,44 @@ def test_no_answer_is_given_only_where_it_is_allowed(model):
         ("", 0, 0)
     ] * 2
     assert model.answer("Where?", "we saw it", no_answer=False)[0].text
-    with pytest.warns(UserWarning, match="1 question.* are cut"):
-        model.answer("we saw " * 40, "Rome")
+    with pytest.raises(aj.UserError, match="Question 2 has 80 tokens"):
+        model.answer(["Where?", "we saw " * 40], "Rome")
     with pytest.raises(aj.UserError, match="2 questions and 1 contexts"):
         model.answer(["a", "b"], ["c"])
+
+
+def with_settings(model, name, **settings):
+    copy, own = model.without_heads([]), dataclasses.replace(model.config.tasks[name], **settings)
+    copy.config = dataclasses.replace(model.config, tasks={**model.config.tasks, name: own})
+    return copy
+
+
+@pytest.mark.parametrize("no_answer", [None, False, True])
+def test_evaluate_and_answer_have_one_rule_for_no_answer(model, data, no_answer):
+    model, asked = with_settings(model, "asked", no_answer=no_answer), rows("asked", "val")
+    found = model.answer([r["question"] for r in asked], [r["context"] for r in asked])
+    right = [[a.text] == (r["answers"]["text"] or [""]) for a, r in zip(found, asked, strict=True)]
+    scores = model.evaluate_file(path := data / "asked" / "val.jsonl", task="asked")
+    assert scores["exact_match"] == pytest.approx(100 * np.mean(right))
+    assert (scores["unanswerable_f1"] > 90) == bool(no_answer)
+    task = model.tasks["asked"]
+    assert task.evaluate_file(model.predictor, path, no_answer=True)["unanswerable_f1"] > 90
+
+
+def test_a_long_question_is_read_whole_in_a_wider_window(model):
+    narrow, question = with_settings(model, "asked", window=16), "we saw " * 7
+    assert narrow.answer(question, "so Rome") == model.answer(question, "so Rome")
+    assert narrow.answer(question, "so Rome") != model.answer("we saw " * 3, "so Rome")
+
+
+def test_a_score_over_nothing_is_not_given(model, tmp_path):
+    same = write_lines(tmp_path / "a.tsv", ["so red\t1", "we saw\t1"])
+    assert model.evaluate_file(same, task="stars").keys() == {"loss", "sentences"}
+    with pytest.raises(aj.UserError, match="nothing to rank"):
+        model.evaluate_file(write_lines(tmp_path / "b.tsv", ["so red\twe rot"]), task="alike")
+    line = {"question": "Where?", "context": "we saw it", "answers": ["Rome"]}
+    with pytest.raises(aj.UserError, match=r"No answer .* is in its context"):
+        model.evaluate_file(write_lines(tmp_path / "c.jsonl", [json.dumps(line)]), task="asked")
 
 
 def test_answers_that_are_not_at_their_offset_are_counted(model, tmp_path, capsys):
@@ -428,13 +466,12 @@ def test_the_commands_answer_line_for_line(run, command, model, tmp_path):
 
 def test_vectors_stream_to_npy_and_json_lines(run, command, model, tmp_path, monkeypatch):
     monkeypatch.setattr("attn_jax.cli.streams._GROUP", 2)
-    texts = ["red", "", "we saw blue", "grau", "so " * 50]
+    texts = ["red", "", "we saw blue", "grau", "so " * 20]
     source, out = write_lines(tmp_path / "in.txt", texts), tmp_path / "out.npy"
-    assert (
-        "1 text(s), from line 5 on" in command("embed", run, "--input", source, "--output", out)[1]
-    )
-    with pytest.warns(UserWarning, match="only their start"):
-        assert_allclose(np.load(out), model.embed(texts, pooling="model"), atol=1e-5)
+    long = b"red\nrot\nso\n" + b"so " * 50
+    assert "Text 4 has 53 tokens" in command("embed", run, stdin=long, status=2)[1]
+    command("embed", run, "--input", source, "--output", out)
+    assert_allclose(np.load(out), model.embed(texts, pooling="model"), atol=1e-5)
     printed = command("embed", run, "--input", source)[0]
     assert np.array_equal(
         np.float32([json.loads(line) for line in io.StringIO(printed)]), np.load(out)

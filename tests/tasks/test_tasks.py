@@ -80,9 +80,60 @@ def test_accuracy_and_f1_are_those_of_the_predictions(multi_task_run, tmp_path):
         hits / truth.count("simple"),
     )
     assert scores["accuracy"] == sum(guess == label for guess, label in pairs) / 40
-    assert scores["f1"] == pytest.approx(2 * precision * recall / (precision + recall))
+    assert scores["f1_simple"] == pytest.approx(2 * precision * recall / (precision + recall))
+    assert "f1" not in scores
+    with pytest.raises(aj.UserError, match="takes no beam"):
+        model.evaluate_file(tmp_path / "a.tsv", task="clauses", beam=2)
     with pytest.raises(aj.UserError, match="label 'odd'"):
         model.evaluate_file(write_lines(tmp_path / "b.tsv", ["A dog sleeps.\todd"]), task="clauses")
+
+
+@pytest.mark.parametrize(
+    ("labels", "positive"),
+    [
+        (("+1", "-1"), "+1"),
+        (("0", "1"), "1"),
+        (("negative", "positive"), "positive"),
+        (("spam", "valid"), None),
+        (("1", "2"), None),
+    ],
+)
+def test_each_f1_names_its_label(multi_task_run, tmp_path, labels, positive):
+    model, texts = aj.load(multi_task_run), [source for source, _ in generated("test", 40)]
+    tasks = dict(model.config.tasks)
+    tasks["clauses"] = dataclasses.replace(tasks["clauses"], labels=labels)
+    model.config = dataclasses.replace(model.config, tasks=tasks)
+    truth, guesses = [labels[n % 3 > 0] for n in range(40)], model.predict(texts, task="clauses")
+    path = write_lines(tmp_path / "a.tsv", map("\t".join, zip(texts, truth, strict=True)))
+    scores = model.evaluate_file(path, task="clauses")
+    expected = {}
+    for label in labels:
+        hits = sum(a == b == label for a, b in zip(truth, guesses, strict=True))
+        expected[label] = pytest.approx(2 * hits / (truth + guesses).count(label))
+    assert {label: scores[f"f1_{label}"] for label in labels} == expected
+    assert scores[f"f1_{labels[0]}"] != scores[f"f1_{labels[1]}"]
+    assert scores.get("f1") == expected.get(positive)
+
+
+def test_a_score_that_is_nan_is_an_error(multi_task_run, tmp_path):
+    register_task("nan")(type("NaN", (Task,), {"evaluate": lambda *_, **__: {"loss": np.nan}}))
+    mixture, predictor = Mixture(tiny("task.kind=nan")), aj.load(multi_task_run).predictor
+    with pytest.raises(aj.UserError, match="loss is NaN"):
+        mixture.evaluate(mixture.tasks["nan"], predictor)
+    with pytest.raises(aj.UserError, match="loss is NaN"):
+        mixture.evaluate_file(mixture.tasks["nan"], predictor, tmp_path)
+
+
+def test_masked_lm_scores_a_text_of_one_word_and_reads_a_long_one_around_its_mask(
+    multi_task_run, tmp_path
+):
+    model = aj.load(multi_task_run)
+    assert model.evaluate_file(write_lines(tmp_path / "a.txt", ["the"]), task="words")["loss"] > 0
+    text = "the " * 2000 + "[MASK] sleeps."
+    with pytest.raises(aj.UserError, match="Text 1 has 2,0"):
+        model.fill_mask(text)
+    cutting = dataclasses.replace(model.predictor, cuts=True)
+    assert len(model.tasks["words"].fill_mask(cutting, text, 3)) == 3
 
 
 @pytest.mark.long
