@@ -1,8 +1,8 @@
 """Text files, TensorFlow Datasets, tokenizers and packing. NumPy only."""
 
+from attn_jax.data.files.text import read_lines
 from attn_jax.data.packing import Packing, Rows
 from attn_jax.data.sequences import Sequences
-from attn_jax.data.text import read_lines
 from attn_jax.data.tokenizers import Tokenizer, load_tokenizer, train_tokenizer
 
 __all__ = [

@@ -1,13 +1,15 @@
-"""From a tag for each word to entities, in any of the schemes IOB1, IOB2, IOBES, BILOU and IO."""
+"""From a tag for each word to entities, in any of the schemes IOB1, IOB2, IOBES, BILOU, BMES and IO."""
 
 import re
 from collections.abc import Collection, Iterator, Sequence
 
-_PREFIXED = re.compile(r"([BIESLU])(?:[-_](.+))?", re.IGNORECASE)
+_PREFIXED = re.compile(r"([BIESLUM])(?:[-_](.+))?", re.IGNORECASE)
+_SUFFIXED = re.compile(r"(.+)[-_]([BIESLUM])$")
 
 
 def has_prefix(tag: str) -> bool:
-    return len(tag) > 2 and bool(_PREFIXED.fullmatch(tag))
+    """Whether it says where in an entity its word stands, as `B-PER` and `PER-B` do."""
+    return len(tag) > 2 and bool(_PREFIXED.fullmatch(tag) or _SUFFIXED.fullmatch(tag))
 
 
 def mark_entities(tags: Collection[str]) -> bool:
@@ -27,7 +29,7 @@ def entities(tags: Sequence[str]) -> Iterator[tuple[str, int, int]]:
     """
     kind, start, closed = None, 0, True
     for place, tag in enumerate([*tags, "O"]):
-        found = _PREFIXED.fullmatch(tag)
+        found = _PREFIXED.fullmatch(tag) or _PREFIXED.fullmatch(_SUFFIXED.sub(r"\2-\1", tag))
         prefix, own = (found[1].upper(), found[2] or "_") if found else ("I", tag)
         if closed or prefix in "BSU" or own != kind:
             if kind is not None:

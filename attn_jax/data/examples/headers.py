@@ -1,0 +1,116 @@
+"""The one way in which a header is told from an example, and from a title above it."""
+
+import collections
+import dataclasses
+import re
+from collections.abc import Collection
+
+from attn_jax.data import languages
+from attn_jax.data.examples.labels import known_classes, unlabelled
+from attn_jax.data.files.cells import as_number, plain_name
+from attn_jax.data.files.tables import Column, Table
+from attn_jax.errors import UserError
+
+# Names of columns, whatever the task. `positive` and `negative` are more often labels.
+_NAME = re.compile(
+    r"(text|sentence|question|answer|label|tag|source|src|target|tgt|input|output|query|context"
+    r"|passage|document|article|abstract|summary|title|body|content|review|comment|tweet|message"
+    r"|prompt|completion|response|instruction|original|translation|reference|premise|hypothesis"
+    r"|anchor|score|rating|category|class|sentiment|token|word|id|idx|index)s?[\dab]?"
+)
+_MOST_TITLES = 10  # rows
+
+
+def with_header(
+    table: Table, names: Collection[str], labels: Collection[str], *, numbered: bool, targets: bool
+) -> Table:
+    """The table, which begins at its first record, with its header and its first example found.
+
+    Args:
+        names: Those that the user, the run or the task has for columns.
+        labels: The model's, if they are known yet.
+        numbered: Whether the user has chosen columns by their numbers.
+        targets: Whether a column of labels or numbers is due.
+    """
+    top, keys = table.survey.top, table.survey.keys
+    if not (rows := [place for place, row in enumerate(top) if row]):
+        raise UserError(f"{table.name} has no rows.")
+    if keys is not None:
+        return dataclasses.replace(table, header=None if _are_places(keys) else keys)
+    # A title fills one cell at most. So does pandas' header of an index and one column.
+    full = (
+        n
+        for n in rows
+        if sum(map(bool, top[n])) > 1 or (top[n][1:] and not top[n][0] and top[n][-1])
+    )
+    first, own = next(full, rows[0]), set(map(plain_name, names))
+    for place in rows[: 0 if table.former else _MOST_TITLES]:
+        if len(own & set(map(plain_name, top[place]))) > 1 and place > first:
+            first = place if own.isdisjoint(map(plain_name, top[first])) else first
+    row, headed = top[first], dataclasses.replace(table, header=top[first], skipped=first + 1)
+    if (
+        _are_places(row)
+        and not table.former
+        and not all(c.is_flags for c in headed.columns.values())
+    ):
+        return dataclasses.replace(table, skipped=first + 1)
+    below = dataclasses.replace(headed, header=[str(n + 1) for n in range(len(row))]).columns
+    cells = [(cell, column) for cell, column in zip(row, below.values(), strict=True) if cell]
+    named = sum(plain_name(cell) in own for cell, _ in cells)
+    if named > 1 or sum(languages.language_of(cell) is not None for cell, _ in cells) > 1:
+        return headed
+    if table.former:
+        unlike = targets and not known_classes(row, list(labels)) and _is_unlike(cells, numbered)
+        is_header = named or unlike
+    else:
+        recurs = any(cell in column.values or cell in labels for cell, column in cells)
+        unlike = _is_unlike(cells, numbered and targets) or _are_names(cells, numbered)
+        is_header = not recurs and (named or unlike)
+    if is_header:
+        return headed
+    is_title = all(len(top[place]) < len(row) for place in rows if place < first)
+    return dataclasses.replace(table, skipped=first if is_title else 0)
+
+
+def could_be_name(cell: str) -> bool:
+    spelled = re.fullmatch(r"\w[\w()-]{0,29}(?: [\w()-]{1,20})?", cell)
+    return bool(spelled) and as_number(cell) is None and not unlabelled([cell])
+
+
+def stands_alone(cell: str, column: Column) -> bool:
+    """Whether it is the only label that does not recur."""
+    counts = collections.Counter(column.cells)
+    repeats = len(column.cells) >= 10 and min(counts.values()) > 1
+    return repeats and cell not in column.values and not unlabelled([cell])
+
+
+def _are_places(row: list[str]) -> bool:
+    """Whether it is what pandas calls columns that have no names."""
+    cells = row[not row[0] :] if row else []
+    return len(cells) > 1 and cells == [str(place) for place in range(len(cells))]
+
+
+def _is_unlike(cells: list[tuple[str, Column]], numbered: bool) -> bool:
+    """Whether it has a name above numbers, or above labels that repeat beside sentences."""
+    alone = any(as_number(cell) is None and stands_alone(cell, column) for cell, column in cells)
+    if not all(could_be_name(cell) for cell, _ in cells):
+        return alone and numbered
+    columns = [column for _, column in cells if column.cells]
+    numbers = any(column.is_numbers or column.is_flags for column in columns)
+    return numbers or (alone and any(map(_is_sentences, columns)))
+
+
+def _are_names(cells: list[tuple[str, Column]], numbered: bool) -> bool:
+    """Whether two are known as names; or they stand above sentences, and there is another sign."""
+    if not all(could_be_name(cell) for cell, _ in cells):
+        return False
+    known = sum(bool(_NAME.fullmatch(plain_name(cell)) or "_" in cell) for cell, _ in cells)
+    sentences = any(_is_sentences(column) for _, column in cells)
+    return known > 1 or (sentences and (known > 0 or numbered))
+
+
+def _is_sentences(column: Column) -> bool:
+    names = sum(
+        could_be_name(cell) or (" " not in cell and cell.isascii()) for cell in column.cells
+    )
+    return 4 * names < len(column.cells)

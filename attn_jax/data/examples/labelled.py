@@ -1,0 +1,243 @@
+"""Texts, or pairs of texts, with a label, a number, or any number of labels."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Callable, Iterator, Sequence
+
+from attn_jax.config import DataConfig
+from attn_jax.data import tfds
+from attn_jax.data.examples.headers import stands_alone
+from attn_jax.data.examples.labels import known_classes, spelled, unlabelled
+from attn_jax.data.examples.resolver import CURE, LABEL_NAMES, Found, named, only, unclaimed
+from attn_jax.data.examples.roles import PAIR_NAMES, Roles
+from attn_jax.data.files.cells import Cell, as_list, as_number
+from attn_jax.data.files.conll import looks_tagged
+from attn_jax.data.files.tables import FLAGS, Column, Table
+from attn_jax.data.splits import Split
+from attn_jax.errors import UserError
+from attn_jax.storage import PathLike
+
+# These may as well be facts about a text that nobody wants to predict.
+_LIKELY_NAMES = ("class", "category", "sentiment", "target")
+_SECOND_TEXTS = ("text_pair", "text2", "text_b", "sentence_pair", "sentence2", "hypothesis")
+_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
+
+
+class _Texts(Roles):
+    text_names = (*PAIR_NAMES, ("text",), ("sentence",), ("review",))
+
+    def named_texts(self, table: Table, data: DataConfig) -> list[str]:
+        found = super().named_texts(table, data)
+        is_half = len(found) == 1 and not table.former
+        return found + named(table, _SECOND_TEXTS)[: int(is_half)]
+
+
+class Labelled(_Texts):
+    """(*texts, label) records. The label is empty in a row that has none."""
+
+    target_names = (*LABEL_NAMES, *_LIKELY_NAMES)
+
+    def open(self, data: DataConfig, split: str, labels: Sequence[str] = ()) -> Split:
+        if data.path is not None or data.tfds is None:
+            return super().open(data, split, labels)
+        texts, classes = tfds.feature_names(data.tfds)
+        known = next((names for names in self.text_names if set(names) <= set(texts)), texts)
+        if len(data.columns or known) not in self.counts or not (data.label or len(classes) == 1):
+            raise UserError(f"{data.tfds} has the texts {texts} and the labels {classes}. {CURE}")
+        features = (*(data.columns or known), data.label or classes[0])
+        found = tfds.open_split(data.tfds, split, features)
+        return dataclasses.replace(found, texts=len(features) - 1)
+
+    def table(
+        self, path: PathLike, data: DataConfig, labels: Sequence[str], *, training: bool
+    ) -> Table:
+        table = super().table(path, data, labels, training=training)
+        if table.survey.keys is None and looks_tagged(table.survey.top, labels):
+            raise UserError(
+                f"{table.name} looks like a CoNLL file, with a word and its tag on each line. "
+                "Classification needs a whole text and its label on each. To tag words, set "
+                "task.kind=tagging. To classify single words all the same, list the tags in "
+                "task.labels."
+            )
+        return table
+
+    def guess_targets(self, table: Table, texts: list[str], labels: Sequence[str]) -> list[str]:
+        others, columns = unclaimed(table, texts), table.columns
+        tests: list[Callable[[Column], bool]] = [lambda column: _holds_labels(column, labels)]
+        if sure := named(table, LABEL_NAMES, texts) or named(table, [*table.survey.classes], texts):
+            found = sure
+        elif likely := named(table, _LIKELY_NAMES, texts):
+            found = [n for n in others if n in likely or columns[n].could_be_labels] or likely
+        elif (found := others) and sum(bool(column.cells) for column in columns.values()) <= 3:
+            longest = max((columns[n] for n in found), key=lambda c: sum(map(len, c.cells)))
+            tests += [
+                lambda column: column.rows_per_value > 1,
+                lambda column: column.rows_per_value >= 2,
+                lambda column: bool(texts) or column is not longest,
+                lambda column: column.is_short,
+                lambda column: len(column.values) > 1,
+                lambda column: not column.is_ids,
+            ]
+        else:
+            raise UserError(f"{table.name} has {table.listing()}, none named label. {CURE}")
+        for test in tests:  # the weightiest first; one that no column passes tells nothing
+            if len(found) > 1:
+                found = [name for name in found if test(columns[name])] or found
+        return only(table, found, "labels")
+
+    def check(self, table: Table, found: Found, data: DataConfig, *, training: bool) -> None:
+        first, *rest = table.columns[found.targets[0]].cells or [""]
+        is_plain = training and not (
+            table.header or table.survey.keys or table.former or data.label
+        )
+        if is_plain and stands_alone(first, Column(rest, frozenset(rest))):
+            raise UserError(
+                f"{table.name} seems to have a header of unusual names, with {first[:60]!r}. {CURE} "
+                "If that row is an example, check its label: no other has it."
+            )
+
+    def examples(self, table: Table, found: Found, labels: Sequence[str]) -> Iterator[tuple]:
+        classes = _own_classes(table, found)
+        for _, (*texts, cell) in table.select([*found.texts, *found.targets]):
+            yield *texts, spelled(cell, classes)
+
+
+class Scored(_Texts):
+    """(*texts, number) records. The number is NaN in a row that has none."""
+
+    target_names = (
+        *("score", "label", "labels", "target", "rating", "stars"),
+        *("similarity", "similarity_score", "relatedness_score"),
+    )
+    nouns = ("text", "numbers")
+
+    def guess_targets(self, table: Table, texts: list[str], labels: Sequence[str]) -> list[str]:
+        choices = (named(table, self.target_names, texts), unclaimed(table, texts))
+        usual, others = ([n for n in names if _has_numbers(table.columns[n])] for names in choices)
+        return only(table, usual or others, "numbers")
+
+    def examples(self, table: Table, found: Found, labels: Sequence[str]) -> Iterator[tuple]:
+        values = table.columns[table.column(found.targets[0])].values
+        commas = [value for value in values if re.fullmatch(r"[+-]?\d+,\d+", value)]
+        decimal_comma, classes = (
+            not all(map(_THOUSANDS.fullmatch, commas)),
+            _own_classes(table, found),
+        )
+        for where, (*texts, value) in table.select([*found.texts, *found.targets]):
+            cell = str(value).strip()
+            if unlabelled([cell], ["0"]) or not spelled(cell, classes):
+                yield *texts, math.nan
+            elif (number := _number(cell)) is None or abs(number) > 1e30:
+                raise UserError(
+                    f"{where}, has {cell[:40]!r} where a number is due. Correct it, or choose "
+                    "another column with data.label."
+                )
+            elif _THOUSANDS.fullmatch(cell) and not decimal_comma:
+                raise UserError(
+                    f"{where}, has {cell}, whose comma may mark thousands or a fraction. Write the "
+                    "number without it, or with a point."
+                )
+            else:
+                yield *texts, number
+
+
+class MultiLabelled(_Texts):
+    """(*texts, labels) records. In a column of lists, an empty cell is None: it has not even `[]`."""
+
+    target_names = ("labels", "label", "tags", "categories", "topics", "classes", "genres")
+    several_targets = True
+
+    def guess_targets(self, table: Table, texts: list[str], labels: Sequence[str]) -> list[str]:
+        others, found = unclaimed(table, texts), named(table, self.target_names, texts)
+        if not found and len(flags := [n for n in others if table.columns[n].is_flags]) > 1:
+            return flags
+        if not found and len(others) > 1 and not texts:
+            others.remove(max(others, key=lambda name: _likeness_to_text(table.columns[name])))
+        return only(table, found or others, "labels")
+
+    def check(self, table: Table, found: Found, data: DataConfig, *, training: bool) -> None:
+        if len(found.targets) > 1 and not table.header:
+            raise UserError(f"{table.name} has a column for each label. Name them in a header.")
+
+    def examples(self, table: Table, found: Found, labels: Sequence[str]) -> Iterator[tuple]:
+        names, column = found.targets, table.columns[table.column(found.targets[0])]
+        classes, is_lists = _own_classes(table, found), column.mostly(lambda cell: cell[0] == "[")
+        places = 0 if len(names) > 1 or classes else _marked_places(table, names[0], labels)
+        for where, cells in table.select([*found.texts, *names], lists=names):
+            texts, own = cells[: len(found.texts)], cells[len(found.texts) :]
+            if is_lists and own == [""] and not table.former:
+                yield *texts, None
+                continue
+            items = list(map(spelled, own)) if len(names) > 1 else _items(own[0], classes)
+            wanted = "a list of labels"
+            if items is not None and (places or len(names) > 1):
+                flags = [FLAGS.get(item.lower() or "0") for item in items]
+                marked = list(map(str, range(places))) or names
+                whole, wanted = (
+                    None not in flags and len(flags) == len(marked),
+                    "a 0 or a 1 for each label",
+                )
+                items = (
+                    [n for n, flag in zip(marked, flags, strict=True) if flag] if whole else None
+                )
+            if items is None:
+                raise UserError(
+                    f"{where}, has {', '.join(map(str, own))[:60]!r} where {wanted} is due."
+                )
+            yield *texts, tuple(items)
+
+
+def _own_classes(table: Table, found: Found) -> Sequence[str]:
+    return () if table.former else table.survey.classes.get(found.targets[0], ())
+
+
+def _holds_labels(column: Column, labels: Sequence[str]) -> bool:
+    marks, classes = unlabelled(column.values, labels), known_classes(column.values, labels, labels)
+    return 2 * sum(c in classes for c in column.cells) > sum(c not in marks for c in column.cells)
+
+
+def _has_numbers(column: Column) -> bool:
+    marks = unlabelled(column.values, ["0"])
+    numbers = [_number(cell) is not None for cell in column.cells if cell not in marks]
+    return 2 * sum(numbers) >= len(numbers) > 0
+
+
+def _marked_places(table: Table, name: str, labels: Sequence[str]) -> int:
+    """The length of lists such as [0, 1, 0], which mark a label by its place. Else 0.
+
+    In lists of many lengths, or with other numbers, [0, 1] names the first two labels.
+    """
+    lengths, repeats = set[int](), False
+    for _, (cell,) in table.select([name], lists=[name]):
+        if cell == "":
+            continue
+        items = _items(cell) or []
+        lengths.add(len(items))
+        if len(lengths) > 1 or not all(item.lower() in FLAGS for item in items):
+            return 0
+        repeats |= len(set(items)) < len(items)
+    length = max(lengths, default=0)
+    return length if repeats or (length == 2 and len(labels) <= 2 and not table.former) else 0
+
+
+def _likeness_to_text(column: Column) -> tuple[float, int]:
+    """Labels repeat more than the clauses of texts do, and failing that they are shorter."""
+    items = [item for cell in column.cells for item in _items(cell) or [cell]]
+    return round(len(set(items)) / len(items), 1), sum(map(len, column.cells))
+
+
+def _number(cell: str) -> float | None:
+    pointed = re.sub(r"^([+-]?\d+),(\d+)$", r"\1.\2", cell)
+    number = as_number(re.sub(r"(?<=\d)[eE](?=\d)", "e+", pointed))
+    return None if number is None else float(number)
+
+
+def _items(cell: Cell, classes: Sequence[str] = ()) -> list[str] | None:
+    """A list, or labels with commas, semicolons or bars between."""
+    if isinstance(cell, str) and not cell.lstrip().startswith("["):
+        return [spelled(item, classes) for item in re.split("[,;|]", cell) if item.strip()]
+    items = as_list(cell)
+    if items is None or any(isinstance(item, list | dict) for item in items):
+        return None
+    return [spelled(item, classes) for item in items]

@@ -1,0 +1,177 @@
+"""Parallel text: a file for each language, a table, TensorFlow Datasets or a built-in corpus."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+
+from attn_jax.config import DataConfig
+from attn_jax.data import grammar, languages, multi30k, tfds
+from attn_jax.data.examples.resolver import Found, named, unclaimed
+from attn_jax.data.examples.roles import Roles
+from attn_jax.data.files.cells import Cell, as_list
+from attn_jax.data.files.finding import data_path, find_file, is_pattern, missing
+from attn_jax.data.files.records import TABLE_SUFFIXES
+from attn_jax.data.files.tables import Table, list_refused
+from attn_jax.data.files.text import read_texts
+from attn_jax.data.splits import MissingSplit, Split, spellings
+from attn_jax.errors import UserError
+from attn_jax.storage import PathLike, as_path
+
+_SIDES = (
+    (("article", "document", "dialogue", "text", "abstract"), ("summary", "highlights", "tldr")),
+    (("question", "prompt"), ("answer", "completion", "response")),
+)
+
+
+class Pairs(Roles):
+    """(source, target) records. Where a table has several references, the others follow."""
+
+    counts = (2,)
+    nouns = ("sources", "targets", "")
+    suffixes = TABLE_SUFFIXES
+
+    def open(self, data: DataConfig, split: str, labels: Sequence[str] = ()) -> Split:
+        sides = (data.source, data.target)
+        if data.path is None and data.tfds is not None:
+            return tfds.open_split(data.tfds, split, data.columns or sides)
+        if data.path is None and data.corpus == "generated":
+            return grammar.open_split(split, *sides)
+        if data.path is None and data.corpus:
+            if "fr" in sides:
+                multi30k.fetch(sums=multi30k.FRENCH_SHA256)
+            data = dataclasses.replace(data, path=str(multi30k.fetch()))
+        if is_pattern(data.path or "") or not (folder := data_path(data)).is_dir():
+            return super().open(data, split)
+        patterns = [name if "{lang}" in name else name + ".{lang}" for name in spellings(split)]
+        files = []
+        for language in sides:
+            names = [pattern.replace("{lang}", language) for pattern in patterns]
+            files.append(find_file(folder, names + [f"{name}.txt" for name in names]))
+        if files[0] is not None and files[1] is not None:
+            return file_pairs(files[0], files[1], encoding=data.encoding)
+        error = missing(folder, patterns[0].replace("{lang}", sides[files.index(None)]))
+        if files != [None, None]:
+            raise UserError(str(error))
+        try:
+            return super().open(data, split)
+        except MissingSplit:
+            raise error from None
+
+    def names(self, data: DataConfig) -> list[str]:
+        names = languages.column_names(data.source, target=False)
+        names += languages.column_names(data.target, target=True)
+        # The first edition took these for a header too, unless columns were given.
+        loose = ["original", *_SIDES[0][1]] * (data.edition == 1 and not data.columns)
+        return names + loose
+
+    def named_texts(self, table: Table, data: DataConfig) -> list[str]:
+        spoken = {name: languages.language_of(name.rpartition(".")[2]) for name in table.names}
+
+        def side(language: str, *, target: bool) -> list[str]:
+            code = languages.language_of(language)
+            local = [name for name in spoken if code and spoken[name] == code]  # such as de-AT
+            names = [*languages.column_names(language, target=target), *local * (len(local) == 1)]
+            found = named(table, [*names, *languages.loose_names(target)])
+            # In Indonesian and Norwegian, `id` and `No` may well be the rows' numbers.
+            return [name for name in found if not table.columns[name].is_numbers]
+
+        choices = [(side(data.source, target=False), side(data.target, target=True))]
+        choices += [(named(table, first), named(table, second)) for first, second in _SIDES]
+        return next(([a[0], b[0]] for a, b in choices if a and b and a[0] != b[0]), [])
+
+    def guess_texts(self, table: Table, targets: list[str]) -> list[str]:
+        """Just two, with no header."""
+        columns = table.names if len(table.names) == 2 else unclaimed(table, [])
+        if table.header is None and len(columns) == 2:
+            return columns
+        raise UserError(
+            f"{table.name} has the {table.listing()}, and it is not clear which are the source and "
+            "the target. Set data.source and data.target to their languages, or name or number the "
+            "two, as in data.columns=1,2."
+        )
+
+    def check(self, table: Table, found: Found, data: DataConfig, *, training: bool) -> None:
+        by_number = any(map(str.isdecimal, data.columns)) and found.texts != list(
+            data.found_columns
+        )
+        if by_number and not training and self.named_texts(table, data) == found.texts[::-1]:
+            raise UserError(
+                f"data.columns={','.join(data.columns)} would translate {table.name} from "
+                f"{found.texts[0]} into {found.texts[1]}, which looks backwards. Give it the order "
+                "of the training table, or to evaluate name its columns with --columns."
+            )
+
+    def examples(self, table: Table, found: Found, labels: Sequence[str]) -> Iterator[tuple]:
+        for where, cells in table.select(found.texts, lists=found.texts):
+            sentences, references = (_texts(cell, where) for cell in cells)
+            yield " ".join(sentences), *(references or [""])
+
+
+class _Terms(Pairs):
+    """(term, translation, place) records. `source` may well be a term, so a header names both."""
+
+    nouns = ("terms", "their translations", "")
+
+    def names(self, data: DataConfig) -> list[str]:
+        return []
+
+    def named_texts(self, table: Table, data: DataConfig) -> list[str]:
+        terms = named(table, ["term", "source term"])[:1]
+        translations = named(table, ["target term", "translation"])[:1]
+        return super().named_texts(table, data) or (
+            terms + translations if terms and translations else []
+        )
+
+    def guess_texts(self, table: Table, targets: list[str]) -> list[str]:
+        if len(table.names) != 2:
+            raise UserError(
+                f"{table.name} has {len(table.names)} columns. Keep two, or name them source and "
+                "target in a header."
+            )
+        return table.names
+
+    def examples(self, table: Table, found: Found, labels: Sequence[str]) -> Iterator[tuple]:
+        return ((*cells, where) for where, cells in table.select(found.texts))
+
+
+def open_terms(
+    path: PathLike, source: str | None, target: str | None, *, encoding: str | None
+) -> Split:
+    """A glossary: a table of two columns, or one whose header names these languages."""
+    data = DataConfig(source=source or "source", target=target or "target")
+    return _Terms().open_file(path, data, encoding=encoding)
+
+
+def file_pairs(source: PathLike, target: PathLike, *, encoding: str | None = None) -> Split:
+    """Line n of one file with line n of the other."""
+
+    def read() -> Iterator[tuple[str, ...]]:
+        sides = read_texts(source, encoding=encoding), read_texts(target, encoding=encoding)
+        pairs = itertools.zip_longest(*sides)
+        for count, pair in enumerate(pairs):
+            if None in pair:
+                rest = [pair, *itertools.islice(pairs, 100)]
+                if not any(text and text.strip() for pair in rest for text in pair):
+                    if next(pairs, None) is None:
+                        return  # blank lines at the end of one file misalign nothing
+                    rest.append(pair)
+                longer = count + len(rest) + sum(1 for _ in pairs)
+                counts = (count, longer) if pair[0] is None else (longer, count)
+                raise UserError(
+                    f"{source} has {counts[0]:,} lines and {target} has {counts[1]:,}. Line n of "
+                    "one must translate line n of the other."
+                )
+            yield pair
+
+    return Split(str(source), read, [as_path(source), as_path(target)], encoding, texts=2)
+
+
+def _texts(cell: Cell, where: str) -> list[str]:
+    """A list of single words is no list of sentences, nor of references."""
+    texts = as_list(cell) if cell[:1] == "[" or isinstance(cell, list) else None
+    is_texts = texts is not None and all(isinstance(text, str) for text in texts)
+    if is_texts and (len(texts) < 2 or any(t.split()[1:] or len(t.encode()) >= 24 for t in texts)):
+        return [text.strip() for text in texts if text.strip()]
+    if isinstance(cell, list):
+        raise list_refused(cell, where)
+    return [cell]

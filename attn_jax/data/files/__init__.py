@@ -1,0 +1,1 @@
+"""From files to records and tables. Nothing here knows a task."""

@@ -1,0 +1,153 @@
+"""The one way in for text: files and pipes, compressed or not, as lines."""
+
+import bz2
+import codecs
+import gzip
+import io
+import itertools
+import lzma
+import os
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+from attn_jax.data.files.markup import refuse_markup
+from attn_jax.errors import UserError
+from attn_jax.storage import PathLike, as_path
+
+PACKERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+COMPRESSED_SUFFIXES = tuple(PACKERS)
+MAX_LINE = 10_000_000
+"""Characters. Past this, the file is not one text a line, and reading on would only fill memory."""
+
+_CHUNK = 1 << 18
+_UNPACKERS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"\xfd7zXZ\x00": lzma.open}
+_UNPACKERS |= {b"BZh%d1AY&SY" % level: bz2.open for level in range(1, 10)}
+_NOT_TEXT = {
+    b"PK\x03\x04": "a zip archive or a spreadsheet. Unpack it, or save it as CSV",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it, or use gzip, bzip2 or xz",
+    b"%PDF-": "a PDF. Save its text as a text file",
+    b"PAR1\x15": "a Parquet file, where lines of text are due. Name it .parquet, if it is a table",
+}
+# UTF-32 first: its little-endian mark starts with UTF-16's.
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32-le",
+    codecs.BOM_UTF32_BE: "utf-32-be",
+    codecs.BOM_UTF8: "utf-8",
+    codecs.BOM_UTF16_LE: "utf-16-le",
+    codecs.BOM_UTF16_BE: "utf-16-be",
+}
+_ENCODING_OPTION = "--encoding (or data.encoding in a config)"
+
+
+def read_lines(path: PathLike, *, encoding: str | None = None) -> Iterator[str]:
+    """A file's lines, without their ends.
+
+    Only LF and CRLF end a line (and CR, in a file without LF). Compression is known by content. A
+    byte-order mark decides the encoding; without one it is `encoding`, or UTF-8.
+    """
+    with open_bytes(path) as file:
+        for lines in _line_groups(file, str(path), encoding, MAX_LINE):
+            yield from lines
+
+
+def read_texts(
+    path: PathLike, *, encoding: str | None = None, longest: int = MAX_LINE
+) -> Iterator[str]:
+    """As `read_lines`, for lines that go to a model: a file of XML or SGML is refused."""
+    with open_bytes(path) as file:
+        for lines in line_groups(file, str(path), encoding=encoding, longest=longest):
+            yield from lines
+
+
+def open_bytes(path: PathLike) -> Any:
+    file = as_path(path)
+    if not file.exists():
+        raise UserError(f"{path} does not exist.")
+    if file.is_dir():
+        raise UserError(f"{path} is a folder. Name a file in it.")
+    return file.open("rb")
+
+
+def check_rereadable(path: PathLike) -> None:
+    file = as_path(path)
+    if os.path.exists(file) and not (os.path.isfile(file) or os.path.isdir(file)):
+        raise UserError(f"{path} is a pipe, and it has to be read twice. Save it as a file.")
+
+
+def line_groups(
+    stream: Any, name: str, *, encoding: str | None = None, longest: int = MAX_LINE
+) -> Iterator[list[str]]:
+    """The lines of a binary stream, as many at a time as have arrived: a typed line is a group."""
+    groups = _line_groups(stream, name, encoding, longest)
+    for lines in groups:
+        refuse_markup(lines, name)
+        yield lines
+        if any(map(str.strip, lines)):
+            break
+    yield from groups
+
+
+def _line_groups(stream: Any, name: str, encoding: str | None, longest: int) -> Iterator[list[str]]:
+    count, rest, ending = 0, "", ""
+    for text, error in _decoded(_chunks(stream, name), encoding):
+        rest += text
+        if ending and ending not in text and not error and len(rest) <= longest:
+            continue
+        if not ending and ("\n" in rest or len(rest) >= _CHUNK):
+            ending = "\r" if "\n" not in rest and "\r" in rest[:-1] else "\n"
+        *lines, rest = rest.split(ending or "\n")
+        if error or len(rest) > longest:
+            error = error or f"is over {longest:,} characters long. Put one text on each line"
+            raise UserError(f"{name}, line {count + len(lines) + 1}, {error}.")
+        if lines:
+            count += len(lines)
+            yield _trimmed(lines)
+    if rest:
+        yield _trimmed(rest.removesuffix("\r").split("\r") if not ending else [rest])
+
+
+def _trimmed(lines: list[str]) -> list[str]:
+    # Files that were joined with `cat` have byte-order marks at the start of later lines too.
+    return [line.rstrip("\r").lstrip("\ufeff") for line in lines]
+
+
+def _chunks(stream: Any, name: str) -> Iterator[bytes]:
+    buffered = stream if hasattr(stream, "peek") else io.BufferedReader(stream)
+    start = buffered.peek(10)
+    for magic, unpack in _UNPACKERS.items():
+        if start.startswith(magic):
+            buffered = unpack(buffered)
+    for magic, what in _NOT_TEXT.items():
+        if start.startswith(magic):
+            raise UserError(f"{name} is {what}.")
+    try:
+        yield from iter(lambda: buffered.read1(_CHUNK), b"")
+    except (EOFError, zlib.error, lzma.LZMAError, OSError) as error:
+        raise UserError(f"{name} is damaged or cut short ({error}). Fetch it again.") from None
+
+
+def _decoded(chunks: Iterator[bytes], encoding: str | None) -> Iterator[tuple[str, str | None]]:
+    """Pieces of text. The last may come with what is wrong with the bytes after it."""
+    first = next(chunks, b"")
+    mark = next((mark for mark in _MARKS if first.startswith(mark)), b"")
+    encoding = _MARKS.get(mark, encoding or "utf-8")
+    try:
+        "".encode(encoding)
+        decoder = codecs.getincrementaldecoder(encoding)()
+    except LookupError:
+        raise UserError(f"Unknown encoding {encoding!r}. Try utf-8, cp1252 or utf-16.") from None
+    for chunk in itertools.chain([first.removeprefix(mark)], chunks, [None]):
+        problem = None
+        try:
+            text = decoder.decode(chunk or b"", final=chunk is None)
+        except UnicodeError as error:
+            good = error.object[: error.start] if isinstance(error, UnicodeDecodeError) else b""
+            text = good.decode(encoding, "replace")
+            problem = f"is not valid {encoding}. Name its encoding, such as cp1252 or latin-1, "
+            problem += f"with {_ENCODING_OPTION}"
+        if "\0" in text:
+            text = text[: text.index("\0")]
+            problem = "holds a zero byte, so it is not text, or it is UTF-16 without a mark. If "
+            problem += f"so, name utf-16-le or utf-16-be with {_ENCODING_OPTION}"
+        yield text, problem
