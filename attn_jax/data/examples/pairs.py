@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from attn_jax.config import DataConfig
 from attn_jax.data import grammar, languages, multi30k, tfds
-from attn_jax.data.examples.resolver import Found, named, unclaimed
+from attn_jax.data.examples.resolver import Found, named
 from attn_jax.data.examples.roles import Roles
 from attn_jax.data.files.cells import Cell, as_list
 from attn_jax.data.files.finding import data_path, find_file, is_pattern, missing
@@ -80,10 +80,8 @@ class Pairs(Roles):
         return next(([a[0], b[0]] for a, b in choices if a and b and a[0] != b[0]), [])
 
     def guess_texts(self, table: Table, targets: list[str]) -> list[str]:
-        """Just two, with no header."""
-        columns = table.names if len(table.names) == 2 else unclaimed(table, [])
-        if table.header is None and len(columns) == 2:
-            return columns
+        if table.header is None and len(table.names) == 2:
+            return table.names
         raise UserError(
             f"{table.name} has the {table.listing()}, and it is not clear which are the source and "
             "the target. Set data.source and data.target to their languages, or name or number the "

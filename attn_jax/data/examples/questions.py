@@ -67,7 +67,8 @@ class Questions(Roles):
         for where, cells in table.select([*found.texts, *columns], lists=columns):
             question, context = map(str, cells[:2])
             if not (question.strip() and context.strip()):
-                raise UserError(f"{where}, needs one text as its question, and one as its context.")
+                lacking = found.texts[bool(question.strip())]
+                raise UserError(f"{where}, has no {lacking!r}. Add it, or delete the record.")
             # An answer such as [1] is a text of its passage, and no list.
             given, *start = (
                 cell if isinstance(cell, str) and cell in context else as_list(cell)

@@ -28,7 +28,7 @@ def resolve(table: Table, roles: "Roles", data: DataConfig, labels: Sequence[str
         raise UserError(f"{table.name} has no examples below its header.")
     if len(table.names) < min(roles.counts) + bool(roles.target_names):
         raise UserError(
-            f"{table.name} has only {table.listing()}, and this task needs more. Tabs part them, or "
+            f"{table.name} has {'one column' if len(table.names) < 2 else table.listing()}, and needs more. Tabs part them, or "
             "in a file named .csv commas or semicolons."
         )
     stored_texts, stored_targets = (
@@ -88,7 +88,9 @@ def unclaimed(table: Table, taken: Sequence[str]) -> list[str]:
 def only(table: Table, columns: Sequence[str], what: str) -> list[str]:
     """The one column of targets."""
     if not columns:
-        raise UserError(f"The {what} of {table.name} are in none of its {table.listing()}. {CURE}")
+        raise UserError(
+            f"The {what} of {table.name} are in no column: it has {table.listing()}. {CURE}"
+        )
     if len(columns) > 1:
         columns = sorted(columns, key=table.names.index)
         raise UserError(

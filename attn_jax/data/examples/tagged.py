@@ -1,10 +1,13 @@
 """Sentences with a tag for each word: a word on each row, or two lists in each."""
 
+import dataclasses
 import itertools
 import re
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from attn_jax.config import DataConfig
+from attn_jax.data.cache import remembered
 from attn_jax.data.examples.labels import spelled
 from attn_jax.data.examples.resolver import Found, named, only
 from attn_jax.data.examples.roles import Roles
@@ -12,13 +15,14 @@ from attn_jax.data.files.cells import Cell, as_cell, as_list
 from attn_jax.data.files.conll import is_numbering, read_words
 from attn_jax.data.files.records import TABLE_SUFFIXES
 from attn_jax.data.files.tables import Table
+from attn_jax.data.splits import Split
 from attn_jax.data.tags import has_prefix
 from attn_jax.errors import UserError
 
 _SENTENCE_NAMES = ("sentence #", "sentence_id", "sentence_idx", "sent_id", "sentence")
 
 Sentence = tuple[list[str], list[str], str]
-"""Words, their tags, and the place where it starts. One without tags has neither."""
+"""Words, their tags, and the place where it starts."""
 
 
 class Tagged(Roles):
@@ -66,15 +70,24 @@ class Tagged(Roles):
         classes = () if table.former else table.survey.classes.get(found.targets[0], ())
         rows = _listed if _has_sentences(table, found) else _word_by_word
         for words, tags, where in rows(table, [*found.texts, *found.targets]):
-            if not any(tags := [spelled(tag, classes) for tag in tags]) and len(tags) != 1:
-                yield from [([], [], where)] * bool(words)
-            elif len(words) != len(tags) or not all(tags):
+            tags = [spelled(tag, classes) for tag in tags]
+            if len(words) != len(tags) or any(tags) > all(tags):
                 raise UserError(
                     f"{where}, has {len(words)} words and {sum(map(bool, tags))} tags. Give each "
                     "word one."
                 )
-            else:
+            if words:
                 yield words, tags, where
+
+    def split(self, *arguments: Any, **options: Any) -> Split:
+        every = super().split(*arguments, **options)
+        left = remembered(every, "untagged", lambda: sum(not tags[0] for _, tags, _ in every))
+        note = f"{every.name}: left out {left:,} sentence(s) that have no tags."
+        return dataclasses.replace(
+            every,
+            read=lambda: (sentence for sentence in every if sentence[1][0]),
+            notes=[*every.notes, *[note] * bool(left)],
+        )
 
 
 def _has_sentences(table: Table, found: Found) -> bool:
@@ -92,7 +105,8 @@ def _listed(table: Table, columns: list[str]) -> Iterator[Sentence]:
         return str(cell).split() if found is None else [str(as_cell(item)) for item in found]
 
     for where, (words, tags) in table.select(columns, lists=columns):
-        yield items(words, where), items(tags, where), where
+        found = items(words, where)
+        yield found, [""] * len(found) if tags == "" else items(tags, where), where
 
 
 def _word_by_word(table: Table, columns: list[str]) -> Iterator[Sentence]:

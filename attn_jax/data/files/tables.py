@@ -157,7 +157,7 @@ class Table:
                 continue
             if len(row) <= needed or any(str(cell).strip() for cell in row[width:]):
                 raise UserError(
-                    f"{where}, has {len(row)} cell(s) where the table has {width}. Look for a "
+                    f"{where}, has {len(row)} cells where the table has {width}. Look for a "
                     "stray or missing separator."
                 )
             for place in texts:
