@@ -1,5 +1,6 @@
 """Paragraphs into sentences, and translated sentences back into paragraphs."""
 
+import html
 from collections.abc import Iterable
 
 import sentencex
@@ -15,9 +16,22 @@ def split_sentences(paragraph: str, language: str) -> list[str]:
 
     >>> split_sentences("Dr. Smith runs. So do I!", "en")
     ['Dr. Smith runs.', 'So do I!']
+    >>> split_sentences("It says &quot; Stop . &quot;", "en")
+    ['It says &quot; Stop . &quot;']
     """
     code = language_of(language) or language.lower()
-    return [text for part in sentencex.segment(code, paragraph) if (text := part.strip())]
+    sentences = list[str]()
+    for part in sentencex.segment(code, paragraph):
+        # Alone, a closing quote or an emoji would make a model invent a sentence.
+        if sentences and not (_has_word(part) and _has_word(sentences[-1])):
+            sentences[-1] += part
+        else:
+            sentences.append(part)
+    return [text for part in sentences if (text := part.strip())]
+
+
+def _has_word(text: str) -> bool:
+    return any(map(str.isalnum, html.unescape(text)))
 
 
 def join_sentences(sentences: Iterable[str]) -> str:

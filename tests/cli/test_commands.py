@@ -76,6 +76,35 @@ def test_a_typed_line_is_answered_at_once_and_a_closed_pipe_ends_quietly(trained
     assert "rror" not in process.stderr.read()
 
 
+def test_later_groups_keep_their_line_numbers(command, trained_run, translator, monkeypatch):
+    monkeypatch.setattr("attn_jax.cli.streams._GROUP", 2)
+    lines = SOURCES[:1] * 4
+    out, _ = command("translate", trained_run, "--temperature", 1.5, stdin="\n".join([*lines, ""]).encode())
+    assert out.splitlines() == translator.translate(lines, temperature=1.5)
+    long = b"\n\n\n" + b"dog " * 1100 + b"\n"
+    for name in ("translate", "predict"):
+        assert "Text 4 has 1,10" in command(name, trained_run, stdin=long, status=2)[1]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("generate {run} Hello --input {text}", "one or the other"),
+        ("fill-mask {run} Hello --input {text}", "one or the other"),
+        ("embed {run} Hello --encoding cp1252", "reads neither"),
+        ("embed {run} Hello --task typo", "no task 'typo'"),
+        ("evaluate {run} --encoding cp1252", "reads neither"),
+        ("evaluate {run} --columns a,b", "go with --data"),
+        ("evaluate {run} --no-split-sentences", "For other settings"),
+        ("evaluate {run} --min-length 0", "For other settings"),
+        ("evaluate {run} --source {text}", "--source and --reference"),
+    ],
+)
+def test_a_flag_that_nothing_would_read_is_refused(command, trained_run, corpus, arguments, message):
+    words = [word.format(run=trained_run, text=corpus / "val.en") for word in arguments.split()]
+    assert message in command(*words, status=2)[1]
+
+
 def test_no_file_is_lost_or_half_written(command, trained_run, tmp_path):
     source, output = tmp_path / "in", write_lines(tmp_path / "out", ["earlier"])
     source.write_bytes(b"A dog.\n\xff\n")

@@ -31,11 +31,11 @@ def random_tables(count):
     return np.asarray(jax.nn.log_softmax(logits))
 
 
-def brute_force(table, alpha, limit):
+def brute_force(table, alpha, limit, ends=frozenset({END})):
     scored = []
     for length in range(1, limit + 1):
         for tokens in itertools.product(range(VOCAB), repeat=length):
-            if END not in tokens[:-1] and (tokens[-1] == END or length == limit):
+            if ends.isdisjoint(tokens[:-1]) and (tokens[-1] in ends or length == limit):
                 state, total = VOCAB, 0.0
                 for token in tokens:
                     total, state = total + table[state, token], state * VOCAB + token
@@ -56,6 +56,29 @@ def test_a_beam_that_holds_everything_finds_what_brute_force_finds(alpha, n):
         scores, tokens = zip(*brute_force(table, alpha, limits[row])[:n], strict=True)
         assert outputs(found, row) == list(tokens)
         assert_allclose(found.scores[row], scores, rtol=1e-4, atol=1e-6)
+
+
+def test_a_beam_ends_at_each_of_several_end_tokens():
+    tables = random_tables(30)
+    found = jax.device_get(tree_search(tables, Beam(9, outputs=3), Rules(start=0, end=(0, 2))))
+    for row, table in enumerate(tables):
+        best = brute_force(table, 0.6, LENGTH, {0, 2})[:3]
+        assert outputs(found, row) == [tokens for _, tokens in best]
+
+
+@pytest.mark.parametrize("strategy", [Greedy(), Beam(2), Sampling(top_k=1)])
+def test_every_end_token_waits_for_the_least_length(strategy):
+    rules = Rules(start=0, end=(0, 1), min_length=2)
+    found = constant_search([0.3, 0.6, 0.1], strategy, rules, key=jax.random.key(0))
+    assert outputs(found, 0) == [[2, 2, 1]]
+
+
+@pytest.mark.parametrize("strategy", [Greedy(), Beam(2)])
+def test_logits_of_nan_at_any_step_give_a_score_of_nan_to_their_sentence_alone(strategy):
+    tables = random_tables(3).copy()
+    tables[0], tables[1, VOCAB**3 :] = np.nan, np.nan
+    found = tree_search(tables, strategy, Rules(start=0, end=END, min_length=3))
+    assert np.isnan(found.scores[:, 0]).tolist() == [True, True, False]
 
 
 def test_greedy_takes_the_likeliest_token():

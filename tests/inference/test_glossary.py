@@ -95,11 +95,13 @@ def test_each_term_that_applies_is_a_word_of_the_output_and_other_lines_are_unch
     assert kinds == {"Vierbeiner", "großes Tier", None}
 
 
-def test_a_line_without_room_for_its_terms_is_named(translator):
+def test_room_is_made_for_a_term(translator):
     glossary = {"dog": "Donaudampfschifffahrt"}
-    with pytest.warns(UserWarning, match="line 2 has no room for its terms .Donau"):
-        found = translator.translate(["", "A dog."], glossary=glossary, max_length=3, beam=1)
-    assert found == translator.translate(["", "A dog."], max_length=3, beam=1)
+    found = translator.translate(["", "A dog."], glossary=glossary, max_length=3, beam=1)
+    assert "Donaudampfschifffahrt" in found[1]
+    many = {f"w{n}": f"W{n}" for n in range(33)}
+    with pytest.raises(aj.UserError, match="Text 2 has 33 of the glossary's terms"):
+        translator.translate(["", " ".join(many)], glossary=many)
     with pytest.raises(aj.UserError, match="cannot go with sampling"):
         translator.translate(["A dog."], glossary=glossary, top_k=3)
 

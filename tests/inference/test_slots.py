@@ -25,7 +25,7 @@ from attn_jax.parallel.rules import batch_sharding, replicated
 from attn_jax.parallel.slices import GENERATIONS
 from tests.helpers import needs_cuda, on_cpu_only, small_model
 
-RULES, WIDTH, LONGEST = Rules(start=1, end=2, no_repeat_ngram=3), 16, 30
+RULES, WIDTH, LONGEST = Rules(start=1, end=2, no_repeat_ngram=2), 16, 30
 
 
 def predictor_of(model):
@@ -58,7 +58,8 @@ def alone(model, strategy, ids, length, limit):
     ids, valid = (jnp.roll(array, WIDTH - length, axis=1) for array in (ids[None], valid))
     cache = model.start_from(ids[:, :-1], valid[:, :-1], LONGEST, beams=strategy.width)
     rules = dataclasses.replace(RULES, start=ids[0, -1])
-    return search(model.step, cache, strategy, rules, length=LONGEST, limits=limit[None])
+    more = {"limits": limit[None], "prompts": jnp.where(valid, ids, -1)[:, :-1]}
+    return search(model.step, cache, strategy, rules, length=LONGEST, **more)
 
 
 def written(found):

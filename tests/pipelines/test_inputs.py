@@ -27,9 +27,16 @@ TEXTS = [source for source, _ in generated("val", 3)]
         (lambda m: m.with_shortlist({"de": TEXTS}), "not the dict"),
         (lambda m: m.attention({"text": "a"}), "text must be a string"),
         (lambda m: m.translate("a", beam=2, length_penalty=1e9), "from -10 to 10"),
+        (lambda m: m.embed("a", task="typo"), "no task 'typo'"),
+        (lambda m: m.embed("a", too_long="skip"), 'too_long is "cut"'),
+        (lambda m: m.translate("a", seed=1), "seed is for sampling"),
+        (lambda m: m.translate("a", beam=1, length_penalty=2), "Greedy search has no length"),
+        (lambda m: m.translate("a", top_k=2, length_penalty=2), "no beam or length penalty"),
+        (lambda m: m.translate("a", min_length=9, max_length=3), "9 is over max_length=3"),
+        (lambda m: m.attention("a", "b", beam=2), "no use for beam"),
     ],
 )
-def test_what_is_no_text_is_refused_by_name(translator, call, message):
+def test_what_is_no_text_or_would_not_be_read_is_refused_by_name(translator, call, message):
     with pytest.raises(aj.UserError, match=message):
         call(translator)
 
@@ -64,7 +71,7 @@ def test_each_sentence_gets_the_language_tag(translator, monkeypatch):
         "encode_side",
         lambda p, texts, **more: seen.extend(texts) or encode(p, texts, **more),
     )
-    translator.translate(">>fr<< The dog sleeps. A cat sings.", split_sentences=True)
+    translator.translate(">>fr<< The dog sleeps. A cat sings.")
     assert seen == [">>fr<< The dog sleeps.", ">>fr<< A cat sings."]
 
 

@@ -1,11 +1,11 @@
-import dataclasses
+import itertools
 import math
 
-import jax
+import numpy as np
 import pytest
-from flax import nnx
 
 import attn_jax as aj
+from attn_jax.config.schema import replace_keys
 from attn_jax.tasks.bleu import corpus_scores
 from tests.helpers import generated
 
@@ -14,7 +14,8 @@ SOURCES, REFERENCES = map(list, zip(*generated("test", 12), strict=True))
 
 @pytest.mark.parametrize("options", [{"beam": 1}, {"beam": 4}])
 def test_a_sentence_alone_and_among_longer_ones_is_translated_alike(translator, options):
-    together = translator.translate([*SOURCES, " ".join(SOURCES[:4])], **options)
+    long = " ".join(SOURCES[:4])
+    together = translator.translate([*SOURCES, long], split_sentences=False, **options)
     assert together[:12] == [translator.translate([source], **options)[0] for source in SOURCES]
 
 
@@ -40,16 +41,6 @@ def test_samples_follow_the_seed_and_not_the_batch(translator):
 
     assert len(set(sample())) > 1
     assert sample() == sample(batch_size=1) != sample(seed=1)
-
-
-def test_a_line_over_the_limit_is_named_and_still_scored(trained_run):
-    limited = aj.load(trained_run)
-    shorter = dataclasses.replace(limited.config.model, max_length=32)
-    skeleton = jax.eval_shape(lambda: aj.models.Transformer(shorter, rngs=nnx.Rngs(0)))
-    limited.model = aj.models.with_weights(skeleton, aj.models.named_weights(limited.model))
-    with pytest.warns(UserWarning, match="line 2 has 41 tokens.*limit is 32"):
-        scores = limited.evaluate([SOURCES[0], " ".join(["dog"] * 40), ""], REFERENCES[:3], beam=1)
-    assert scores["sentences"] == 3
 
 
 def test_perplexity_is_per_target_token(translator):
@@ -101,8 +92,37 @@ def test_a_shortlist_limits_the_tokens_and_otherwise_changes_nothing(translator,
 def test_a_paragraph_is_translated_sentence_by_sentence_on_its_own_line(translator):
     each = translator.translate(SOURCES[:4])
     paragraphs = ["  ".join(SOURCES[:3]), " ", SOURCES[3]]
-    assert translator.translate(paragraphs, split_sentences=True) == [
-        " ".join(each[:3]),
-        "",
-        each[3],
-    ]
+    assert translator.translate(paragraphs) == [" ".join(each[:3]), "", each[3]]
+    assert translator.predict(paragraphs[:1]) == [" ".join(each[:3])]
+    assert translator.translate(paragraphs[0], split_sentences=False) != [" ".join(each[:3])]
+
+
+def test_the_n_best_of_a_paragraph_are_the_best_choices_for_its_sentences(translator):
+    choices = itertools.product(*translator.n_best(SOURCES[:3], 3))
+    best = sorted(choices, key=lambda own: -sum(each.score for each in own))[:3]
+    (found,) = translator.n_best(" ".join(SOURCES[:3]), 3)
+    assert [each.text for each in found] == [" ".join(each.text for each in own) for own in best]
+
+
+def test_attention_to_a_paragraph_is_that_to_each_of_its_sentences(translator):
+    whole, first, second = map(translator.attention, [" ".join(SOURCES[:2]), *SOURCES[:2]])
+    assert whole.output == f"{first.output} {second.output}"
+    queries, keys = first.cross.weights.shape[2:]
+    np.testing.assert_allclose(whole.cross.weights[..., queries:, keys:], second.cross.weights, atol=1e-5)
+    assert not whole.cross.weights[..., :queries, keys:].any()
+
+
+def test_a_config_that_samples_is_followed_unless_a_call_searches(trained_run, translator):
+    model, texts = aj.load(trained_run), SOURCES[:1] * 4
+    model.config = replace_keys(model.config, "decode", temperature=1.5)
+    assert model.translate(texts, seed=1) == translator.translate(texts, temperature=1.5, seed=1)
+    for beam in (1, 4):
+        assert model.translate(texts, beam=beam) == translator.translate(texts, beam=beam)
+    assert model.evaluate(SOURCES, REFERENCES) == translator.evaluate(SOURCES, REFERENCES)
+
+
+def test_a_stream_is_sampled_as_one_list(translator):
+    texts = SOURCES[:1] * 4
+    groups = translator.translate_groups([texts[:2], texts[2:]], temperature=1.5)
+    found = [best.text for group in groups for best, *_ in group]
+    assert found == translator.translate(texts, temperature=1.5)

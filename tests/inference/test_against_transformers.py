@@ -1,0 +1,66 @@
+"""The rules of a search, against `generate` of Transformers, on tiny random models."""
+
+import pytest
+
+import attn_jax as aj
+from attn_jax.config.schema import replace_keys
+from tests.pretrained.test_generative_families import (
+    PROMPTS,
+    peer_continuation,
+    saved_causal,
+    saved_multilingual,
+)
+
+BEAMS = [1, pytest.param(3, marks=pytest.mark.long)]
+
+
+def searching(beam):
+    return {"num_beams": beam, "early_stopping": "never"} if beam > 1 else {}
+
+
+@pytest.mark.parametrize("beam", BEAMS)
+def test_no_ngram_of_a_prompt_is_repeated(tmp_path, beam):
+    peer, tokenizer = saved_causal(tmp_path, "llama")
+    settings = {"max_new_tokens": 12, **searching(beam)}
+    prompts = [text + peer_continuation(peer, tokenizer, text, **settings) for text in PROMPTS]
+    for size in (1, 2):
+        (ours := aj.load(tmp_path)).config = replace_keys(ours.config, "decode", no_repeat_ngram=size)
+        assert ours.generate(prompts, max_length=12, beam=beam) == [
+            peer_continuation(peer, tokenizer, text, no_repeat_ngram_size=size, **settings)
+            for text in prompts
+        ]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("beam", [1, 3])
+@pytest.mark.parametrize("causal", [True, False])
+def test_each_end_token_ends_a_search_after_the_least_length(tmp_path, causal, beam):
+    peer, tokenizer = saved_causal(tmp_path, "gpt2") if causal else saved_multilingual(tmp_path, "mt5")
+    ours = aj.load(tmp_path)
+
+    def written(text, **settings):
+        batch = tokenizer(text, return_tensors="pt")
+        ids = peer.generate(**batch, max_new_tokens=10, **settings)[0].tolist()
+        return ids[batch["input_ids"].shape[1] if causal else 1 :]
+
+    ends = (*{written(text)[n] for text in PROMPTS for n in (0, 4)}, *range(20, 60), ours.tokenizer.end)
+    ours.config = replace_keys(ours.config, "decode", end_tokens=ends, min_length=3)
+    expected = [
+        written(text, eos_token_id=list(ends), min_new_tokens=3, **searching(beam)) for text in PROMPTS
+    ]
+    assert any(len(ids) < 10 for ids in expected)
+    texts = [ours.tokenizer.decode([token for token in ids if token not in ends]) for ids in expected]
+    assert ours.generate(PROMPTS, max_length=10, beam=beam) == texts
+
+
+@pytest.mark.long
+def test_sentinels_stay_in_the_output_of_a_prompt_that_has_one():
+    try:
+        model = aj.load("google-t5/t5-small")
+    except aj.UserError:
+        pytest.skip("needs google-t5/t5-small")
+    prompt = "The <extra_id_0> walks in <extra_id_1> park"
+    (kept,) = model.generate(prompt, max_length=8)
+    assert kept.startswith("<extra_id_0>")
+    assert "<extra_id_1>" in kept
+    assert "<" not in model.generate(prompt, max_length=8, keep_special=False)[0]
