@@ -85,12 +85,17 @@ def write_whole(path: epath.Path, content: bytes) -> None:
 def replacing(path: Path, *, shared: bool = False) -> Iterator[Path]:
     """A name for a local file or folder, which becomes `path` if the block succeeds.
 
-    A `shared` folder may be made by another process meanwhile, with the same content.
+    A file keeps its mode. A `shared` folder may be made by another process meanwhile, with the same content.
     """
     draft = path.with_name(f".{path.name[:100]}.{uuid.uuid4().hex[:8]}.partial")
     with unwinding_on_signals():
         try:
+            if replaces_file := path.is_file():
+                draft.touch(0o600)
             yield draft
+            if replaces_file:
+                with contextlib.suppress(OSError):  # some mounts have no modes
+                    shutil.copymode(path, draft)
             try:
                 draft.replace(path)
             except OSError as error:
@@ -139,11 +144,16 @@ def move_folder(source: epath.Path, target: epath.Path) -> None:
 
 
 def cache_folder(name: str) -> Path:
-    """A folder for what can be made again: in `$ATTN_JAX_CACHE`, or the user's cache."""
+    """A folder for what can be made again: in `$ATTN_JAX_CACHE`, or the user's cache.
+
+    It holds copies of the user's data, so nobody else may enter it.
+    """
     root = os.environ.get("ATTN_JAX_CACHE") or platformdirs.user_cache_dir("attn-jax")
     folder = Path(root).expanduser().absolute() / name
     if not os.path.isdir(folder):
         check_cache_is_writable(folder)
+    with contextlib.suppress(OSError):  # it may be read-only, or another user's
+        folder.chmod(folder.stat().st_mode & 0o700)
     return folder
 
 

@@ -1,7 +1,6 @@
 """Several hosts that run the same command."""
 
 import json
-import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -47,11 +46,9 @@ def connect(
             raise UserError(
                 "--coordinator, --num-processes and --process-id go together: give all three."
             )
-        problem = f"process {process_id} of {launch.name} cannot find the others. {launch.cure}"
-        if given or launch.processes:
-            raise UserError(f"This {problem} {_ALONE}")
-        warnings.warn(f"working alone, since {problem} {_ALONE}", stacklevel=1)
-        return
+        raise UserError(
+            f"This process {process_id} of {launch.name} cannot find the others. {launch.cure} {_ALONE}"
+        )
     if coordinator is not None and not coordinator.rpartition(":")[2].isdigit():
         raise UserError(f"--coordinator takes HOST:PORT, not {coordinator}.")
     if process_id is not None and num_processes is not None and not 0 <= process_id < num_processes:

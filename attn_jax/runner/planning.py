@@ -33,7 +33,7 @@ from attn_jax.parallel.mesh import (
 from attn_jax.parallel.slices import Slices
 from attn_jax.pipelines import load
 from attn_jax.pipelines.loading import shape_of
-from attn_jax.runner import trial, warm_start
+from attn_jax.runner import trial, unread, warm_start
 from attn_jax.runner.estimating import estimate
 from attn_jax.runner.flops import model_flops
 from attn_jax.runner.run import make_program
@@ -126,12 +126,13 @@ def without_data(config: Config) -> Config:
         config = warm_start.inherit(config, shape_of(config.init))
     elif config.tokenizer.path is not None:
         size = load_tokenizer(config.tokenizer.path).size
+    unread.check_keys(config)
     return replace_keys(config, "model", vocab_size=config.model.vocab_size or size)
 
 
 def _plan(config: Config, target: _Target) -> Plan:
     mixture = Mixture(config)
-    mixture.check_lengths()
+    mixture.check()
     mesh = target.arrange(config.mesh, mixture.config.model)
     if any(type(task).blank is Task.blank for task in mixture.tasks.values()):
         mixture = mixture.prepared(

@@ -50,6 +50,27 @@ def resumed(config: Config, stored: Config) -> Config:
     return with_origin(from_table(nested(before | changed)), origin)
 
 
+def as_finished(config: Config, stored: Config, checkpoints: int) -> Config:
+    """A finished run's config, with only those changes that still have an effect."""
+    usable = {
+        key: value
+        for key, value in keys_of(config).items()
+        if not key.startswith(("model.", "optimizer.", "train.", "mesh."))
+        or (key == "train.average" and value <= max(checkpoints, 1))
+    }
+    return with_origin(from_table(nested(keys_of(stored) | usable)), Origin())
+
+
+def differences(config: Config, other: Config) -> list[str]:
+    """The keys of the training itself in which `config` differs, as overrides."""
+    theirs = keys_of(other)
+    return [
+        f"{key}={spelled(value)}"
+        for key, value in keys_of(config).items()
+        if key.startswith(("optimizer.", "train.", "mesh.")) and value != theirs[key]
+    ]
+
+
 def keys_of(config: Config) -> dict[str, Any]:
     """Each value by its dotted key."""
     return {key: getattr(section, name) for key, section, name in each_key(config)}

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import json
+import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -14,6 +15,7 @@ from jax.sharding import Mesh
 
 from attn_jax import notices
 from attn_jax.config import Config, DataConfig, TaskConfig
+from attn_jax.config.schema import filled_in
 from attn_jax.data import Tokenizer, load_tokenizer, rows
 from attn_jax.errors import UserError
 from attn_jax.metrics_file import Line, read_metrics
@@ -27,7 +29,7 @@ from attn_jax.pipelines import Pipeline, load
 from attn_jax.pipelines.loading import base_weights, precision_on
 from attn_jax.pretrained import folder as model_folder
 from attn_jax.pretrained.adapters import Base
-from attn_jax.runner import record, trial, warm_start
+from attn_jax.runner import record, trial, unread, warm_start
 from attn_jax.runner.estimating import estimate
 from attn_jax.runner.flops import model_flops
 from attn_jax.runner.lock import check_is_shared, locked
@@ -36,7 +38,7 @@ from attn_jax.tasks.base import Metrics, task_class
 from attn_jax.tasks.mixture import Mixture
 from attn_jax.training import checkpoints, recovery
 from attn_jax.training.ledger import Ledger
-from attn_jax.training.loop import Loop
+from attn_jax.training.loop import Loop, all_finite
 from attn_jax.training.optimizer import Optimizer, make_optimizer
 from attn_jax.training.program import Program
 
@@ -128,6 +130,7 @@ def prepare_data(config: Config) -> None:
     """Fills the caches that a run of `config` would, and meets the same mistakes in its data."""
     parent = load(config.init) if config.init else None
     mixture = Mixture(config if parent is None else warm_start.inherit(config, parent.config))
+    unread.check_keys(mixture.config)
     mixture.prepared(mixture.make_tokenizer() if parent is None else parent.tokenizer)
 
 
@@ -162,24 +165,27 @@ def _train(config: Config, folder: epath.Path, optimizer: Any, callbacks: Sequen
             f"{folder} has a final model but no checkpoint to go on from. Choose another --out, "
             f"with init={folder} to start from that model."
         )
+    asked = record.resumed(config, model_folder.read_config(folder)) if saved else config
+    unread.check_optimizer_keys(asked, is_replaced=optimizer is not None)
     parent = load(config.init) if config.init and not saved else None
     mixture, tokenizer, mesh = _resume(config, folder) if saved else _begin(config, folder, parent)
     given = _given(mixture, tokenizer, folder, parent, resumed=bool(saved))
     del parent
     train = (program := make_program(mixture, mesh, optimizer)).config.train
-    if optimizer is not None and (
-        unused := sorted(k for k in mixture.config.chosen_keys() if k.startswith("optimizer."))
-    ):
-        notices.say(f"Not used, since an optimizer is given: {', '.join(unused)}.")
     program.check_fits()
     state, ledger = (
         recovery.latest_state(folder, program.state_shapes) if saved else (None, Ledger())
     )
+    stored = model_folder.read_config(folder)
     if ledger.share_done(train) >= 1:
+        del state
         limit = "train.patience" if ledger.out_of_patience(train) else "its length"
         notices.say(f"This run finished at step {ledger.step}. To go on, raise {limit}.")
-        del state
-        return _finish(mixture, tokenizer, program, folder, ledger, given)
+        final = record.as_finished(mixture.config, stored, len(ledger.regular_steps))
+        if late := record.differences(mixture.config, final):
+            notices.say(f"It was not trained with {' '.join(late)}, and its config stays.")
+        _record_changes(folder, stored, final)
+        return _finish(Mixture(final, like=mixture), tokenizer, program, folder, ledger, given)
 
     shape = " × ".join(f"{size} {axis}" for axis, size in mesh.shape.items())
     trained = f", {count_parameters(program.state_shapes.weights):,} of them trained," * bool(
@@ -191,11 +197,10 @@ def _train(config: Config, folder: epath.Path, optimizer: Any, callbacks: Sequen
     )
     if idle := machine.unused_devices(launchers.processes_here()):
         notices.say(idle)
-    _keep_best_only_if_comparable(ledger, mixture)
     if state is not None:
         notices.say(f"Resuming from step {ledger.step}.")
-        hosts.on_first_host(lambda: (folder / model_folder.WEIGHTS).unlink(missing_ok=True))
-        hosts.on_first_host(lambda: (folder / _TEST).unlink(missing_ok=True))
+        if kept := record.differences(mixture.config, config):
+            notices.say(f"This run keeps its {' '.join(kept)}.")
         state = state._replace(borrowed=program.placed_borrowed(given))
     else:
         state = program.first_state(mixture.random_weights, given)
@@ -209,6 +214,16 @@ def _train(config: Config, folder: epath.Path, optimizer: Any, callbacks: Sequen
 
     def validate(weights: dict) -> tuple[Line, float | None]:
         return mixture.validate(mixture.predictor(weights, tokenizer, mesh))
+
+    def validate_checkpoint(step: int) -> tuple[Line, float | None]:
+        shapes = program.state_shapes.weights
+        return validate(state.borrowed | recovery.chosen_weights(folder, shapes, step, None))
+
+    _make_best_comparable(ledger, mixture, validate_checkpoint)
+    if saved:
+        _record_changes(folder, stored, mixture.config)
+        hosts.on_first_host(lambda: (folder / model_folder.WEIGHTS).unlink(missing_ok=True))
+        hosts.on_first_host(lambda: (folder / _TEST).unlink(missing_ok=True))
 
     chip = CHIPS.get(device_of(mesh).kind)
     ideal = model_flops(mixture, mesh) / (mesh.size * chip.flops) if chip else None
@@ -246,32 +261,49 @@ def _given(
     config = mixture.config
     if resumed:
         given = base_weights(folder, config) if config.lora.rank else {}
-        hosts.on_first_host(lambda: record.update(folder, config))
+        mixture.inherited = frozenset(given)
     else:
         given = warm_start.first_weights(mixture, tokenizer, parent)
         if config.lora.rank and parent:
-            base = Base.of(str(config.init), warm_start.sources_in(parent, mixture), given)
+            mixture.inherited = frozenset(sources := warm_start.sources_in(parent, mixture))
+            base = Base.of(str(config.init), sources, given)
             hosts.on_first_host(lambda: base.write(folder))
-    mixture.inherited = frozenset(given)
     return given
 
 
-def _keep_best_only_if_comparable(ledger: Ledger, mixture: Mixture) -> None:
-    """Or an old best might outrank all that is still to come."""
+def _record_changes(folder: epath.Path, stored: Config, config: Config) -> None:
+    if changes := record.changes(stored, config, folder, prepared=True):
+        notices.say(f"Changed: {'; '.join(changes)}.")
+    hosts.on_first_host(lambda: record.update(folder, config))
+
+
+def _make_best_comparable(
+    ledger: Ledger, mixture: Mixture, validate: Callable[[int], tuple[Line, float | None]]
+) -> None:
+    """Scores the best checkpoint again if the validation data, or how it is scored, has changed."""
     now = hosts.from_every_host(mixture.validation_digest())[0]
-    if ledger.best_step and not (mixture.validated and ledger.validated_on in (None, now)):
-        notices.say(
-            f"The validation data, or how it is scored, has changed since step {ledger.best_step} "
-            "was the best. The best starts afresh."
-        )
-        ledger.forget_best()
+    is_current = ledger.validated_on == now and ledger.best_loss is not None
     ledger.validated_on = now
+    if not ledger.best_step or (is_current and mixture.validated):
+        return
+    ledger.best_score = ledger.best_loss = None
+    if not mixture.validated:
+        return
+    notices.say(f"Scoring the best checkpoint, of step {ledger.best_step}, again.")
+    try:
+        metrics, score = validate(ledger.best_step)
+    except checkpoints.Damaged as error:
+        notices.say(f"{error.problem} Going on without it.")
+        return
+    if score is not None and math.isfinite(score + (loss := metrics.get("val_loss", 0.0))):
+        ledger.best_score, ledger.best_loss = score, loss
 
 
 def _begin(
     config: Config, folder: epath.Path, parent: Pipeline | None
 ) -> tuple[Mixture, Tokenizer, Mesh]:
     mixture = Mixture(config if parent is None else warm_start.inherit(config, parent.config))
+    unread.check_keys(mixture.config)
     mesh = make_mesh(config.mesh, mixture.config.model)
 
     init = None if parent is None else warm_start.checksum_of(parent)
@@ -300,15 +332,18 @@ def _prepared_as_recorded(mixture: Mixture, tokenizer: Tokenizer, folder: epath.
 def _resume(config: Config, folder: epath.Path) -> tuple[Mixture, Tokenizer, Mesh]:
     stored, tokenizer = model_folder.read_config(folder), load_tokenizer(folder)
     record.check_preset(folder, config)
-    mixture = Mixture(record.resumed(config, stored))
-    check_has_length(mixture.config)
+    resumed = record.resumed(config, stored)
+    try:
+        mesh = make_mesh(resumed.mesh, resumed.model)
+    except UserError:  # the run's own mesh was for other devices
+        resumed = filled_in(resumed, mesh=config.mesh)
+        mesh = make_mesh(resumed.mesh, resumed.model)
+    mixture = Mixture(resumed)
+    check_has_length(resumed)
     record.changes(stored, mixture.config, folder)
-    mesh = make_mesh(mixture.config.mesh, mixture.config.model)
     mixture = hosts.on_every_host(functools.partial(mixture.prepared, tokenizer))
-    changes = record.changes(stored, mixture.config, folder, prepared=True)
+    record.changes(stored, mixture.config, folder, prepared=True)
     hosts.on_every_host(lambda: record.check_data(folder, mixture.fingerprints))
-    if changes:
-        notices.say(f"Changed: {'; '.join(changes)}.")
     return mixture, tokenizer, mesh
 
 
@@ -323,6 +358,11 @@ def _finish(
     """Writes the final model, of a run with adapters only what it trained, and scores it on `data.test`."""
     shapes, average = program.state_shapes.weights, mixture.config.train.average
     weights, steps = recovery.final_weights(folder, shapes, average)
+    if not all_finite(weights):  # as format 1 could save them
+        raise UserError(
+            f"The weights of step {steps[-1]} in {folder} are NaN or infinite. Train in another "
+            "--out, with a lower optimizer.learning_rate."
+        )
     tensors = hosts.to_host(weights)
     hosts.on_first_host(lambda: model_folder.write_tensors(folder / model_folder.WEIGHTS, tensors))
     origin = f"the mean of {len(steps)} checkpoints" if steps[1:] else f"step {steps[0]}"
@@ -332,7 +372,7 @@ def _finish(
     predictor, test, examples = mixture.predictor(weights, tokenizer, program.mesh), Metrics(), []
     for task in mixture.tasks.values():
         if task.data.test is not None:
-            scores = task.evaluate(predictor, task.data.test)
+            scores = mixture.evaluate(task, predictor, task.data.test)
             test |= {mixture.label(task, name): value for name, value in scores.items()}
             examples += task.examples(predictor, task.data.test)
     if test:

@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 import itertools
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -146,28 +146,33 @@ def first_weights(mixture: Mixture, tokenizer: Tokenizer, parent: Pipeline | Non
 
 def sources_in(parent: Pipeline, mixture: Mixture) -> dict[str, str]:
     """For each weight that the parent has a twin of, the name of that."""
-    theirs, given = named_weights(parent.model), {}
-    shapes, sources = named_weights(mixture.skeleton), dict[str, list[str]]()
+    return {name: source for name, source, places in _twins(parent, mixture) if places is None}
+
+
+def _twins(parent: Pipeline, mixture: Mixture) -> Iterator[tuple[str, str, list[int] | None]]:
+    """With the places of this run's labels in a classifier of the parent's that orders them otherwise."""
+    theirs, parents = named_weights(parent.model), named_tasks(parent.config)
+    sources = dict[str, list[tuple[str, list[int] | None]]]()
     for head, layer in mixture.skeleton.heads.items():
         for part in named_weights(layer):
-            found = _head_sources(
-                head, part, mixture.tasks[head].settings, named_tasks(parent.config)
-            )
+            found = _head_sources(head, part, mixture.tasks[head].settings, parents)
             sources[f"heads.{head}.{part}".rstrip(".")] = [
-                f"heads.{name}".rstrip(".") for name in found
+                (f"heads.{name}".rstrip("."), places) for name, places in found
             ]
-    for name, shape in shapes.items():
-        for source in sources.get(name, [name]):
-            if source in theirs and theirs[source].shape == shape.shape:
-                given[name] = source
+    for name, weight in named_weights(mixture.skeleton).items():
+        for source, places in sources.get(name, [(name, None)]):
+            axes = slice(None if places is None else -1)
+            if source in theirs and theirs[source].shape[axes] == weight.shape[axes]:
+                yield name, source, places
                 break
-    return given
 
 
 def _inherited(mixture: Mixture, parent: Pipeline) -> Weights:
-    theirs, sources = hosts.to_host(named_weights(parent.model)), sources_in(parent, mixture)
+    theirs, given, used = hosts.to_host(named_weights(parent.model)), {}, set()
     shapes = [name for name in named_weights(mixture.skeleton) if not lora.is_adapter(name)]
-    given, used = {name: theirs[source] for name, source in sources.items()}, sources.values()
+    for name, source, places in _twins(parent, mixture):
+        given[name] = theirs[source] if places is None else theirs[source][..., places]
+        used.add(source)
 
     def listing(title: str, names: Iterable[str], whole: Iterable[str]) -> str:
         return (
@@ -196,12 +201,15 @@ def _shortest(names: set[str], whole: set[str]) -> list[str]:
 
 def _head_sources(
     head: str, part: str, task: TaskConfig, parents: Mapping[str, TaskConfig]
-) -> list[str]:
+) -> list[tuple[str, list[int] | None]]:
     """Where a head's weight may come from: a head of its kind or name, or BERT's pre-trained pooler."""
     alike = [name for name in sorted(parents, key=head.__ne__) if parents[name].kind == task.kind]
     alike += [head] * (head in parents)
     if part.startswith("classifier."):
-        alike = [name for name in alike if parents[name].labels == task.labels]
+        same = [(name, None) for name in alike if parents[name].labels == task.labels]
+        among = [(name, _places(task.labels, parents[name].labels)) for name in alike]
+        found = [*same, *((name, places) for name, places in among if places)]
+        return [(f"{name}.{part}", places) for name, places in found]
     sources = [f"{name}.{part}" for name in alike]
     if part.startswith("pooler."):
         sources += [f"{name}.next_sentence.{part}" for name in parents]
@@ -213,4 +221,13 @@ def _head_sources(
         ]
     elif part.startswith("pooler."):
         sources += [f"{name}.{part}" for name in parents]
-    return sources
+    return [(source, None) for source in sources]
+
+
+def _places(labels: Sequence[str], theirs: Sequence[str]) -> list[int]:
+    """Of each label among theirs, if all are there. MNLI models spell theirs in capitals."""
+    for spell in (str, str.casefold):
+        places = {spell(label): place for place, label in enumerate(theirs)}
+        if len(places.keys() & map(spell, labels)) == len(labels):
+            return [places[spell(label)] for label in labels]
+    return []

@@ -5,7 +5,6 @@ import dataclasses
 import json
 import shutil
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -35,35 +34,36 @@ class Damaged(UserError):
         super().__init__(f"{self.problem} Restore it from a copy.")
 
 
-class _KeepListed(ocp.checkpoint_managers.PreservationPolicy):
-    steps: frozenset[int] = frozenset()
-
-    def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> Sequence[bool]:
-        return [checkpoint.step in self.steps for checkpoint in checkpoints]
-
-
 class CheckpointWriter:
-    """Keeps the latest checkpoint, the best, and those for averaging."""
+    """Keeps the latest checkpoint, the best, and those for averaging.
 
-    def __init__(self, folder: epath.Path) -> None:
-        self._folder, self._policy = folder, _KeepListed()
-        options = ocp.CheckpointManagerOptions(
-            preservation_policy=self._policy, cleanup_tmp_directories=True
-        )
+    What a new checkpoint replaces stays until `prune`, since the new one may have diverged.
+    """
+
+    def __init__(self, folder: epath.Path, ledger: Ledger) -> None:
+        self._folder, self._kept = folder, ledger.kept_steps()
+        options = ocp.CheckpointManagerOptions(cleanup_tmp_directories=True)
         self._manager = ocp.CheckpointManager(folder, options=options)
 
-    def save(self, state: State, ledger: Ledger) -> None:
-        """Returns once the arrays are copied. Old checkpoints go only after this one is whole."""
+    def prune(self) -> None:
+        """Once a step from the latest checkpoint was finite: deletes those that it replaces."""
         with self._explaining_failure():
             self._manager.wait_until_finished()
+            for step in sorted(set(self._manager.all_steps()) - self._kept):
+                self._manager.delete(step)
+
+    def save(self, state: State, ledger: Ledger) -> None:
+        """Returns once the arrays are copied."""
+        self.prune()
+        with self._explaining_failure():
             self._check_room(state)
-            self._policy.steps = frozenset(ledger.kept_steps())
             items = ocp.args.Composite(
                 weights=ocp.args.StandardSave(state.weights),
                 optimizer=ocp.args.StandardSave(named_weights(state.optimizer) or _NO_STATE),
                 ledger=ocp.args.JsonSave(dataclasses.asdict(ledger)),
             )
             self._manager.save(ledger.step, args=items, force=True)
+            self._kept = ledger.kept_steps()
 
     def _check_room(self, state: State) -> None:
         """Beforehand, since TensorStore prints a traceback for each array that it cannot write."""

@@ -1,6 +1,7 @@
 """All that a run knows beside its arrays. It is saved with each checkpoint."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 
 from attn_jax.config import TrainConfig
@@ -16,6 +17,9 @@ class Ledger:
     """Each loss's total and weight since the last log line."""
     best_step: int | None = None
     best_score: float | None = None
+    """None while the best is of an earlier validation, and so cannot be compared."""
+    best_loss: float | None = None
+    """Its validation loss, which breaks a tie."""
     stale: int = 0
     """Validations since the best."""
     regular_steps: list[int] = dataclasses.field(default_factory=list)
@@ -37,14 +41,21 @@ class Ledger:
         parts = {f"{name}_loss": mean for name, mean in means.items() if len(means) > 1}
         return {"loss": sum(factor(name) * mean for name, mean in means.items())} | parts
 
-    def note_score(self, score: float) -> None:
-        if self.best_score is None or score > self.best_score:
-            self.best_step, self.best_score, self.stale = self.step, score, 0
+    def note_score(self, score: float, loss: float) -> None:
+        if math.isfinite(score + loss) and (
+            self.best_score is None or (score, -loss) > (self.best_score, -(self.best_loss or 0))
+        ):
+            self.best_step, self.best_score, self.best_loss, self.stale = self.step, score, loss, 0
         else:
             self.stale += 1
 
     def forget_best(self) -> None:
-        self.best_step, self.best_score, self.stale = None, None, 0
+        self.best_step, self.best_score, self.best_loss, self.stale = None, None, None, 0
+
+    @property
+    def final_step(self) -> int:
+        """The best, or without validation the last."""
+        return self.step if self.best_score is None else self.best_step or self.step
 
     def share_done(self, train: TrainConfig) -> float:
         """1 or more once the run is over."""

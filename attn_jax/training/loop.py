@@ -9,12 +9,14 @@ import time
 from collections.abc import Callable, Sequence
 
 import jax
+import jax.numpy as jnp
 from etils import epath
 
 from attn_jax import notices
 from attn_jax.errors import UserError
 from attn_jax.models.weights import Weights
 from attn_jax.parallel import hosts
+from attn_jax.training import recovery
 from attn_jax.training.checkpoints import CheckpointWriter
 from attn_jax.training.display import Display
 from attn_jax.training.feed import Feed
@@ -28,9 +30,31 @@ from attn_jax.training.step import Report, State
 # A step's report is read only once this many later steps are queued, so the device never idles.
 _IN_FLIGHT = 2
 _CALLBACK_FAILED = 255  # in place of a signal's number
+_CURE = "Try a lower optimizer.learning_rate, a longer warm-up, or optimizer.clip_norm=1."
 
 Validate = Callable[[Weights], tuple[Line, float | None]]
 """From weights to metrics, and a score of which higher is better; None without validation data."""
+
+
+class _Diverged(UserError):
+    def __init__(self, what: str, step: int, *, from_step: int | None = None) -> None:
+        self.from_step = from_step
+        """The step whose weights are to blame, rather than an update."""
+        super().__init__(
+            f"{what} NaN or infinite at step {step}, so the run has stopped. Its checkpoints are "
+            f"all from before. {_CURE}"
+        )
+
+
+@jax.jit
+def all_finite(weights: Weights) -> jax.Array:
+    return jnp.array([jnp.isfinite(weight).all() for weight in weights.values()]).all()
+
+
+def _check_finite(report: Report, step: int) -> None:
+    numbers = [report.gradient_norm, *(loss.total for loss in report.losses.values())]
+    if not all(map(math.isfinite, numbers)):
+        raise _Diverged("The loss or its gradient is", step, from_step=step - 1)
 
 
 class Loop:
@@ -56,7 +80,7 @@ class Loop:
         self.stopped_by = 0
         """The signal that ended the loop early, if one did."""
         self._callbacks, self._failure = callbacks if hosts.is_first() else (), list[Exception]()
-        self._out_of_time = False
+        self._out_of_time = self._finished = False
         self._reports = collections.deque[Report]()
 
     def run(self, state: State) -> None:
@@ -67,9 +91,21 @@ class Loop:
             f"Compiled the step. Attention: {', '.join(backends) or self.program.config.model.attention}."
         )
         self._estimated = self._estimate(step_function)
+        began = self._saved_step = self.ledger.step
+        try:
+            self._steps(step_function, state)
+        except _Diverged as error:
+            if error.from_step == (step := self._saved_step) > 0:
+                hosts.on_first_host(
+                    lambda: recovery.set_aside_diverged(self.folder, step, is_new=step > began)
+                )
+            raise
+        hosts.on_every_host(self._raise_failure)
+
+    def _steps(self, step_function: jax.stages.Compiled, state: State) -> None:
         with contextlib.ExitStack() as stack:
             request = stack.enter_context(StopRequest())
-            self._checkpoints = CheckpointWriter(self.folder / "checkpoints")
+            self._checkpoints = CheckpointWriter(self.folder / "checkpoints", self.ledger)
             stack.callback(self._checkpoints.close)
             self._log = MetricsLog(self.folder, self.ledger.step) if hosts.is_first() else None
             self._display = stack.enter_context(
@@ -89,12 +125,16 @@ class Loop:
                 stop = _CALLBACK_FAILED if self._failure else request.signal
                 signals = self.program.signals(step, seconds=self._seconds(), stop=stop)
                 state, report = step_function(state, batch, signals)
+                if self._finished:  # this step only tries the last checkpoint, and is thrown away
+                    _check_finite(jax.device_get(report), step)
+                    self._checkpoints.prune()
+                    break
                 self._reports.append(report)
                 if self._is_pause(step):
-                    if self._pause(step, state := self.program.stacking.unstacked(state)):
+                    self._pause(step, state := self.program.stacking.unstacked(state))
+                    if self.stopped_by:
                         break
                     state = self.program.stacking.stacked(state)
-        hosts.on_every_host(self._raise_failure)
 
     def _raise_failure(self) -> None:
         for error in self._failure:
@@ -113,33 +153,37 @@ class Loop:
         every = self.train.validate_every
         return step % self.train.checkpoint_every == 0, every > 0 and step % every == 0
 
-    def _pause(self, step: int, state: State) -> bool:
-        """Whether to stop."""
+    def _pause(self, step: int, state: State) -> None:
         train, ledger, (regular, validating) = self.train, self.ledger, self._due(step)
         while len(self._reports) > 1:
             self._log_if_due(self._read_report())
         report = self._read_report()
-        finished = step == train.steps or self._out_of_time
+        if not all_finite(state.weights):
+            raise _Diverged("The update made the weights", step)
+        finished, is_sound = step == train.steps or self._out_of_time, True
         if validating or finished:
             line = self._line(report)
             # After a signal there may be only seconds left, and they go to the checkpoint.
             if train.validate_every and (finished or not self.stopped_by):
-                line |= self._validate(state, line)
+                is_sound = (metrics := self._validate(state, line)) is not None
+                line |= metrics or {}
             self._write(line)
         else:
             self._log_if_due(report)
+        finished |= ledger.out_of_patience(train)
+        if finished and not is_sound and ledger.best_score is None:
+            raise UserError(f"No validation of this run gave a number, so it has no model. {_CURE}")
         if ledger.out_of_patience(train):
             notices.say(f"Stopping early: no new best since step {ledger.best_step}.")
-            finished = True
-        if regular or finished:
+        if is_sound and (regular or finished):
             ledger.regular_steps = [*ledger.regular_steps, step][-train.average :]
         if regular or finished or self.stopped_by or ledger.best_step == step:
             self._save(state)
         if finished:
-            self.stopped_by = 0
-        return finished or bool(self.stopped_by)
+            self._finished, self.stopped_by = True, 0
 
-    def _validate(self, state: State, line: Line) -> Line:
+    def _validate(self, state: State, line: Line) -> Line | None:
+        """None if the result is NaN."""
         try:
             metrics, score = self.validate(state.borrowed | state.weights)
         except Exception:
@@ -147,24 +191,23 @@ class Loop:
                 self._write(line)
                 self._save(state)
             raise
-        if score is not None:
-            self.ledger.note_score(score)
-        return metrics
+        if score is None:
+            return metrics
+        self.ledger.note_score(score, loss := metrics.get("val_loss", 0.0))
+        if math.isfinite(score + loss):
+            return metrics
+        notices.say(f"The validation at step {self.ledger.step} is NaN, so it cannot be the best.")
+        return None
 
     def _save(self, state: State) -> None:
         if self._log:
             self._log.flush()
         self._checkpoints.save(state, self.ledger)
+        self._saved_step = self.ledger.step
 
     def _read_report(self) -> Report:
         report = jax.device_get(self._reports.popleft())
-        numbers = [report.gradient_norm, *(loss.total for loss in report.losses.values())]
-        if not all(map(math.isfinite, numbers)):
-            raise UserError(
-                f"The loss or its gradient is NaN or infinite at step {self.ledger.step + 1}, so the "
-                "run has stopped. Its checkpoints are all from before. Try a lower "
-                "optimizer.learning_rate, a longer warm-up, or optimizer.clip_norm=1."
-            )
+        _check_finite(report, self.ledger.step + 1)
         self.ledger.add(report)
         # Never behind the fastest host's clock, so that a finished run stays finished.
         agreed = float(report.signals.time_used) * 60 * (self.train.minutes or 0)

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Callable
 from typing import Literal, TypeVar
 
@@ -37,6 +38,13 @@ def latest_state(run: epath.Path, shapes: State) -> tuple[State, Ledger]:
     return state, ledger
 
 
+def set_aside_diverged(run: epath.Path, step: int, *, is_new: bool) -> None:
+    """So that a retry goes on from the checkpoint before. A run's only old one is left in place."""
+    if is_new or len(checkpoints.saved_steps(run / "checkpoints")) > 1:
+        notices.say(f"No finite step could be taken from the checkpoint of step {step}.")
+        _set_aside(run, step)
+
+
 def final_weights(run: epath.Path, shapes: Weights, average: int) -> tuple[Weights, list[int]]:
     """The mean of up to `average` checkpoints, or else the best one; and their steps."""
     folder = run / "checkpoints"
@@ -44,7 +52,7 @@ def final_weights(run: epath.Path, shapes: Weights, average: int) -> tuple[Weigh
     def read(saved: list[int]) -> tuple[Weights, list[int]]:
         ledger = _ledger(folder, saved)
         steps = ledger.regular_steps[-average:]
-        steps = steps if len(steps) > 1 else [ledger.best_step or ledger.step]
+        steps = steps if len(steps) > 1 else [ledger.final_step]
         return checkpoints.read_mean_weights(folder, steps, shapes), steps
 
     return _passing_over_damage(_saved(run), read)
@@ -87,7 +95,8 @@ def _saved(run: epath.Path) -> list[int]:
 def _ledger(folder: epath.Path, saved: list[int]) -> Ledger:
     """The newest, less what it says of checkpoints that are not among `saved`."""
     ledger = checkpoints.read_ledger(folder, saved[-1])
-    if ledger.best_step not in (None, *saved):
+    # Format 1 could take a score of NaN for the best.
+    if ledger.best_step not in (None, *saved) or math.isnan(ledger.best_score or 0):
         ledger.forget_best()
     return dataclasses.replace(
         ledger, regular_steps=[s for s in ledger.regular_steps if s in saved]

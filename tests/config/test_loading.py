@@ -1,3 +1,5 @@
+import json
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -29,6 +31,16 @@ def test_overrides_mean_what_they_look_like(steps, rate, flag, text):
     config = aj.load_config("base", *overrides, f"data.prefix={text}")
     assert (config.train.steps, config.optimizer.learning_rate) == (steps, rate)
     assert (config.model.remat, config.data.prefix) == (flag, text)
+
+
+@given(st.lists(st.text(st.characters(min_codepoint=32, max_codepoint=126)), max_size=4))
+def test_a_list_in_toml_means_what_it_does_there(labels):
+    assert aj.load_config("base", f"task.labels={json.dumps(labels)}").task.labels == tuple(labels)
+
+
+@pytest.mark.parametrize("spelled", ['["a,b","c"]', "'a,b', c", '[ "a,b" , c, ]'])
+def test_quotes_keep_a_comma_in_an_item(spelled):
+    assert aj.load_config("base", f"task.labels={spelled}").task.labels == ("a,b", "c")
 
 
 def test_minutes_replace_inherited_steps():

@@ -105,8 +105,8 @@ def test_an_mpi_that_names_no_host_asks_for_one_and_never_trains_alone(connect, 
 
 
 def test_a_kubernetes_job_is_joined_or_says_how(connect, computer):
-    with pytest.warns(UserWarning, match=r"working alone.*\[kubernetes\]"):
-        assert connect(POD) is None
+    with pytest.raises(aj.UserError, match=r"\[kubernetes\].*--num-processes 1"):
+        connect(POD)
     assert connect(POD, coordinator="job-0.pods:9", num_processes=2) == ("job-0.pods:9", 2, 1, None)
     computer(packages=["kubernetes"])
     assert connect(POD) == (None, None, 1, None)

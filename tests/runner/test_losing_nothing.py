@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 
+import numpy as np
 import pytest
 
 import attn_jax as aj
@@ -17,10 +18,10 @@ from tests.helpers import (
     TINY,
     assert_same_weights,
     finish,
-    generated,
     losses_of,
     start,
     tiny,
+    write_corpus,
     write_lines,
 )
 
@@ -53,25 +54,25 @@ def test_a_closed_pipe_on_the_log_saves(tmp_path):
     assert len(list((tmp_path / "checkpoints").glob("*[0-9]"))) == 1
 
 
-def test_a_changed_validation_file_starts_the_best_afresh(tmp_path, corpus, monkeypatch, capsys):
-    data, losses = shutil.copytree(corpus, tmp_path / "data"), iter([1.0, 2.0, 3.0])
-    monkeypatch.setattr(
-        Translation, "evaluate", lambda *_, **__: {"bleu": 0.0, "loss": next(losses)}
-    )
+@pytest.mark.parametrize(("change", "old_loss", "best"), [("row", 2.0, 4), ("key", 4.0, 8)])
+def test_the_old_best_is_scored_again_when_validation_changes(
+    tmp_path, corpus, monkeypatch, capsys, change, old_loss, best
+):
+    data, losses, tables = shutil.copytree(corpus, tmp_path / "data"), [1.0, old_loss, 3.0], []
 
-    def train(steps):
-        aj.train(
-            tiny(f"data.path={data}", "train.validate_every=4", f"train.steps={steps}"),
-            tmp_path / "run",
-        )
-        return capsys.readouterr().err
+    def evaluate(self, predictor, *_, **__):
+        tables.append(np.array(predictor.model.embedding.table[...]))
+        return {"bleu": 0.0, "loss": losses.pop(0)}
 
-    train(4)
-    assert "is that of step 4" in train(8)
-    write_lines(data / "val.de", [target for _, target in generated("test", 11)])
-    said = train(12)
-    assert "The best starts afresh" in said
-    assert "is that of step 12" in said
+    monkeypatch.setattr(Translation, "evaluate", evaluate)
+    keys = [f"data.path={data}", "train.validate_every=4", "train.steps=4"]
+    aj.train(tiny(*keys), tmp_path / "run")
+    if change == "row":
+        write_corpus(data, val=12)
+    keys += ["train.steps=8", *["decode.max_length=9"] * (change == "key")]
+    aj.train(tiny(*keys), tmp_path / "run")
+    np.testing.assert_array_equal(tables[0], tables[1])
+    assert capsys.readouterr().err.endswith(f"is that of step {best}.\n")
 
 
 @pytest.mark.parametrize("part", ["ledger/metadata", "optimizer/ocdbt.process_0/d/*"])

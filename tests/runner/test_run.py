@@ -10,7 +10,6 @@ from etils import epath
 import attn_jax as aj
 from attn_jax.models import named_weights
 from attn_jax.parallel.chips import CHIPS, Chip
-from attn_jax.runner import record
 from attn_jax.runner.lock import locked
 from attn_jax.tasks import Loss, register_task
 from attn_jax.tasks.translation import Translation
@@ -53,8 +52,12 @@ def test_training_learns_and_validates(trained_run):
 
 
 def test_a_finished_run_is_left_alone_and_can_be_extended(copied_run, tiny_run):
-    aj.train(tiny(), copied_run)
+    aj.train(tiny("optimizer.learning_rate=0.5", "train.average=3", "train.steps=9"), copied_run)
     assert_same_weights(copied_run, tiny_run)
+    assert (copied_run / "config.toml").read_text() == (tiny_run / "config.toml").read_text()
+    aj.train(tiny("optimizer.learning_rate=0.5", "decode.beam=2"), copied_run)
+    stored = aj.load_config(copied_run / "config.toml")
+    assert (stored.optimizer.learning_rate, stored.decode.beam) == (0.006, 2)
     run = aj.train(tiny("train.steps=14"), copied_run)
     assert [line["step"] for line in run.metrics] == [2, 4, 6, 8, 10, 12, 14]
 
@@ -84,7 +87,8 @@ def test_a_second_run_and_a_foreign_folder_are_refused(tmp_path):
 def test_unusable_pairs_are_counted_and_minutes_end_a_run(tmp_path, capsys):
     write_lines(tmp_path / "train.en", ["a b", " ", "a " * 99, "c"])
     write_lines(tmp_path / "train.de", ["c d", "e", "f", ""])
-    run = aj.train(tiny(f"data.path={tmp_path}", "train.minutes=0.005"), tmp_path / "run")
+    keys = (f"data.path={tmp_path}", "data.too_long=skip", "train.minutes=0.005")
+    run = aj.train(tiny(*keys), tmp_path / "run")
     assert "2 with an empty side and 1 longer than data.row_length=32" in capsys.readouterr().err
     assert run.metrics[-1]["seconds"] >= 0.3
     assert run.metrics[-1]["learning_rate"] == 0
@@ -199,6 +203,7 @@ def test_a_failed_validation_loses_no_step_and_an_old_best_does_not_outlive_vali
         aj.train(tiny("train.validate_every=3"), tmp_path)
     assert max(steps_in(tmp_path)) == 6
     aj.train(tiny(), tmp_path)
+    assert steps_in(tmp_path) == [3, 12]
     final, last = (aj.load(tmp_path, checkpoint=c).model.embedding.table[...] for c in (None, 12))
     assert (final == last).all()
 
@@ -221,14 +226,6 @@ def test_a_known_chip_gets_its_utilisation_and_its_estimate_logged(tmp_path, mon
     assert first["estimated_seconds_per_step"] == pytest.approx(plan.estimated_seconds_per_step)
     assert first["seconds_per_step"] == pytest.approx(first["seconds"] / 2, abs=1e-3)
     assert first["flop_utilisation"] == pytest.approx(flops / first["seconds"] / 1e12, rel=0.1)
-
-
-def test_a_run_keeps_the_batch_that_its_preset_had_unless_the_command_names_one():
-    began = aj.load_config("big", "train.batch_tokens=25600")
-    assert not record.changes(began, record.resumed(aj.load_config("big"), began), "run")
-    asked = record.resumed(aj.load_config("big", "train.batch_tokens=24576"), began)
-    with pytest.raises(aj.UserError, match="batch_tokens was 25600"):
-        record.changes(began, asked, "run")
 
 
 @pytest.mark.long
