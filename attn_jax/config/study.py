@@ -6,15 +6,14 @@ import itertools
 import math
 import os
 import re
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from attn_jax.config import loading
 from attn_jax.config.checks import conform
 from attn_jax.config.schema import Config
-from attn_jax.config.tables import Table, flatten, hint_of, nested
+from attn_jax.config.tables import Table, flatten, hint_of, nested, to_table
 from attn_jax.errors import UserError
 
 MAX_RUNS = 10_000
@@ -41,7 +40,7 @@ class Variant:
 
 
 def load_study(name: str | os.PathLike[str], *overrides: str) -> list[Variant]:
-    """The variants, the baseline first. Overrides apply to all, and have the last word."""
+    """The variants, the baseline first. Overrides apply to all, so they may not undo a difference."""
     path = Path(name).expanduser()
     if not path.is_file():
         raise UserError(f"{name} is not a study file. A study is TOML: see docs/studies.md.")
@@ -49,9 +48,10 @@ def load_study(name: str | os.PathLike[str], *overrides: str) -> list[Variant]:
     named, grid, seeds = (table.pop(key, None) for key in loading.STUDY_KEYS)
     base, changes = loading.resolve(table, path), loading.parse_overrides(overrides)
     try:
-        variants = list(
-            _variants(base, _table(named, "variants"), _table(grid, "grid"), seeds, changes)
-        )
+        described = base, _table(named, "variants"), _table(grid, "grid"), seeds
+        variants = list(_variants(*described, changes))
+        if changes:
+            _check_still_differ(variants, described)
         _check_names(variants)
     except UserError as error:
         raise UserError(f"{path}: {error}") from None
@@ -59,7 +59,7 @@ def load_study(name: str | os.PathLike[str], *overrides: str) -> list[Variant]:
 
 
 def _variants(
-    base: Table, named: Table, grid: Table, seeds: Any, changes: Table
+    base: loading.Layers, named: Table, grid: Table, seeds: Any, changes: Table
 ) -> Iterator[Variant]:
     points, runs, problems = _grid_points(grid), 0, []
     for (name, given), (label, point) in itertools.product((named or {"": {}}).items(), points):
@@ -74,6 +74,10 @@ def _variants(
                 raise UserError("seeds and train.seed are both set. Keep one of them.")
             if any(key[:1].isdigit() for key in own):
                 raise UserError('put a name with a dot in quotes, as in [variants."rate 0.1"].')
+            if both := sorted(dict(flatten(own)).keys() & dict(flatten(point)).keys()):
+                raise UserError(
+                    f"the grid would replace its {both[0]}. Set that in only one place."
+                )
             config = loading.build(base, nested(dict(flatten(own))), point, changes)
             variant = Variant(
                 name=name or "base",
@@ -134,14 +138,33 @@ def _seeds(value: Any) -> tuple[int, ...]:
     return seeds
 
 
+def _check_still_differ(variants: Sequence[Variant], described: tuple[Any, ...]) -> None:
+    def differing(variants: Iterable[Variant]) -> set[str]:
+        first, *others = (dict(flatten(to_table(variant.config))) for variant in variants)
+        return {
+            key for other in others for key in first | other if first.get(key) != other.get(key)
+        }
+
+    try:
+        before = differing(_variants(*described, {}))  # type: ignore[call-arg]
+    except UserError:  # the file is whole only with the overrides
+        return
+    if undone := sorted(before - differing(variants)):
+        raise UserError(
+            f"the variants differ in {', '.join(undone)}, which the command line would make the same "
+            "in all. Change that in the file."
+        )
+
+
 def _check_names(variants: Sequence[Variant]) -> None:
     seen: dict[str, Variant] = {}
     configs: dict[tuple[str, tuple[int, ...]], Variant] = {}
     for variant in variants:
-        if (
-            twin := configs.setdefault((repr(variant.config), variant.seeds), variant)
-        ) is not variant:
-            warnings.warn(f"{variant.name!r} has the same config as {twin.name!r}.", stacklevel=3)
+        twin = configs.setdefault((repr(variant.config), variant.seeds), variant)
+        if twin is not variant:
+            raise UserError(
+                f"{variant.name!r} has the same config and seeds as {twin.name!r}. Remove one of them."
+            )
         if (other := seen.setdefault(variant.folder.casefold(), variant)) is not variant:
             raise UserError(
                 f"{other.name!r} and {variant.name!r} would share the folder {variant.folder}. Rename one."

@@ -14,7 +14,7 @@ from attn_jax.errors import UserError, suggestion
 from attn_jax.metrics_file import Line, read_metrics
 from attn_jax.models import count_parameters
 from attn_jax.pretrained import folder as model_folder
-from attn_jax.runner import scoring, study_folder
+from attn_jax.runner import record, scoring, study_folder
 from attn_jax.runner.study_folder import Entry
 from attn_jax.storage import PathLike, as_path
 from attn_jax.tasks import bleu
@@ -48,6 +48,8 @@ def report(
     scored = [list(_scored(entry, split, tokenize, problems)) for entry in entries]
     if problems and split is not None and not any(scored):
         raise UserError(problems[0])
+    if tokenize and any(scored) and not any(run.scores.outputs for runs in scored for run in runs):
+        raise UserError("--tokenize chooses the tokenizer of BLEU, and no run is scored by that.")
     for problem in problems:
         notices.say(problem)
     rows = [
@@ -96,7 +98,26 @@ def _entries(folders: Sequence[epath.Path]) -> list[Entry]:
             raise UserError(
                 f"{folder} is neither a study nor a run: it has no study.json or run.json."
             )
-    return [entry for _, entry in groups]
+    return [row for _, entry in groups for row in _by_origin(entry)]
+
+
+def _by_origin(entry: Entry) -> Iterator[Entry]:
+    """Runs that learned from other data, or from other first weights, are not seeds of one row."""
+    origins = {run: _origin(run) for run in entry.runs if (run / model_folder.RECORD).exists()}
+    distinct = list(dict.fromkeys(origins.values()))
+    for number, origin in enumerate(distinct or [("", "")]):
+        runs = [run for run in entry.runs if origins.get(run, (distinct or [origin])[0]) == origin]
+        what = "" if not number else "data" if origin[0] != distinct[0][0] else "init"
+        names = ", ".join(run.name for run in runs)
+        yield entry._replace(name=entry.name + f" (other {what}: {names})" * bool(what), runs=runs)
+
+
+def _origin(run: epath.Path) -> tuple[str, str]:
+    try:
+        found = record.read(run)
+    except UserError:  # scoring it says so
+        return "", ""
+    return repr(sorted(found["data"].items())), str(found.get("init"))
 
 
 def _ending(folder: epath.Path, folders: Sequence[epath.Path], *, least: int = 1) -> str:
@@ -117,16 +138,20 @@ def _scored(
     for run in filter(scoring.is_finished, entry.runs):
         try:
             config = model_folder.read_config(run)
-            scores = scoring.kept_scores(run, split) or scoring.score(run, split)
+            scores = scoring.scores_of(run, split)
         except UserError as error:  # its data may be gone, and the other rows still have a use
             problems.append(f"{run} has no scores: {error}")
             continue
         if tokenize and scores.outputs:
+            scores.metrics.pop("char_bleu", None)
             scores.metrics.update(
                 bleu.corpus_scores(scores.outputs, scores.references, tokenize=tokenize, chrf=False)
             )
-        elif tokenize and any(name.endswith("/bleu") for name in scores.metrics):
-            notices.say(f"{run} has named tasks, so its BLEU is not tokenised anew as {tokenize}.")
+        elif tokenize and any("bleu" in name for name in scores.metrics):
+            raise UserError(
+                f"--tokenize needs one task, one direction and one reference, which {run} has not. "
+                "Score it with evaluate --tokenize."
+            )
         yield _Scored(config.train.seed, scores, list(_samples(config, scores, split)))
 
 

@@ -35,12 +35,25 @@ def check_is_ours(folder: epath.Path) -> None:
     check_format(version, str(folder / MANIFEST))
 
 
+def chosen_keys(folder: epath.Path) -> dict[str, list[str]]:
+    """By each variant's folder: the keys that a sweep has ever set for it."""
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):  # it is written anew
+        return dict(json.loads((folder / MANIFEST).read_bytes())["keys"])
+    return {}
+
+
 def write(folder: epath.Path, variants: Sequence[Variant]) -> None:
     rows = [
         {"name": v.name, "folder": v.folder, "seeds": v.seeds, "published": dict(v.published)}
         for v in variants
     ]
-    text = json.dumps({"format": FORMAT, "variants": rows}, indent=2, ensure_ascii=False)
+    keys = chosen_keys(folder)
+    keys |= {
+        v.folder: sorted(v.config.chosen_keys().union(keys.get(v.folder, ()))) for v in variants
+    }
+    text = json.dumps(
+        {"format": FORMAT, "variants": rows, "keys": keys}, indent=2, ensure_ascii=False
+    )
     write_whole(folder / MANIFEST, text.encode())
 
 

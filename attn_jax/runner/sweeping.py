@@ -2,24 +2,27 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 import operator
 import os
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Literal
 
 from etils import epath
 
 from attn_jax import notices
 from attn_jax.config import Config
-from attn_jax.config.schema import replace_keys
+from attn_jax.config.schema import replace_keys, with_origin
 from attn_jax.config.study import Variant, load_study, refuse
 from attn_jax.data.splits import MissingSplit
+from attn_jax.data.tokenizers import load_tokenizer
 from attn_jax.errors import OUT_OF_MEMORY, UserError, is_out_of_memory
 from attn_jax.inference import predictor
 from attn_jax.models import count_parameters, named_weights
 from attn_jax.parallel import connect, hosts, make_mesh
+from attn_jax.pipelines import load
 from attn_jax.pretrained import folder as model_folder
 from attn_jax.runner import record, scoring, study_folder, warm_start
 from attn_jax.runner.lock import FolderInUse
@@ -105,11 +108,13 @@ def _checked_trials(
     variants: Sequence[Variant], folder: epath.Path, *, with_data: bool
 ) -> list[Trial]:
     trials, problems, digests = list[Trial](), list[str](), dict[object, scoring.Digests]()
+    once_set = study_folder.chosen_keys(folder)
+    checksum = functools.cache(lambda init: warm_start.checksum_of(load(init)))
     for variant in variants:
         try:
             check_has_length(variant.config)
             mixture = Mixture(without_data(variant.config))
-            mixture.check_lengths()
+            mixture.check()
             trainable_names(named_weights(mixture.skeleton), variant.config.train.freeze)
             sources = tuple((task.settings.kind, task.data) for task in mixture.tasks.values())
             if with_data:
@@ -118,14 +123,17 @@ def _checked_trials(
                     digests[sources] = _checked_data(mixture)
             for seed in variant.seeds:
                 run = study_folder.run_folder(folder, variant.folder, seed)
-                config = replace_keys(variant.config, "train", seed=seed)
+                config = _with_seed(
+                    variant.config, seed, once_set.get(variant.folder, ()) if run.exists() else ()
+                )
+                is_done = _is_done(config, run, digests.get(sources), checksum)
                 trial = Trial(
                     variant=variant.name,
                     seed=seed,
                     folder=run,
                     config=config,
                     parameters=count_parameters(mixture.skeleton),
-                    state="finished" if _is_done(config, run, digests.get(sources)) else "waiting",
+                    state="finished" if is_done else "waiting",
                 )
                 trials.append(trial)
         except UserError as error:
@@ -145,26 +153,55 @@ def _checked_data(mixture: Mixture) -> scoring.Digests:
     return scoring.digests(mixture)
 
 
-def _is_done(config: Config, run: epath.Path, data: scoring.Digests | None) -> bool:
+def _with_seed(config: Config, seed: int, once_set: Collection[str]) -> Config:
+    """Taking a key out of a variant edits it too, so a run does not keep that key's stored value."""
+    chosen = config.chosen_keys().union(once_set, ["train.seed"])
+    return with_origin(
+        replace_keys(config, "train", seed=seed), config.origin._replace(chosen=chosen)
+    )
+
+
+def _is_done(
+    config: Config, run: epath.Path, data: scoring.Digests | None, checksum: Callable[[str], str]
+) -> bool:
     """Raises where going on would give another result than starting with this config."""
     if not (scoring.is_finished(run) or checkpoints.saved_steps(run / "checkpoints")):
         return False
     stored = model_folder.read_config(run)
-    config = record.with_former_presets(config, stored)
-    now = Mixture(warm_start.inherit(config, stored) if config.init else config).config
+    record.check_preset(run, config)
+    mixture = Mixture(record.resumed(config, stored))
+    now = mixture.config
     before, after = (
         [length or math.inf for length in (c.train.steps, c.train.minutes, c.train.epochs)]
         for c in (stored, now)
     )
-    extended = now.optimizer.schedule in ("paper", "constant") and all(
+    extends = now.optimizer.schedule in ("paper", "constant") and all(
         map(operator.le, before, after)
     )
-    if now.optimizer != stored.optimizer or not (before == after or extended):
+    changes = record.changes(stored, now, run)
+    edits = [each for each in changes if not _leaves_the_weights(each.partition(" ")[0], extends)]
+    if data is not None and (began := record.read(run).get("init")) and began != checksum(now.init):
+        edits.append(f"the weights of init={now.init} have changed")
+    if edits:
         raise UserError(
-            f"{run} was trained with other optimizer settings, or for another length. Rename the "
-            "variant, delete that folder, or choose another --out."
+            f"{run} was trained otherwise: {'; '.join(edits)}. Rename the variant, delete that "
+            "folder, or choose another --out."
         )
-    return not record.changes(stored, now, run) and bool(scoring.kept_scores(run, data=data))
+    kept = scoring.kept_scores(run, data=data)
+    if data is not None and not (kept and any(data)):
+        record.check_data(run, mixture.prepared(load_tokenizer(run)).fingerprints)
+    return not changes and bool(kept)
+
+
+def _leaves_the_weights(key: str, extends: bool) -> bool:
+    """Of the keys that a run may resume with, those that leave its final model what it would be."""
+    section, _, name = key.rpartition(".")
+    if section == "train":
+        lengths = ("steps", "minutes", "epochs") * extends
+        return name in ("microbatches", "log_every", "profile", *lengths)
+    if section == "model":
+        return name != "dtype"
+    return section != "optimizer" and key != "tokenizer.vectors"
 
 
 def _attempt(trial: Trial) -> tuple[Trial, int]:

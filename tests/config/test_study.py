@@ -13,7 +13,6 @@ def test_variants_times_grid_with_overrides_on_top(tmp_path):
     text = """seeds = [3, 4]
     [variants.wide]
     "model.d_ff" = 99
-    train.steps = 5
     [variants.plain]
     seeds = [7]
     [grid]
@@ -48,6 +47,8 @@ def test_any_name_gives_one_plain_folder(tmp_path, name):
         ("seeds = [1, 1]", "twice"),
         ("seeds = [1]\n[grid]\ntrain.seed = [1, 2]", "Keep one"),
         ('[variants."a b"]\nseeds = [1]\n[variants."A/B"]', "share the folder"),
+        ("[variants.a]\n[variants.b]", "same config and seeds"),
+        ("[variants.a]\nmodel.heads = 2\n[grid]\nmodel.heads = [4, 8]", "grid would replace"),
         ('variants = ["a"]', "must be a table"),
         ('[variants.a]\npublished = {bleu = "high"}', "published.bleu must be a number"),
     ],
@@ -55,3 +56,8 @@ def test_any_name_gives_one_plain_folder(tmp_path, name):
 def test_mistakes_are_named(tmp_path, text, message):
     with pytest.raises(aj.UserError, match=f"(?s)study.toml: .*{message}"):
         load(tmp_path, text)
+
+
+def test_an_override_of_the_key_that_variants_differ_in_is_refused(tmp_path):
+    with pytest.raises(aj.UserError, match=r"differ in model\.dropout"):
+        load(tmp_path, "[variants.a]\n[variants.b]\nmodel.dropout = 0.3", "model.dropout=0.2")

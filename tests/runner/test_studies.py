@@ -16,7 +16,7 @@ from attn_jax.config.loading import dumps
 from attn_jax.runner import report, sweep, sweeping
 from attn_jax.runner.lock import locked
 from attn_jax.storage import as_path
-from tests.helpers import ROOT, assert_same_weights, tiny, write_lines
+from tests.helpers import ROOT, assert_same_weights, tiny, write_corpus, write_lines
 
 pytestmark = pytest.mark.xdist_group("studies")
 STUDY = """
@@ -88,11 +88,71 @@ def test_it_resumes_with_what_is_left_and_earlier_failures_last(swept, copied, m
 
 
 @pytest.mark.parametrize(
-    "change", ["optimizer.learning_rate=0.5", "model.d_ff=8", "train.steps=300"]
+    "change",
+    [
+        *("optimizer.learning_rate = 0.5", "model.d_ff = 8", "train.steps = 300"),
+        *('model.dtype = "bfloat16"', "train.average = 2", "train.validate_every = 7"),
+    ],
 )
-def test_an_edited_variant_never_keeps_its_old_result(swept, copied, change):
+def test_an_edited_variant_never_keeps_its_old_result(copied, corpus, tmp_path, change):
+    study = write_study(tmp_path, corpus, STUDY.replace("published =", f"{change}\npublished ="))
     with pytest.raises(aj.UserError, match=r"(?s)Nothing was run.*plain: .*seed-0"):
-        sweep(swept[0], copied, change)
+        sweep(study, copied)
+
+
+def test_a_key_that_is_taken_out_of_a_variant_edits_it(copied, corpus, tmp_path):
+    study = write_study(tmp_path, corpus, STUDY.replace("train.steps = 20", ""))
+    with pytest.raises(aj.UserError, match=r"train\.steps was 20 and is now 150"):
+        sweep(study, copied)
+
+
+@pytest.mark.parametrize("override", ["train.steps=7", "train.minutes=1"])
+def test_an_override_may_not_undo_what_the_variants_differ_in(swept, tmp_path, override):
+    with pytest.raises(aj.UserError, match=r"differ in train\.steps"):
+        sweep(swept[0], tmp_path, override, dry_run=True)
+
+
+def test_a_sweep_on_other_training_data_is_refused(copied, corpus, tmp_path):
+    data = shutil.copytree(corpus, tmp_path / "data")
+    write_corpus(data, train=299)
+    with pytest.raises(aj.UserError, match=r"(?s)Nothing was run.*training data"):
+        sweep(write_study(tmp_path, data), copied)
+
+
+@pytest.mark.parametrize(("key", "value"), [("data", {"translation": "other"}), ("init", "other")])
+def test_runs_of_other_data_or_first_weights_never_share_a_row(copied, key, value):
+    file = copied / "plain" / "seed-1" / "run.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {key: value}))
+    for folders in ([copied], sorted((copied / "plain").glob("seed-?"))):
+        rows = [(row.name, row.runs) for row in report(*folders).rows[:2]]
+        assert rows == [("plain", 1), (f"plain (other {key}: seed-1)", 1)]
+
+
+@pytest.mark.parametrize("knows_its_folder", [True, False])
+def test_a_report_is_of_the_runs_own_data_as_it_is_now(
+    copied, corpus, tmp_path, monkeypatch, knows_its_folder
+):
+    run, home, elsewhere = copied / "plain" / "seed-0", tmp_path / "home", tmp_path / "elsewhere"
+    shutil.copytree(corpus, home / "corpus")
+    write_corpus(elsewhere / "corpus", train=299, val=3)
+    config, record = run / "config.toml", json.loads((run / "run.json").read_text())
+    config.write_text(config.read_text().replace(str(corpus), "corpus"))
+    record["working_folder"] = str(home if knows_its_folder else tmp_path / "gone")
+    (run / "run.json").write_text(json.dumps(record))
+
+    def scored(folder):
+        monkeypatch.chdir(folder)
+        return [(each.split, each.sentences) for each in report(run).rows[0].scored_on]
+
+    assert scored(elsewhere) == scored(tmp_path) == [("val", 11)]
+    write_corpus(home / "corpus", val=9)
+    assert scored(elsewhere) == [("val", 9 if knows_its_folder else 11)]
+    assert scored(home) == [("val", 9)]
+    for language in ("en", "de"):
+        write_lines(home / "corpus" / f"other.{language}", ["A dog."] * 10)
+    config.write_text(config.read_text().replace('validation = "val"', 'validation = "other"'))
+    assert scored(elsewhere) == [("other", 10)] * knows_its_folder
+    assert scored(home) == [("other", 10)]
 
 
 def test_all_variants_are_checked_before_any_runs(tmp_path, corpus):
