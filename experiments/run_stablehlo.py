@@ -11,10 +11,16 @@ from tokenizers import Tokenizer
 folder, texts = Path(sys.argv[1]), sys.argv[2:]
 settings = json.loads((folder / "settings.json").read_text(encoding="utf-8"))
 tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+if hasattr(tokenizer, "compile"):  # from tokenizers 1.0 on
+    tokenizer = tokenizer.compile()
 weights = jax.device_put(dict(np.load(folder / "weights.npz")))
 
 encoded = [tokenizer.encode(settings["prefix"] + text).ids for text in texts]
-width = min(width for width in settings["widths"] if width >= max(map(len, encoded)))
+if (longest := max(map(len, encoded))) > max(settings["widths"]):
+    sys.exit(
+        f"A text has {longest} tokens, and the widest program takes {max(settings['widths'])}."
+    )
+width = min(width for width in settings["widths"] if width >= longest)
 ids, mask = np.zeros((2, len(texts), width), np.int32)
 for row, own in enumerate(encoded):
     ids[row, : len(own)], mask[row, : len(own)] = own, 1

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from attn_jax.config import DataConfig
-from attn_jax.data.languages import language_of
+from attn_jax.data.languages import may_mean
 from attn_jax.data.splits import spellings
 from attn_jax.data.tokenizers import Tokenizer
 from attn_jax.errors import UserError, suggestion
@@ -106,10 +106,12 @@ def tags_for(
         if source is not None:  # it has no tag, but must be one that the model has learned
             _token(dict.fromkeys((own for own, _ in directions), 0), source)
         return Tags(source=(target,))
-    into = [pair for pair in directions if pair[1] and _token(table, pair[1]) == target]
-    if source is None and len(sources := sorted({a for a, _ in into or directions})) > 1:
+    # A tokenizer's own source alone is no more than its default.
+    sources = sorted({a for a, b in directions if a and b and _token(table, b) == target})
+    if source is None and len(sources) != 1:
         raise UserError(
-            f"This model reads several languages. Choose one with source= or --from: {', '.join(sources)}."
+            "This model reads several languages. Choose one with source= or --from: "
+            f"{', '.join(sources or table)}."
         )
     return Tags((_token(table, sources[0] if source is None else source),), (target,))
 
@@ -128,9 +130,8 @@ def _borrowed(tokenizer: Tokenizer, data: DataConfig, targets: list[str]) -> dic
 
 def _token(table: Mapping[str, int], language: str) -> int:
     """By its code in the vocabulary, or by another name for the same language, as `fr` is for `fra_Latn`."""
-    spoken = language_of(language)
     alike = [code for code in table if code.casefold() == language.casefold()] or [
-        code for code in table if spoken and language_of(code) == spoken
+        code for code in table if may_mean(language, code)
     ]
     if len(alike) > 1:
         raise UserError(f"The language {language} may be {' or '.join(alike)}. Name one of those.")

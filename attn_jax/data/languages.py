@@ -34,6 +34,10 @@ _NAMES = {
     "zh": ("zho", "Chinese", "中文"),
 }
 _CODES = {name.casefold(): code for code, names in _NAMES.items() for name in (code, *names)}
+# Of those languages that are not usually written in Latin letters.
+_SCRIPTS = {"ar": "Arab", "el": "Grek", "he": "Hebr", "hi": "Deva", "ja": "Jpan", "ko": "Hang"}
+_SCRIPTS |= {"ru": "Cyrl", "th": "Thai", "uk": "Cyrl", "zh": "Hans"}
+_CHINESE = {"CN": "Hans", "SG": "Hans", "TW": "Hant", "HK": "Hant", "MO": "Hant"}
 _SOURCES, _TARGETS = ("source", "src", "input"), ("target", "tgt", "trg", "reference", "output")
 _FORMS = ("{}", "{} text", "text {}", "{} sentence", "sentence {}")
 
@@ -45,6 +49,28 @@ def language_of(name: str) -> str | None:
     ['de', 'en', 'pt', 'zh', None]
     """
     return _CODES.get(re.sub(r"[-_]\w{2,4}$", "", name.strip()).casefold())
+
+
+def may_mean(name: str, code: str) -> bool:
+    """Whether a user's name for a language fits a model's code, in any script or region that it gives.
+
+    >>> [may_mean(name, "zho_Hans") for name in ("Chinese", "zh-Hans", "zh-CN", "zh-Hant", "ja")]
+    [True, True, True, False, False]
+    """
+    if (language := language_of(name)) is None or language != language_of(code):
+        return False
+    (script, region), (its_script, its_region) = (_subtags(each, language) for each in (name, code))
+    if script:
+        return script == (its_script or _SCRIPTS.get(language, "Latn"))
+    return not region or its_region in (None, region)
+
+
+def _subtags(name: str, language: str) -> tuple[str | None, str | None]:
+    """Its script and its region."""
+    tag = found[1] if (found := re.search(r"[-_](\w{2,4})$", name.strip())) else ""
+    if len(tag) == 4:
+        return tag.title(), None
+    return _CHINESE.get(tag.upper()) if language == "zh" else None, tag.upper() or None
 
 
 def column_names(language: str, *, target: bool) -> list[str]:

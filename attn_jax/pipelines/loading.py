@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import re
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -29,7 +28,7 @@ from attn_jax.pipelines.inspection import model_name
 from attn_jax.pipelines.pipeline import Pipeline
 from attn_jax.pretrained import folder as model_folder
 from attn_jax.pretrained import sources
-from attn_jax.pretrained.adapters import Adapters, Base
+from attn_jax.pretrained.adapters import BASE_WEIGHTS, Adapters, Base
 from attn_jax.storage import PathLike, as_path
 from attn_jax.tasks.base import KINDS
 from attn_jax.tasks.mixture import Mixture
@@ -67,13 +66,31 @@ def load(
         return _ensemble(
             [(each, load(each, dtype=dtype, weights=weights, **options)) for each in name]
         )
+    return _load(name, checkpoint, average, mesh, dtype, weights)
+
+
+def load_init(name: PathLike) -> Pipeline:
+    """For a run to start from, which has no use for a head that we cannot run."""
+    return _load(name, to_train=True)
+
+
+def _load(
+    name: PathLike,
+    checkpoint: Choice | None = None,
+    average: int | None = None,
+    mesh: MeshConfig | None = None,
+    dtype: Literal["auto", "float32", "bfloat16"] | None = None,
+    weights: Literal["float32", "bfloat16", "int8"] | None = None,
+    *,
+    to_train: bool = False,
+) -> Pipeline:
     folder, chosen = as_path(name), checkpoint is not None or average is not None
     ours = (folder / model_folder.CONFIG).exists()
     if chosen and not (ours and model_folder.is_run(folder)):
         raise UserError(f"{name} is not a run folder, so it has no checkpoints to choose from.")
     arrays: Weights | None = None
     if not ours:
-        config, tokenizer, arrays = _foreign(name)
+        config, tokenizer, arrays = _foreign(name, to_train)
     elif (chosen or not (folder / model_folder.WEIGHTS).exists()) and model_folder.is_run(folder):
         config, tokenizer = model_folder.read_config(folder), load_tokenizer(folder)
     else:
@@ -97,13 +114,18 @@ def load(
 
         own = {k: v for k, v in described(shapes, shardings).items() if k not in borrowed}
         arrays = recovery.chosen_weights(folder, own, checkpoint, average)
+    for key in arrays.keys() & shapes.keys():
+        if (shapes[key].shape, arrays[key].shape) == ((), (1,)):  # as format 1 stored those
+            arrays[key] = arrays[key].reshape(())
     try:
         with_weights(mixture.skeleton, borrowed | arrays)
     except UserError as error:
         raise UserError(f"{name}: {error}") from None
     adapters = None
     if config.lora.rank:
-        adapters = Adapters(config.lora, str(config.init), hosts.to_host(arrays))
+        adapters = Adapters(
+            config.lora, Base.read(folder).on_the_hub(folder), hosts.to_host(arrays)
+        )
         arrays = lora.merged(borrowed | adapters.trained, config.lora.scale)
         mixture = Mixture(dataclasses.replace(mixture.config, lora=LoraConfig()))
     if weights in ("bfloat16", "int8"):
@@ -128,12 +150,18 @@ def load(
 def base_weights(run: epath.Path, config: Config) -> Weights:
     """Those that a run with adapters borrows, if they are still the same."""
     base = Base.read(run)
+    if (kept := run / BASE_WEIGHTS).exists():
+        if (weights := base.borrowed_from(model_folder.read_tensors(kept))) is None:
+            raise UserError(
+                f"{kept} is damaged. Restore it, or delete it if {config.init} is unchanged."
+            )
+        return weights
     cure = (
         f"Set init, in {run / model_folder.CONFIG} or on the command that resumes it, to that model "
         "as it was: a folder, or NAME@REVISION."
     )
     try:
-        parent = load(base.place(str(config.init)))
+        parent = load_init(base.place(str(config.init)))
     except UserError as error:
         raise UserError(
             f"{run} holds only adapters, and needs its base model. {error} {cure}"
@@ -160,7 +188,7 @@ def _ensemble(members: Sequence[tuple[PathLike, Pipeline]]) -> Pipeline:
 
     def conventions(model: Pipeline) -> dict[str, object]:
         return {
-            "vocabulary": model.tokenizer.digest,
+            "vocabulary": model.tokenizer.ids,
             "decode.start_token": start_token(model.config.decode, model.tokenizer),
             "data.prefix": model.config.data.prefix,
             "data.pairs": sorted(model.config.data.pairs),
@@ -193,25 +221,12 @@ def shape_of(name: PathLike) -> Config:
 
     if (as_path(name) / model_folder.CONFIG).exists():
         return model_folder.read_config(as_path(name))
-    return importing.read_shape(_source(name))
+    return importing.read_shape(sources.open_source(name))
 
 
-def _foreign(name: PathLike) -> model_folder.StoredModel:
+def _foreign(name: PathLike, to_train: bool) -> model_folder.StoredModel:
     from attn_jax.pretrained import importing
 
-    return importing.read_model(_source(name), KINDS, lambda config: Mixture(config).skeleton)
-
-
-def _source(name: PathLike) -> sources.Source:
-    folder = as_path(name)
-    if (folder / "config.json").exists():
-        return sources.Source(str(folder))
-    if folder.exists():
-        raise UserError(
-            f"{name} is not a model: it is no folder with a config.toml or config.json."
-        )
-    # `runs/typo` is a mistake, not a name to send to a server.
-    looks_local = not isinstance(name, str) or ("/" in name and folder.parent.exists())
-    if looks_local or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?(@[\w./-]+)?", str(name), re.ASCII):
-        raise UserError(f"{name} does not exist.")
-    return sources.Hub(str(name))
+    return importing.read_model(
+        sources.open_source(name), KINDS, lambda config: Mixture(config).skeleton, to_train=to_train
+    )

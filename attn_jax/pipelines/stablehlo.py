@@ -1,9 +1,10 @@
 """A model's whole job as programs of `jax.export`, which run without this package."""
 
+import contextlib
 import functools
 import io
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -22,6 +23,7 @@ from attn_jax.inference.predictor import Predictor
 from attn_jax.models import Cache, Decoder, Tokens, named_weights, with_weights
 from attn_jax.parallel import hosts
 from attn_jax.parallel.mesh import abstract_mesh
+from attn_jax.pretrained.exporting import chosen_task
 from attn_jax.pretrained.vocabularies import tokenizer_files
 from attn_jax.tasks import Task
 from attn_jax.tasks.base import defines
@@ -30,12 +32,12 @@ _WIDTHS = (32, 128, 512)
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 
 
-def files(predictor: Predictor, tasks: Mapping[str, Task]) -> dict[str, bytes]:
+def files(
+    predictor: Predictor, tasks: Mapping[str, Task], name: str | None = None
+) -> dict[str, bytes]:
     """A program for each of a few widths, their weights, the tokenizer, and `settings.json`."""
     tokenizer, config = predictor.tokenizer, predictor.config
-    if len(tasks) > 1:
-        raise UserError(f"A program does one task, and this model has {', '.join(tasks)}.")
-    task: Any = next(iter(tasks.values()))
+    task: Any = tasks[chosen_task(config, name)]
     job: Callable[..., Any]
     if defines(task, "request"):
         if len(task.data.pairs) > 1:
@@ -77,12 +79,28 @@ def files(predictor: Predictor, tasks: Mapping[str, Task]) -> dict[str, bytes]:
     mesh = abstract_mesh(MeshConfig(), config.model, AbstractDevice("cpu", None, "cpu"), 1)
     for width in widths:
         rows = [jax.ShapeDtypeStruct((batch, width), dtype) for dtype in inputs]
-        with jax.sharding.use_abstract_mesh(mesh), jax.default_matmul_precision("highest"):
+        with (
+            jax.sharding.use_abstract_mesh(mesh),
+            jax.default_matmul_precision("highest"),
+            _without_locations(),
+        ):
             exported = jax.export.export(jax.jit(program), platforms=_PLATFORMS)(stored, *rows)
         found[f"program-{width}.stablehlo"] = bytes(exported.serialize())
     np.savez(packed, **stored)
     text = json.dumps({"widths": widths, **settings}, indent=2, ensure_ascii=False)
     return found | {"weights.npz": packed.getvalue(), "settings.json": text.encode()}
+
+
+@contextlib.contextmanager
+def _without_locations() -> Iterator[None]:
+    """JAX would write into the program the path of every source file that it was traced from."""
+    key = "jax_traceback_in_locations_limit"
+    before = getattr(jax.config, key)
+    jax.config.update(key, 0)
+    try:
+        yield
+    finally:
+        jax.config.update(key, before)
 
 
 def _one_by_one(function: Callable[..., Any], *rows: Any) -> Any:

@@ -3,7 +3,6 @@
 import dataclasses
 import hashlib
 import json
-import os
 import re
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
@@ -17,9 +16,10 @@ from attn_jax.models.lora import DOWN, UP, is_adapter
 from attn_jax.models.weights import Axes
 from attn_jax.pretrained.families.family import Kind
 from attn_jax.pretrained.folder import StoredModel, Tensors, write_tensors
+from attn_jax.pretrained.sources import Hub
 from attn_jax.storage import as_path, is_remote, write_whole
 
-_BASE = "base.json"
+_BASE, BASE_WEIGHTS = "base.json", "base.safetensors"
 _TASK_TYPES = {
     "SEQ_2_SEQ_LM": ("ConditionalGeneration", "MTModel"),
     "CAUSAL_LM": ("CausalLM", "LMHeadModel"),
@@ -34,17 +34,13 @@ class Base:
     """The model whose weights a run borrows, as its folder records it."""
 
     name: str
-    path: str | None
-    """In full, if it is a local folder, since a run may be opened from another working folder."""
     sources: dict[str, str]
     """For each borrowed weight, its name in that model."""
     digest: str
-
-    @classmethod
-    def of(cls, name: str, sources: dict[str, str], weights: Tensors) -> "Base":
-        is_local = not is_remote(name) and as_path(name).exists()
-        path = os.path.abspath(as_path(name)) if is_local else None
-        return cls(name, path, sources, _digest({n: weights[n] for n in sources}))
+    pinned: str | None = None
+    """`NAME@COMMIT` of a model on the Hub. Of any other, the run has a copy."""
+    path: str | None = None
+    """Of a local model, in runs from before they kept a copy."""
 
     @classmethod
     def read(cls, run: epath.Path) -> "Base":
@@ -55,12 +51,22 @@ class Base:
                 f"{run / _BASE} is missing or damaged. Restore it from a copy."
             ) from None
 
+    @classmethod
+    def of(cls, name: str, sources: dict[str, str], weights: Tensors) -> "Base":
+        path = str(as_path(name)) if as_path(name).exists() else None
+        return cls(name, sources, _digest({n: weights[n] for n in sources}), None, path)
+
     def write(self, run: epath.Path) -> None:
         write_whole(run / _BASE, json.dumps(dataclasses.asdict(self), indent=1).encode())
 
     def place(self, init: str) -> str:
         """Where to load it from, given the `init` that the run has now."""
-        return self.path if init == self.name and self.path and os.path.exists(self.path) else init
+        moved = self.path is None or not as_path(self.path).exists()
+        return (self.pinned or (init if moved else str(self.path))) if init == self.name else init
+
+    def on_the_hub(self, run: epath.Path) -> str | None:
+        is_local = self.path or is_remote(self.name) or (run / BASE_WEIGHTS).exists()
+        return self.pinned or (None if is_local else self.name)
 
     def borrowed_from(self, theirs: Tensors) -> Tensors | None:
         """None unless they are the weights that the run began with."""
@@ -68,9 +74,21 @@ class Base:
         return found if _digest(found) == self.digest else None
 
 
+def keep_base(run: epath.Path, init: str, sources: dict[str, str], weights: Tensors) -> None:
+    """Records what a new run borrows, so that it opens whatever becomes of `init`."""
+    pinned = None if as_path(init).exists() else Hub(init).pinned()
+    if pinned:
+        (run / BASE_WEIGHTS).unlink(missing_ok=True)  # from a start that reached no checkpoint
+    else:
+        write_tensors(run / BASE_WEIGHTS, {theirs: weights[n] for n, theirs in sources.items()})
+    base = Base(init, sources, _digest({name: weights[name] for name in sources}), pinned)
+    write_whole(run / _BASE, json.dumps(dataclasses.asdict(base), indent=1).encode())
+
+
 class Adapters(NamedTuple):
     config: LoraConfig
-    base: str
+    base: str | None
+    """Its name on the Hub, if it has one."""
     trained: Tensors
     """Their matrices, and any weights that the base lacks, such as a new classifier's."""
 
@@ -80,6 +98,7 @@ def write_peft(
     stored: StoredModel,
     kinds: Mapping[str, Kind],
     axes: Mapping[str, Axes],
+    name: str | None,
     adapters: Adapters,
 ) -> None:
     """`stored` is the merged model, of which only a head is written."""
@@ -87,7 +106,7 @@ def write_peft(
 
     whole = stored._replace(weights=stored.weights | adapters.trained)
     family, kind, _, _, model, weights = as_a_family(
-        whole, kinds, {**axes, **_axes(axes, adapters.trained)}
+        whole, kinds, {**axes, **_axes(axes, adapters.trained)}, name
     )
     architecture, layers = kind.huggingface_heads[family.model_type]
 
@@ -123,15 +142,13 @@ def write_peft(
 
     rank, scale = adapters.config.rank or 0, adapters.config.scale
     wider = {module: rank * len(own) for module, own in parts.items() if len(own) > 1}
-    base, _, revision = (
-        (adapters.base, "", "") if as_path(adapters.base).exists() else adapters.base.partition("@")
-    )
+    base, _, revision = (adapters.base or "").partition("@")
     config = {
         "peft_type": "LORA",
         "task_type": next(
             (name for name, ends in _TASK_TYPES.items() if architecture.endswith(ends)), None
         ),
-        "base_model_name_or_path": base,
+        "base_model_name_or_path": base or None,
         "revision": revision or None,
         "r": rank,
         "lora_alpha": scale * rank,

@@ -2,14 +2,13 @@
 
 import dataclasses
 import json
-import warnings
 from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 from etils import epath
 
-from attn_jax.config import DataConfig, ModelConfig, TaskConfig
+from attn_jax.config import Config, DataConfig, ModelConfig, TaskConfig
 from attn_jax.config.checks import Trait, keys_with
 from attn_jax.config.schema import named_tasks
 from attn_jax.data.directions import Tags, own_tags, tags_for
@@ -42,8 +41,17 @@ class Export(NamedTuple):
     """Of the body, and of that one task's head."""
 
 
-def as_a_family(stored: StoredModel, kinds: Mapping[str, Kind], axes: Mapping[str, Axes]) -> Export:
-    name, task = _chosen_task(stored, kinds)
+def as_a_family(
+    stored: StoredModel, kinds: Mapping[str, Kind], axes: Mapping[str, Axes], name: str | None
+) -> Export:
+    """`name` chooses the task, since a model in Transformers has one head."""
+    name = name if name == "none" else chosen_task(stored.config, name)
+    task = named_tasks(stored.config).get(name, TaskConfig(kind="none"))
+    if not kinds[task.kind].huggingface_heads:
+        raise UserError(
+            f"Transformers has no class for the task {task.kind}. Name one in its huggingface_heads, "
+            "or export the encoder alone, with --task none."
+        )
     model, weights = _with_sinusoids_in_halves(stored.config.model, stored.weights, axes)
     own = {
         k: v
@@ -55,19 +63,24 @@ def as_a_family(stored: StoredModel, kinds: Mapping[str, Kind], axes: Mapping[st
 
 
 def write_folder(
-    folder: epath.Path, stored: StoredModel, kinds: Mapping[str, Kind], axes: Mapping[str, Axes]
+    folder: epath.Path,
+    stored: StoredModel,
+    kinds: Mapping[str, Kind],
+    axes: Mapping[str, Axes],
+    name: str | None,
 ) -> None:
-    family, kind, name, task, model, weights = as_a_family(stored, kinds, axes)
+    family, kind, name, task, model, weights = as_a_family(stored, kinds, axes, name)
     tokenizer, decode, causal = stored.tokenizer, stored.config.decode, not kind.needs_encoder
     frame = tokenizer.translation_frame if model.decoder_layers else tokenizer.encoder_frame
     frame = Frame(tokenizer.before_prompt, (), ()) if causal else frame
-    tags = _only_tags(tokenizer, task.data or stored.config.data)
+    tags = _only_tags(tokenizer, data := task.data or stored.config.data)
     files, pad = tokenizer_files(
         tokenizer, frame, typed=model.token_types > 1, limit=model.max_length, tags=tags
     )
+    ends = decode.end_tokens or (tokenizer.end,)
     tokens: Json = {
         "pad_token_id": pad,
-        "eos_token_id": tokenizer.end,
+        "eos_token_id": ends[0],
         "bos_token_id": tokenizer.start,
     }
     config: Json = {
@@ -76,20 +89,19 @@ def write_folder(
         if causal
         else model.tie == "all",
     }
-    if causal:
-        ends = decode.end_tokens or (tokenizer.end,)
-        tokens["eos_token_id"] = list(ends) if ends[1:] else ends[0]
-    elif model.decoder_layers:
+    if model.decoder_layers and not causal:
         tokens["decoder_start_token_id"] = start_token(decode, tokenizer)
         config["forced_eos_token_id"] = decode.last_token
         decode = dataclasses.replace(decode, first_token=(*tags.target, decode.first_token)[0])
     if model.decoder_layers:
         generation = tokens | settings.write_generation(decode, model, tokenizer, causal=causal)
+        generation["eos_token_id"] = list(ends) if ends[1:] else ends[0]
         files["generation_config.json"] = json.dumps(generation, indent=2).encode()
     if task.labels:
         config["id2label"] = dict(enumerate(task.labels))
         config["label2id"] = {label: number for number, label in enumerate(task.labels)}
     config |= settings.write_model_config(family, model, tokens) | family.write_task(task)
+    config |= settings.write_data(data)
     config |= {key: value for key, value in kind.to_huggingface(task).items() if value is not None}
 
     if kind.follows_recipe:
@@ -107,18 +119,14 @@ def _only_tags(tokenizer: Tokenizer, data: DataConfig) -> Tags:
     return tags_for(tokenizer, data) if is_one else Tags()
 
 
-def _chosen_task(stored: StoredModel, kinds: Mapping[str, Kind]) -> tuple[str, TaskConfig]:
-    """One that uses the decoder, if there is one."""
-    tasks = named_tasks(stored.config)
-    known = [(name, task) for name, task in tasks.items() if kinds[task.kind].huggingface_heads]
-    known.sort(key=lambda pair: (not kinds[pair[1].kind].needs_decoder, pair[1].kind))
-    name, task = known[0] if known else ("none", TaskConfig(kind="none"))
-    if others := sorted(tasks.keys() - {name}):
-        warnings.warn(
-            f"a model in Transformers has one head, so {', '.join(others)} is left out.",
-            stacklevel=2,
+def chosen_task(config: Config, name: str | None) -> str:
+    """For a format that holds one task."""
+    tasks = named_tasks(config)
+    if name not in tasks and (name is not None or len(tasks) > 1):
+        raise UserError(
+            f"This format holds one task. Choose it, with --task or task=: {', '.join(tasks)}."
         )
-    return name, task
+    return name or next(iter(tasks))
 
 
 def _family_for(model: ModelConfig, task: TaskConfig, kind: Kind, tokenizer: Tokenizer) -> Family:
@@ -154,6 +162,8 @@ def _family_for(model: ModelConfig, task: TaskConfig, kind: Kind, tokenizer: Tok
         if not needs:
             return family
         obstacles[family.model_type] = needs
+    if not obstacles:
+        raise UserError(f"Transformers has no class for this model with the task {task.kind}.")
     nearest = min(obstacles, key=lambda name: len(obstacles[name]))
     listing = " ".join(f"{key}={str(value).lower()}" for key, value in obstacles[nearest].items())
     raise UserError(

@@ -75,15 +75,9 @@ def write_tensors(
     path: epath.Path, tensors: Tensors, *, metadata: dict[str, str] | None = None
 ) -> None:
     # safetensors writes an array's memory as it lies, which would scramble a transposed one.
-    contiguous = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
+    contiguous = {name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}
     write_whole(path, safetensors.numpy.save(contiguous, metadata))
 
 
 def read_model(folder: epath.Path) -> StoredModel:
     return StoredModel(read_config(folder), load_tokenizer(folder), read_tensors(folder / WEIGHTS))
-
-
-def write_model(folder: epath.Path, model: StoredModel) -> None:
-    write_tokenizer(folder, model.tokenizer)
-    write_tensors(folder / WEIGHTS, model.weights)
-    write_config(folder, model.config)  # last, since it is what makes the folder a model

@@ -10,7 +10,7 @@ import numpy as np
 
 from attn_jax.config import Config, DataConfig, DecodeConfig, ModelConfig, TaskConfig
 from attn_jax.data import Tokenizer
-from attn_jax.data.directions import is_multilingual
+from attn_jax.data.directions import is_multilingual, own_tags
 from attn_jax.errors import UserError
 from attn_jax.models import named_weights
 from attn_jax.pretrained import settings
@@ -21,17 +21,20 @@ from attn_jax.pretrained.sources import Source
 from attn_jax.pretrained.tensors import read_weights
 from attn_jax.pretrained.vocabularies import read_tokenizer
 
-_OTHER_HEADS = r"(classifier|pre_classifier|qa_outputs|cls|lm_head|vocab_\w+|head)\..*"
+_OTHER_HEADS = r"((pre_)?classifier|qa_outputs|cls|score|vocab_\w+|(\w+_)?head)\..*"
 _LONGEST_ROW = 1024  # of a causal model, which sets how much it reads at once for a perplexity
 
 Result = TypeVar("Result")
 
 
 def read_model(
-    source: Source, kinds: Mapping[str, Kind], skeleton: Callable[[Config], Any]
+    source: Source, kinds: Mapping[str, Kind], skeleton: Callable[[Config], Any], *, to_train: bool
 ) -> StoredModel:
-    """As the first of the `kinds` of task whose head it has. `skeleton` gives a config's shapes."""
-    return _explaining(source, lambda: _read(source, kinds, skeleton))
+    """As the first of the `kinds` of task whose head it has. `skeleton` gives a config's shapes.
+
+    A model `to_train` gets a new head, so one that we cannot run is no loss.
+    """
+    return _explaining(source, lambda: _read(source, kinds, skeleton, to_train))
 
 
 def read_shape(source: Source) -> Config:
@@ -51,26 +54,21 @@ def read_shape(source: Source) -> Config:
 
 def _explaining(source: Source, read: Callable[[], Result]) -> Result:
     try:
-        stored = read()
+        found = read()
+        if not source.unknown:
+            return found
     except UserError as error:
         if not source.unknown:
             raise UserError(f"{source.name}: {error}") from None
-        raise UserError(
-            f"{source.name} is no folder, and Hugging Face cannot be reached for its "
-            f"{source.unknown[0]} ({source.why_unknown}). Check the connection and HF_HUB_OFFLINE, "
-            "or download the model elsewhere and name its folder."
-        ) from None
-    if source.unknown:
-        warnings.warn(
-            f"Hugging Face cannot be reached, so {source.name} is loaded from the cache, as if it "
-            f"had no {', '.join(source.unknown)}.",
-            stacklevel=2,
-        )
-    return stored
+    raise UserError(
+        f"{source.name} is no folder, and Hugging Face cannot be reached for its "
+        f"{source.unknown[0]} ({source.why_unknown}). Check the connection and HF_HUB_OFFLINE, "
+        "or download the model elsewhere and name its folder."
+    )
 
 
 def _read(
-    source: Source, kinds: Mapping[str, Kind], skeleton: Callable[[Config], Any]
+    source: Source, kinds: Mapping[str, Kind], skeleton: Callable[[Config], Any], to_train: bool
 ) -> StoredModel:
     config = source.json("config.json")
     family = settings.family_of(config)
@@ -78,13 +76,25 @@ def _read(
     model = dataclasses.replace(settings.read_model_config(family, config), dtype="float32")
     named = config.get("tokenizer_class") or family.tokenizer_class
     about = {"tokenizer_class": named} | source.json("tokenizer_config.json")
+    if model.decoder_layers and not model.encoder_layers and "chat_template" not in about:
+        template = source.fetch("chat_template.jinja")
+        about["chat_template"] = template and template.read_text(encoding="utf-8")
     tokenizer = read_tokenizer(source, about, model.vocab_size or 0)
     tensors = family.unfused(_normalised(read_weights(source), family))
     task = _task(family, config | {"_name_or_path": source.name}, tensors, kinds)
     model, weights = _embeddings(family, model, tensors)
     shapes = skeleton(Config(model=model, task=task))
     weights |= _weights(family, config, shapes, kinds[task.kind], tensors)
-    _check_rest(family, config, kinds, task, tensors, source.name)
+    if (head := _other_head(family, config, kinds, task, tensors)) and not to_train:
+        if model.decoder_layers:  # it would write text where its own head gives a label
+            raise UserError(
+                f"Its head, {head}, is not one that we run. A run can start from the rest, with init=."
+            )
+        warnings.warn(
+            f"a head of {source.name}, {head}, is not one that we run. The rest can still embed, "
+            "show its attention, and be fine-tuned with init=.",
+            stacklevel=2,
+        )
     decode, causal = DecodeConfig(), not kinds[task.kind].needs_encoder
     data = (
         DataConfig(row_length=min(model.max_length, _LONGEST_ROW))
@@ -94,7 +104,10 @@ def _read(
     if model.decoder_layers:
         tokens = {key: config.get(key) for key in ("decoder_start_token_id", "eos_token_id")}
         generation = source.json("generation_config.json") or config
-        decode = settings.read_generation(tokens | generation, source.name, causal=causal)
+        decode = settings.read_generation(tokens | generation, causal=causal)
+        if not causal and decode.end_tokens == (tokenizer.end,):
+            decode = dataclasses.replace(decode, end_tokens=())
+    data = dataclasses.replace(data, **settings.read_data(config))
     stored = StoredModel(
         Config(model=model, task=task, data=data, decode=decode), tokenizer, weights
     )
@@ -107,8 +120,10 @@ def _languages(about: Json, tokenizer: Tokenizer) -> DataConfig:
         next((about[key] for key in keys if isinstance(about.get(key), str)), None)
         for keys in (("source_lang", "src_lang"), ("target_lang", "tgt_lang"))
     )
-    usual = "" if is_multilingual(tokenizer) else DataConfig().target
-    return DataConfig(source=source or DataConfig().source, target=target or usual)
+    usual = DataConfig(source="", target="") if own_tags(tokenizer) else DataConfig()
+    if is_multilingual(tokenizer):
+        usual = dataclasses.replace(usual, target="")
+    return DataConfig(source=source or usual.source, target=target or usual.target)
 
 
 def _with_recipe(stored: StoredModel, source: Source, kinds: Mapping[str, Kind]) -> StoredModel:
@@ -121,6 +136,8 @@ def _with_recipe(stored: StoredModel, source: Source, kinds: Mapping[str, Kind])
         dataclasses.replace(stored.config, embed=recipe),
         dataclasses.replace(own, kind=name),
     )
+    if recipe.unsupported:
+        return stored._replace(config=config)
     if own.kind == "none":
         config = dataclasses.replace(config, task=task)
     else:
@@ -219,38 +236,25 @@ def _weights(family: Family, config: Json, skeleton: Any, kind: Kind, tensors: T
     return weights
 
 
-def _check_rest(
-    family: Family,
-    config: Json,
-    kinds: Mapping[str, Kind],
-    task: TaskConfig,
-    tensors: Tensors,
-    source: str,
-) -> None:
-    """A head that we have no task for is named. Any other tensor that is left over is refused."""
+def _other_head(
+    family: Family, config: Json, kinds: Mapping[str, Kind], task: TaskConfig, tensors: Tensors
+) -> str:
+    """The model's head, if we have no task for it. Any other tensor that is left over is refused."""
     heads = [kind.huggingface_heads.get(family.model_type) for kind in kinds.values()]
     named = [str(name) for name in config.get("architectures") or ()]
-    foreign = bool(named) and not any(head and head[0] in named for head in heads)
+    known = any(head and head[0] in named for head in heads)
+    headless = bool(named) and not known and task.kind == "none"
     left = [name for name in tensors if not re.fullmatch(family.unused, name)]
     dropped = [
         name
         for name in left
-        if re.fullmatch(_OTHER_HEADS, name)
-        or (foreign and task.kind == "none" and not name.startswith(family.prefix))
+        if re.fullmatch(_OTHER_HEADS, name) or (headless and not name.startswith(family.prefix))
     ]
     _refuse([name for name in left if name not in dropped], "left over")
-    if dropped or (foreign and task.kind == "none"):
-        what = ", ".join(
-            named
-            if task.kind == "none" and named
-            else sorted({n.partition(".")[0] for n in dropped})
-        )
-        rest = "The encoder" if task.kind == "none" else f"The rest is loaded for {task.kind}, and"
-        warnings.warn(
-            f"a head of {source}, {what}, is not one that we run, and is left out. {rest} can still "
-            "embed, show its attention, and be fine-tuned with init=.",
-            stacklevel=2,
-        )
+    # Transformers too leaves out a head that the model's own class does not have.
+    if headless or (dropped and (task.kind == "none" or not known)):
+        return ", ".join(named or sorted({name.partition(".")[0] for name in dropped}))
+    return ""
 
 
 def _refuse(names: list[str], problem: str) -> None:

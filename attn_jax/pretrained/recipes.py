@@ -2,14 +2,13 @@
 
 import json
 import re
-import warnings
 from typing import Any
 
 import numpy as np
 from etils import epath
 
 from attn_jax.config import EmbedConfig, ModelConfig
-from attn_jax.errors import UserError
+from attn_jax.errors import UserError, first_line
 from attn_jax.pretrained.families.family import Json
 from attn_jax.pretrained.folder import Tensors, read_tensors, write_tensors
 from attn_jax.pretrained.sources import Source
@@ -39,7 +38,7 @@ _ACTIVATIONS = {
 
 
 def read_recipe(source: Source, model: ModelConfig) -> tuple[EmbedConfig, Tensors] | None:
-    """With the weights of its dense layers. None if it has no recipe, or one that we cannot follow."""
+    """With the weights of its dense layers. None if it has none; one that we cannot follow says why."""
     if (path := source.fetch(_MODULES)) is None:
         return None
     try:
@@ -48,16 +47,11 @@ def read_recipe(source: Source, model: ModelConfig) -> tuple[EmbedConfig, Tensor
             for each in json.loads(path.read_bytes())
         ]
         return _recipe(source, modules, model) if len(modules) > 1 else None
-    except UserError as error:
-        why = str(error)
+    except UserError as error:  # an export keeps the reason, which must name no folder of ours
+        why = str(error).replace(f"{path.parent}/", "")
     except (AttributeError, KeyError, TypeError, ValueError) as error:
-        why = f"One of its files is damaged ({error!r})."
-    warnings.warn(
-        f"the recipe in {_MODULES} of {source.name} cannot be followed. {why} Its encoder can still "
-        "embed by its mean or its first token, which are not the model's own vectors.",
-        stacklevel=2,
-    )
-    return None
+        why = f"One of its files is damaged ({type(error).__name__}: {first_line(error)})."
+    return EmbedConfig(unsupported=why), {}
 
 
 def _recipe(

@@ -1,18 +1,22 @@
 """Writes a model into a new folder, whole or not at all."""
 
-import dataclasses
 import functools
+import importlib
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
+import tomli_w
 from etils import epath
 
-from attn_jax.config import Config, DataConfig, TaskConfig
+from attn_jax.config.loading import FORMAT
+from attn_jax.config.tables import flatten, nested, to_table
+from attn_jax.data.tokenizers.sentence_piece import SentencePieceTokenizer
 from attn_jax.errors import UserError, suggestion
 from attn_jax.models.weights import Axes
 from attn_jax.pretrained.adapters import Adapters, write_peft
 from attn_jax.pretrained.families.family import Kind
-from attn_jax.pretrained.folder import StoredModel, write_model
+from attn_jax.pretrained.folder import CONFIG, WEIGHTS, StoredModel, write_tensors
 from attn_jax.storage import (
     PathLike,
     as_path,
@@ -24,6 +28,13 @@ from attn_jax.storage import (
 )
 
 FORMATS = ("attn-jax", "huggingface", "peft", "stablehlo")
+# All that an export says of its run: what running and scoring it need. None of these holds a path.
+_SHARED_KEYS = re.compile(
+    r"(model|task|decode|embed)\..*|tasks\.\w+\.\w+|tokenizer\.(kind|size)"
+    r"|train\.(steps|epochs|minutes|seed)"
+    r"|(tasks\.\w+\.)?data\.(corpus|source|target|pairs|columns|label|prefix|special_tokens"
+    r"|row_length|target_length|too_long|edition|classes|found_columns|found_labels)"
+)
 
 
 def save_model(
@@ -33,21 +44,24 @@ def save_model(
     kinds: Mapping[str, Kind],
     axes: Mapping[str, Axes],
     adapters: Adapters | None,
+    task: str | None = None,
 ) -> None:
     if format not in FORMATS:
         raise UserError(f"Unknown format {format!r}. {suggestion(format, FORMATS)}")
-    write: Callable[..., None] = write_model
+    if format == "attn-jax" and task is not None:
+        raise UserError("This format keeps all of a model's tasks. Leave the task out.")
+    write: Callable[..., None] = _write_ours
     if format == "huggingface":
         from attn_jax.pretrained.exporting import write_folder
 
-        write = functools.partial(write_folder, kinds=kinds, axes=axes)
+        write = functools.partial(write_folder, kinds=kinds, axes=axes, name=task)
     if format == "peft":
         if adapters is None:
             raise UserError(
                 "PEFT's format holds adapters. Load a run that was trained with lora.rank."
             )
-        write = functools.partial(write_peft, kinds=kinds, axes=axes, adapters=adapters)
-    _fill(name, lambda folder: write(folder, model._replace(config=_shareable(model.config))))
+        write = functools.partial(write_peft, kinds=kinds, axes=axes, name=task, adapters=adapters)
+    _fill(name, lambda folder: write(folder, model))
 
 
 def save_files(files: Mapping[str, bytes], name: PathLike) -> None:
@@ -77,19 +91,25 @@ def _fill(name: PathLike, write: Callable[[epath.Path], None]) -> None:
             raise
 
 
-def _shareable(config: Config) -> Config:
-    """Without the paths of the machine that trained it."""
+def _write_ours(folder: epath.Path, model: StoredModel) -> None:
+    for name, content in model.tokenizer.files.items():
+        is_proto = name == SentencePieceTokenizer.FILE
+        write_whole(folder / "tokenizer" / name, _without_paths(content) if is_proto else content)
+    write_tensors(folder / WEIGHTS, model.weights)
+    keys = {k: v for k, v in flatten(to_table(model.config)) if _SHARED_KEYS.fullmatch(k)}
+    # Last, since it is what makes the folder a model.
+    write_whole(folder / CONFIG, tomli_w.dumps({"format": FORMAT} | nested(keys)).encode())
 
-    def data(data: DataConfig) -> DataConfig:
-        return dataclasses.replace(data, path=None)
 
-    def task(task: TaskConfig) -> TaskConfig:
-        return dataclasses.replace(task, data=task.data and data(task.data))
-
-    return dataclasses.replace(
-        config,
-        init=None,
-        data=data(config.data),
-        tasks={name: task(settings) for name, settings in config.tasks.items()},
-        tokenizer=dataclasses.replace(config.tokenizer, path=None, vectors=None),
-    )
+def _without_paths(content: bytes) -> bytes:
+    """A SentencePiece model that a user trained records the files that it was trained on."""
+    proto = importlib.import_module("sentencepiece.sentencepiece_model_pb2").ModelProto()
+    proto.ParseFromString(content)
+    size = proto.ByteSize()
+    for field in ("input", "model_prefix", "seed_sentencepieces_file"):
+        if field in proto.trainer_spec.DESCRIPTOR.fields_by_name:
+            proto.trainer_spec.ClearField(field)
+    for spec in (proto.normalizer_spec, proto.denormalizer_spec):
+        if spec.HasField("normalization_rule_tsv"):
+            spec.ClearField("normalization_rule_tsv")
+    return content if proto.ByteSize() == size else proto.SerializeToString()

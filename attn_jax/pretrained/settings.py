@@ -1,31 +1,49 @@
 """Between Hugging Face's `config.json` and `generation_config.json`, and our config."""
 
 import dataclasses
+import json
 import warnings
 
-from attn_jax.config import DecodeConfig, ModelConfig
+from attn_jax.config import DataConfig, DecodeConfig, ModelConfig
 from attn_jax.data import Tokenizer
 from attn_jax.errors import UserError
 from attn_jax.pretrained.families import FAMILIES
 from attn_jax.pretrained.families.family import Family, Json
 
 _ACTIVATIONS = {"gelu_pytorch_tanh": "gelu_tanh", "gelu_new": "gelu_tanh", "swish": "silu"}
-# Each with the value at which it does nothing.
-_IGNORED_GENERATION: dict[str, tuple] = {
-    "early_stopping": (False, "never"),
-    "do_sample": (False,),
+# Each with the values at which it does nothing.
+_UNSUPPORTED: dict[str, tuple] = {
     "repetition_penalty": (1,),
     "encoder_repetition_penalty": (1,),
     "encoder_no_repeat_ngram_size": (0,),
     "num_beam_groups": (1,),
-    "num_return_sequences": (1,),
     "begin_suppress_tokens": ([],),
     "sequence_bias": ([],),
     "exponential_decay_length_penalty": (),
     "penalty_alpha": (0,),
     "force_words_ids": ([],),
-    "renormalize_logits": (False,),
+    "guidance_scale": (1,),
+    "stop_strings": ([],),
 }
+_UNSUPPORTED_IN_SAMPLING: dict[str, tuple] = {
+    "num_beams": (1,),
+    "typical_p": (1,),
+    "min_p": (0,),
+    "top_h": (),
+    "epsilon_cutoff": (0,),
+    "eta_cutoff": (0,),
+}
+_THEIR_TOP_K = 50
+_OUR_KEY = "attn_jax_data"
+_DATA_KEYS: tuple[str, ...] = (
+    "columns",
+    "label",
+    "special_tokens",
+    "row_length",
+    "target_length",
+    "too_long",
+)
+_DATA_KEYS += ("classes", "found_columns", "found_labels")
 
 
 def family_of(config: Json) -> Family:
@@ -77,26 +95,36 @@ def _offset_in_limit(family: Family, config: Json, model: ModelConfig) -> int:
     return 0 if model.decoder_layers else family.position_offset(config)
 
 
-def read_generation(settings: Json, name: str, *, causal: bool) -> DecodeConfig:
+def read_data(config: Json) -> Json:
+    """The `data` keys of `config.json`. BART's prefix is a space, which `generate` never gets."""
+    ours, prefix = config.get(_OUR_KEY) or {}, config.get("prefix")
+    data = {key: ours[key] for key in _DATA_KEYS if key in ours}
+    return data | ({"prefix": prefix} if isinstance(prefix, str) and prefix.strip() else {})
+
+
+def write_data(data: DataConfig) -> Json:
+    """Transformers has a key for the prefix, and keeps keys that it does not know."""
+    own = {key: value for key in _DATA_KEYS if (value := getattr(data, key))}
+    return {_OUR_KEY: own} | ({"prefix": data.prefix} if data.prefix else {})
+
+
+def read_generation(settings: Json, *, causal: bool) -> DecodeConfig:
     """Their lengths count the start token, and ours do not."""
     settings = {key: value for key, value in settings.items() if value is not None}
     if causal:  # these count the prompt too, and are the model's limit if they are set at all
         settings = {k: v for k, v in settings.items() if k not in ("max_length", "min_length")}
-    ignored = [
-        key
-        for key, idle in _IGNORED_GENERATION.items()
-        if key in settings and settings[key] not in idle
-    ]
-    phrases = settings.get("bad_words_ids", [])
-    if any(len(phrase) > 1 for phrase in phrases):
-        ignored.append("bad_words_ids of several tokens")
-    if ignored:
-        warnings.warn(
-            f"these generation settings of {name} are ignored: {', '.join(ignored)}.", stacklevel=2
-        )
+    samples, phrases = settings.get("do_sample"), settings.get("bad_words_ids", [])
+    idle = _UNSUPPORTED | (_UNSUPPORTED_IN_SAMPLING if samples else {})
+    idle |= {"bad_words_ids": ()} if any(len(phrase) > 1 for phrase in phrases) else {}
+    unsupported = [key for key in idle if key in settings and settings[key] not in idle[key]]
+    sampling = {
+        "temperature": settings.get("temperature", 1.0),
+        "top_k": settings.get("top_k", _THEIR_TOP_K) or None,
+        "top_p": None if settings.get("top_p") == 1 else settings.get("top_p"),
+    }
     longest = settings["max_length"] - 1 if "max_length" in settings else None
     return DecodeConfig(
-        beam=settings.get("num_beams", 1),
+        beam=1 if samples else settings.get("num_beams", 1),
         length_penalty=settings.get("length_penalty", 1.0),
         length_offset=0,
         max_length=settings.get("max_new_tokens", longest),
@@ -105,25 +133,29 @@ def read_generation(settings: Json, name: str, *, causal: bool) -> DecodeConfig:
         start_token=settings.get("decoder_start_token_id"),
         first_token=settings.get("forced_bos_token_id"),
         last_token=settings.get("forced_eos_token_id"),
-        end_tokens=settings.get("eos_token_id", ()) if causal else (),
+        end_tokens=settings.get("eos_token_id", ()),
         banned_tokens=(
             *settings.get("suppress_tokens", []),
             *(p[0] for p in phrases if len(p) == 1),
         ),
+        unsupported=tuple(f"{key}={json.dumps(settings[key])}" for key in unsupported),
+        **(sampling if samples else {}),
     )
 
 
 def write_generation(
     decode: DecodeConfig, model: ModelConfig, tokenizer: Tokenizer, *, causal: bool
 ) -> Json:
-    if decode.beam > 1 and decode.length_offset and decode.length_penalty:
+    samples = (decode.temperature, decode.top_k, decode.top_p) != (None, None, None)
+    beam = 1 if samples else decode.beam
+    if beam > 1 and decode.length_offset and decode.length_penalty:
         warnings.warn(
             "Transformers' length penalty has no offset, so its beam search may choose other "
             "outputs. Greedy outputs are the same, and so are all with decode.length_offset=0.",
             stacklevel=2,
         )
-    settings = {
-        "num_beams": decode.beam,
+    settings: Json = {
+        "num_beams": beam,
         "max_length": 1 + min(decode.max_length or 511, model.max_length),
         "min_length": 1 + max(1, decode.min_length),
         "no_repeat_ngram_size": decode.no_repeat_ngram or None,
@@ -137,9 +169,11 @@ def write_generation(
             "min_new_tokens": decode.min_length,
         }
         settings |= lengths | {"max_length": None, "min_length": None}
-    beams = (
-        {"length_penalty": decode.length_penalty, "early_stopping": "never"}
-        if decode.beam > 1
-        else {}
-    )
-    return {key: value for key, value in settings.items() if value is not None} | beams
+    if beam > 1:
+        settings |= {"length_penalty": decode.length_penalty, "early_stopping": "never"}
+    if samples:
+        settings |= {"do_sample": True, "temperature": decode.temperature, "top_p": decode.top_p}
+        settings["top_k"] = decode.top_k or 0  # left out, it would be their default
+    for key, _, value in (each.partition("=") for each in decode.unsupported):
+        settings[key] = json.loads(value)
+    return {key: value for key, value in settings.items() if value is not None}

@@ -1,11 +1,46 @@
 """The files of a Hugging Face model, in a folder or on the Hub."""
 
 import json
+import re
 
 from etils import epath
 
 from attn_jax.errors import UserError, first_line
 from attn_jax.pretrained.families.family import Json
+from attn_jax.storage import PathLike, as_path
+
+# The Hub's oldest models have no owner. These are all that it has of our families.
+_HUB_NAME = re.compile(
+    r"(\w[\w.-]*/\w[\w.-]*|distilgpt2|gpt2(-medium|-large|-xl)?|t5-(small|base|large|3b|11b)"
+    r"|(distil|xlm-)?(ro)?berta?-(base|large)(-(un)?cased|-multilingual|-chinese|-german|-dbmdz"
+    r"|-whole-word-masking|-distilled|-finetuned|-squad|-sst-2|-mrpc|-conll0[23]|-english|-dutch"
+    r"|-spanish|-mnli|-openai-detector)*)(@[\w./-]+)?",
+    re.ASCII,
+)
+_USUAL_FOLDERS = re.compile(
+    r"(my[_-]?|saved[_-]?|trained[_-]?)?(run|out|output|model|checkpoint|ckpt|experiment|exp|export"
+    r"|result|log|weight|adapter|artifact|sweep|study|studies|tmp|temp|data|build|work|private)s?\d*",
+    re.IGNORECASE,
+)
+
+
+def open_source(name: PathLike) -> "Source":
+    """A name that may be a folder's is never sent to the Hub: `runs/secret` is a user's own affair."""
+    folder = as_path(name)
+    if (folder / "config.json").exists():
+        return Source(str(folder))
+    if folder.exists():
+        raise UserError(
+            f"{name} is not a model: it is no folder with a config.toml or config.json."
+        )
+    if isinstance(name, str) and _HUB_NAME.fullmatch(name):
+        owner, slash, _ = name.partition("@")[0].partition("/")
+        if not (slash and (as_path(owner).exists() or _USUAL_FOLDERS.fullmatch(owner))):
+            return Hub(name)
+    raise UserError(
+        f"{name} does not exist: there is no such folder as {folder}. A model on Hugging Face is "
+        "named with its owner, as in google-t5/t5-small."
+    )
 
 
 class Source:
@@ -43,6 +78,13 @@ class Hub(Source):
         if file not in self._fetched:
             self._fetched[file] = self._download(file)
         return self._fetched[file]
+
+    def pinned(self) -> str:
+        """Its name at the commit that was last fetched, under which the cache keeps its files."""
+        import huggingface_hub as hub
+
+        path = hub.try_to_load_from_cache(self._repository, "config.json", revision=self._revision)
+        return f"{self._repository}@{epath.Path(str(path)).parent.name}"
 
     def _download(self, file: str) -> epath.Path | None:
         import huggingface_hub as hub

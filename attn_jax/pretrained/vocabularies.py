@@ -1,7 +1,6 @@
 """Tokenizers from and to the files that Transformers keeps them in."""
 
 import json
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -25,6 +24,10 @@ _GENERIC = ("PreTrainedTokenizerFast", "TokenizersBackend")
 _T5 = ("T5Tokenizer", "T5TokenizerFast", "MT5Tokenizer", "MT5TokenizerFast")
 _NLLB = "NllbTokenizer"
 _SPLIT_AT_SPACES = (*_T5, "XLMRobertaTokenizer", "XLMRobertaTokenizerFast")
+# What a class of Transformers takes for granted, and our own guesses would not find.
+_USUAL_TOKENS = {
+    "GPT2Tokenizer": {f"{role}_token": "<|endoftext|>" for role in ("bos", "eos", "unk")}
+}
 # For a step of a tokenizer: the key of `tokenizer_config.json` behind each of its settings.
 _SETTINGS = {
     "BertNormalizer": {
@@ -38,21 +41,27 @@ _SETTINGS = {
 
 def read_tokenizer(source: Source, settings: Json, vocab_size: int) -> Tokenizer:
     """As `AutoTokenizer` would, given the `settings` in `tokenizer_config.json`."""
-    added = _added_tokens(source, settings)
+    if not settings.get("added_tokens_decoder"):  # from before that held everything
+        settings = settings | source.json("special_tokens_map.json")
+    # Text that spells a token for which the model has no embedding can only be read as text.
+    added = [token for token in _added_tokens(source, settings) if token["id"] < vocab_size]
     found = _vocabulary(source, settings, added)
     if isinstance(found, Tokenizer):
-        _warn_of_left_out([token for token in added if token["id"] >= found.size])
+        if lost := [token["content"] for token in added if token["id"] >= found.size]:
+            raise UserError(
+                f"Its tokenizer has added tokens, such as {lost[0]}, which a Marian or M2M-100 "
+                "vocabulary cannot have here. Take them out of its tokenizer's files."
+            )
         return found
     if found.get("version", "1.0") == "1.0":  # the only one that Transformers writes
         _follow_settings(found, settings)
         present = {token["content"] for token in found.setdefault("added_tokens", [])}
-        new = [token for token in added if token["content"] not in present]
-        found["added_tokens"] += [token for token in new if token["id"] < vocab_size]
-        _warn_of_left_out([token for token in new if token["id"] >= vocab_size])
+        found["added_tokens"] += [token for token in added if token["content"] not in present]
         if str(settings.get("tokenizer_class")).startswith(_NLLB):
             _frame_without_language(found, settings)
     try:
-        return JsonTokenizer(_dumped(found))
+        usual = _USUAL_TOKENS.get(str(settings.get("tokenizer_class")).removesuffix("Fast"), {})
+        return JsonTokenizer(_dumped(found), _dumped(usual | settings))
     except UserError:
         raise
     except Exception as error:  # `tokenizers` raises plain Exceptions
@@ -102,9 +111,9 @@ def _vocabulary(source: Source, settings: Json, added: list[Json]) -> Json | Tok
 def _frame_without_language(built: Json, settings: Json) -> None:
     """NLLB's file frames every text with the language that it was last set to."""
     if settings.get("legacy_behaviour"):
-        warnings.warn(
-            "legacy_behaviour is ignored: a language's tag comes before its text, as in NLLB's training.",
-            stacklevel=3,
+        raise UserError(
+            "Its tokenizer has legacy_behaviour, which puts a language's tag after the text. If the "
+            "model was trained as NLLB was, set that to false in its tokenizer_config.json."
         )
     for token in built["added_tokens"]:
         if token["content"] == "</s>":
@@ -138,10 +147,9 @@ def _added_tokens(source: Source, settings: Json) -> list[Json]:
                 for number, token in listed.items()
             ]
         elif listed := source.json("added_tokens.json"):
-            named = settings | source.json("special_tokens_map.json")
             special = {
                 each["content"] if isinstance(each, dict) and "content" in each else str(each)
-                for key, value in named.items()
+                for key, value in settings.items()
                 if key.endswith(("_token", "special_tokens"))
                 for each in (value if isinstance(value, list) else [value])
             }
@@ -154,15 +162,6 @@ def _added_tokens(source: Source, settings: Json) -> list[Json]:
     except (AttributeError, KeyError, TypeError, ValueError):
         raise UserError("Its list of added tokens is damaged. Fetch it again.") from None
     return sorted(tokens, key=lambda token: token["id"])
-
-
-def _warn_of_left_out(tokens: list[Json]) -> None:
-    if tokens:
-        warnings.warn(
-            f"{len(tokens):,} added token(s), such as {tokens[0]['content']}, are not in the model's "
-            "vocabulary, and are read as ordinary text.",
-            stacklevel=3,
-        )
 
 
 def tokenizer_files(
@@ -185,12 +184,17 @@ def tokenizer_files(
         assert isinstance(tokenizer, JsonTokenizer)
         roles, files = {"pad": tokenizer.end} | tokenizer.roles, tokenizer.files
         settings |= {f"{role}_token": tokenizer.pieces([token])[0] for role, token in roles.items()}
+        if frame.before and frame.after:
+            marks = tokenizer.pieces([frame.before[0], frame.after[-1]])
+            settings |= {"cls_token": marks[0], "sep_token": marks[1]}
+        settings |= tokenizer.settings
         settings["tokenizer_class"], pad = (
             _NLLB if languages else "PreTrainedTokenizerFast",
             roles["pad"],
         )
         settings["model_input_names"] = ["input_ids", *["token_type_ids"] * typed, "attention_mask"]
         if languages:
+            settings.pop("additional_special_tokens", None)
             settings["extra_special_tokens"] = list(languages.values())
         if not frame.after:  # a prompt must not be ended
             names = dict(zip(frame.before, tokenizer.pieces(frame.before), strict=True))

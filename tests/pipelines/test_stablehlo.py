@@ -34,14 +34,21 @@ def example(folder, texts):
 def test_jax_alone_translates_as_the_model_does(translator, tmp_path):
     translator.save(tmp_path / "m", format="stablehlo")
     assert example(tmp_path / "m", SOURCES) == translator.translate(SOURCES)
+    program = jax.export.deserialize(
+        bytearray((tmp_path / "m" / "program-64.stablehlo").read_bytes())
+    )
+    assert b".py" not in program.mlir_module_serialized
 
 
 def outputs_of(folder, texts, *fields):
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     (width,) = json.loads((folder / "settings.json").read_text())["widths"]
-    tokenizer.enable_padding(length=width)
-    encoded = tokenizer.encode_batch(texts)
-    rows = [np.int32([getattr(each, field) for each in encoded]) for field in fields]
+    encoded = (tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer).encode_batch(
+        texts
+    )
+    rows = np.zeros((len(fields), len(texts), width), np.int32)
+    for place, row in np.ndindex(rows.shape[:2]):
+        rows[place, row, : len(encoded[row])] = getattr(encoded[row], fields[place])
     program = jax.export.deserialize(
         bytearray((folder / f"program-{width}.stablehlo").read_bytes())
     )

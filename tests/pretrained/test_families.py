@@ -10,6 +10,7 @@ import tokenizers
 from numpy.testing import assert_allclose
 
 import attn_jax as aj
+from attn_jax.pipelines.loading import load_init
 from attn_jax.tasks.base import KINDS
 from tests.helpers import generated, torch, transformers
 from tests.pretrained.oracle import assert_same_logits, open_peer, peer_class, peer_outputs
@@ -171,7 +172,7 @@ def test_pairs_masks_and_embeddings_match_transformers(tmp_path):
     assert_allclose(aj.load(tmp_path / "bare").embed(TEXTS), ours.embed(TEXTS), atol=1e-6)
 
 
-def test_generation_settings_are_honoured_or_named(tmp_path):
+def test_generation_settings_are_followed_or_refused(tmp_path):
     peer, tokenizer = saved(tmp_path, "bart-translation")
     settings = {
         "forced_bos_token_id": 7,
@@ -186,8 +187,46 @@ def test_generation_settings_are_honoured_or_named(tmp_path):
     assert aj.load(tmp_path).generate(TEXTS) == peer_outputs(peer, tokenizer, TEXTS)
     peer.generation_config.update(repetition_penalty=1.3)
     peer.generation_config.save_pretrained(tmp_path)
-    with pytest.warns(UserWarning, match="ignored: repetition_penalty"):
+    with pytest.raises(aj.UserError, match=r"repetition_penalty=1\.3"):
+        (ours := aj.load(tmp_path)).generate(TEXTS)
+    ours.save(tmp_path / "again", format="huggingface")
+    assert (
+        transformers.GenerationConfig.from_pretrained(tmp_path / "again").repetition_penalty == 1.3
+    )
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({"do_sample": True}, (1.0, 50, None)),
+        ({"do_sample": True, "temperature": 0.6, "top_p": 0.9, "top_k": 0}, (0.6, None, 0.9)),
+        ({"temperature": 0.6}, (None, None, None)),
+    ],
+)
+def test_sampling_and_several_end_tokens_are_imported_and_exported(tmp_path, settings, expected):
+    saved(tmp_path / "theirs", "bart-translation")
+    content = json.dumps(settings | {"eos_token_id": [2, 7]})
+    (tmp_path / "theirs" / "generation_config.json").write_text(content)
+    aj.load(tmp_path / "theirs").save(tmp_path / "ours")
+    aj.load(tmp_path / "ours").save(tmp_path / "again", format="huggingface")
+    for folder in ("theirs", "ours", "again"):
+        decode = aj.load(tmp_path / folder).config.decode
+        assert (decode.temperature, decode.top_k, decode.top_p) == expected
+        assert decode.end_tokens == (2, 7)
+    theirs = transformers.GenerationConfig.from_pretrained(tmp_path / "again")
+    assert (theirs.temperature, theirs.top_k or None, theirs.top_p) == expected
+    assert (bool(theirs.do_sample), theirs.eos_token_id) == ("do_sample" in settings, [2, 7])
+
+
+def test_a_classifier_on_bart_is_refused_by_name_but_can_start_a_run(tmp_path):
+    peer, _ = saved(tmp_path, "bart-translation")
+    (classifier := transformers.BartForSequenceClassification(peer.config)).save_pretrained(
+        tmp_path
+    )
+    with pytest.raises(aj.UserError, match=r"BartForSequenceClassification, is not one.*init="):
         aj.load(tmp_path)
+    table = load_init(tmp_path).model.embedding.table[...]
+    assert np.array_equal(table, classifier.model.shared.weight.detach())
 
 
 @pytest.mark.parametrize("head", ["MultipleChoice", "NextSentencePrediction", "ItsOwn"])

@@ -11,6 +11,7 @@ import tokenizers
 from numpy.testing import assert_allclose
 
 import attn_jax as aj
+from attn_jax.data.directions import tags_for
 from attn_jax.models import Tokens
 from tests.helpers import _Oracle, generated, torch, transformers, write_lines
 from tests.pretrained.oracle import assert_same_logits, open_peer, peer_class
@@ -113,6 +114,29 @@ def test_a_causal_model_imports_and_exports(tmp_path, family):
     assert_same_causal(ours, *again)
 
 
+def assert_same_tokenizer_settings(theirs, ours):
+    before, after = map(transformers.AutoTokenizer.from_pretrained, (theirs, ours))
+    assert before.special_tokens_map.items() <= after.special_tokens_map.items()
+    assert set(before.all_special_tokens) <= set(after.all_special_tokens)
+    chat = [{"role": "user", "content": "A dog"}]
+    assert after.apply_chat_template(chat) == before.apply_chat_template(chat)
+
+
+def test_a_chat_template_and_special_tokens_outlive_a_run_and_our_own_export(tmp_path):
+    _, tokenizer = saved_causal(tmp_path / "theirs", "llama")
+    tokenizer.chat_template = (
+        "{% for m in messages %}{{ bos_token + m.content + eos_token }}{% endfor %}"
+    )
+    tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token = "<s>", "</s>", "<s>"
+    tokenizer.save_pretrained(tmp_path / "theirs")
+    config = aj.load_config(
+        "fine-tune", *SHORT, f"init={tmp_path / 'theirs'}", "task.kind=causal_lm"
+    )
+    aj.load(aj.train(config, tmp_path / "run", data={"train": CORPUS})).save(tmp_path / "ours")
+    aj.load(tmp_path / "ours").save(tmp_path / "again", format="huggingface")
+    assert_same_tokenizer_settings(tmp_path / "theirs", tmp_path / "again")
+
+
 @long
 def test_beams_perplexity_and_limits_of_a_causal_model(tmp_path):
     peer, tokenizer = saved_causal(tmp_path, "gpt2")
@@ -210,12 +234,39 @@ def test_languages_are_tagged_as_in_transformers(tmp_path, name):
     assert_same_translations(ours := aj.load(tmp_path / "theirs"), peer, tokenizer, name)
     with pytest.raises(aj.UserError, match=rf"Choose one with to= or --to: .*{CODES[name][1]}"):
         ours.translate(TEXTS)
-    with pytest.raises(aj.UserError, match="no language elvish"):
-        ours.translate(TEXTS, to="elvish")
+    for language in ("elvish", "hin_Latn"):
+        with pytest.raises(aj.UserError, match=f"no language {language}"):
+            ours.translate(TEXTS, source="en", to=language)
+    with pytest.raises(aj.UserError, match="Choose one with source= or --from"):
+        ours.translate(TEXTS, to="fr")
     ours.save(tmp_path / "ours", format="huggingface")
     again = open_peer(tmp_path / "ours", "translation")
     assert type(again[1]) is type(tokenizer)
     assert_same_translations(ours, *again, name)
+
+
+def test_nllbs_languages_are_told_apart_by_their_script(tmp_path):
+    _, theirs = saved_multilingual(tmp_path, "nllb")
+    ours = aj.load(tmp_path)
+
+    def target(to, source="en"):
+        return theirs.convert_ids_to_tokens(
+            tags_for(ours.tokenizer, ours.config.data, to, source).target[0]
+        )
+
+    assert [target(to) for to in ("zh-Hans", "zh-TW", "hi", "pt-BR")] == [
+        "zho_Hans",
+        "zho_Hant",
+        "hin_Deva",
+        "por_Latn",
+    ]
+    for asked, message in [
+        (["hin_Latn"], "no language hin_Latn"),
+        (["zh"], "zho_Hans or zho_Hant"),
+        (["fr", None], "--from"),
+    ]:
+        with pytest.raises(aj.UserError, match=message):
+            target(*asked)
 
 
 @long

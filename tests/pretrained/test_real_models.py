@@ -5,15 +5,13 @@ import pytest
 
 import attn_jax as aj
 from attn_jax.data import read_lines
-from tests.helpers import shared, transformers
+from tests.helpers import shared, transformers, write_lines
 from tests.pretrained.oracle import assert_same_logits, open_peer, peer_outputs
+from tests.pretrained.test_generative_families import assert_same_tokenizer_settings
 
-pytestmark = [
-    pytest.mark.xdist_group("real models"),
-    pytest.mark.filterwarnings("ignore:these generation"),
-]
+pytestmark = pytest.mark.xdist_group("real models")
 T5, SST2 = "google-t5/t5-small", "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-PREFIX = "translate English to German: "
+SMOL, PREFIX = "HuggingFaceTB/SmolLM2-135M-Instruct", "translate English to German: "
 
 
 @pytest.fixture
@@ -98,7 +96,7 @@ def test_the_sst2_classifier_scores_as_in_transformers(both):
     assert ours.evaluate_file(path)["accuracy"] == accuracy
 
 
-def test_t5s_sentinels_are_read_and_kept_when_asked_and_else_named(both, capsys):
+def test_t5s_sentinels_are_read_and_kept(both, capsys):
     ours, peer, tokenizer = both(T5)
     source, target = (
         "The <extra_id_0> walks in <extra_id_1> park.",
@@ -109,11 +107,30 @@ def test_t5s_sentinels_are_read_and_kept_when_asked_and_else_named(both, capsys)
     assert ours.score(source, target, special=True) == pytest.approx([expected], abs=1e-3)
     assert ours.score(source, target)[0] < expected - 10
     assert "special=True" in capsys.readouterr().err
-    (kept,) = ours.generate(source, keep_special=True, max_length=12)
     written = peer.generate(**tokenizer(source, return_tensors="pt"), max_new_tokens=12)[0].tolist()
-    assert tokenizer(kept)["input_ids"][:-1] == [token for token in written if token > 1]
-    assert "<extra_id" not in ours.generate(source, max_length=12)[0]
-    assert "keep_special=True" in capsys.readouterr().err
+    assert ours.generate(source, max_length=12) == [tokenizer.decode([t for t in written if t > 1])]
+    assert "<extra_id" not in ours.generate(source, keep_special=False, max_length=12)[0]
+
+
+def test_an_export_of_an_instruct_model_has_all_of_its_tokenizer(both, tmp_path):
+    ours, *_ = both(SMOL)
+    ours.save(tmp_path / "m", format="huggingface")
+    assert_same_tokenizer_settings(SMOL, tmp_path / "m")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["distilbert/distilgpt2", SMOL, T5, "google/flan-t5-small"])
+def test_int8_is_within_15_percent_of_the_perplexity(both, name, tmp_path):
+    whole, narrow = both(name)[0], aj.load(name, weights="int8")
+    if "t5" in name:
+        german = read_lines(shared("multi30k") / "val.de.gz")
+        lines = [f"{PREFIX}{en}\t{de}" for en, de in zip(sentences()[:30], german, strict=False)]
+    else:
+        lines = list(read_lines(shared("wikitext2") / "valid.txt"))[:30]
+    path = write_lines(tmp_path / ("a.tsv" if "t5" in name else "a.txt"), lines)
+    before, after = (model.evaluate_file(path)["perplexity"] for model in (whole, narrow))
+    print(f"{name}: {before:.2f} and {after:.2f}")
+    assert after < 1.15 * before
 
 
 @pytest.mark.long

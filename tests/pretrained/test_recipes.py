@@ -60,8 +60,7 @@ def with_recipe(folder, modules=("Pooling", "Dense", "Normalize"), case="bert-cl
     return peer, tokenizer, dense
 
 
-@pytest.mark.filterwarnings("ignore:.*only their start is embedded")
-def test_every_step_of_a_recipe_is_followed_and_kept(tmp_path, capsys):
+def test_every_step_of_a_recipe_is_followed_and_kept(tmp_path):
     peer, tokenizer, dense = with_recipe(tmp_path / "theirs")
     ours, expected = aj.load(tmp_path / "theirs"), []
     skipped = len(tokenizer("The ")["input_ids"]) - 1
@@ -86,21 +85,19 @@ def test_every_step_of_a_recipe_is_followed_and_kept(tmp_path, capsys):
         assert again.config.embed == ours.config.embed
         assert_allclose(again.embed(TEXTS, pooling="model", prompt="query"), expected, atol=1e-5)
 
-    capsys.readouterr()
-    assert ours.embed(TEXTS).shape == ours.embed(TEXTS, pooling="mean").shape == (4, 16)
-    assert capsys.readouterr().err.count("has a recipe of its own") == 1
+    assert np.array_equal(ours.embed(TEXTS), ours.embed(TEXTS, pooling="model"))
+    assert ours.embed(TEXTS, pooling="mean").shape == (4, 16)
     with pytest.raises(aj.UserError, match=r"no prompt named 'querry'\. Did you mean query"):
         ours.embed(TEXTS, pooling="model", prompt="querry")
 
 
-def test_a_recipe_that_we_cannot_follow_is_named(tmp_path, capsys):
-    with_recipe(tmp_path, ("Pooling", "LSTM"))
-    with pytest.warns(
-        UserWarning, match="cannot be followed. Its modules are Transformer, Pooling, LSTM"
-    ):
-        model = aj.load(tmp_path)
-    assert np.array_equal(model.embed(TEXTS, pooling="model"), model.embed(TEXTS))
-    assert "has no recipe" in capsys.readouterr().err
+def test_a_recipe_that_we_cannot_follow_is_refused_by_embed(tmp_path):
+    with_recipe(tmp_path / "theirs", ("Pooling", "LSTM"))
+    aj.load(tmp_path / "theirs").save(tmp_path / "ours")
+    for model in (aj.load(tmp_path / "theirs"), aj.load(tmp_path / "ours")):
+        with pytest.raises(aj.UserError, match="Its modules are Transformer, Pooling, LSTM"):
+            model.embed(TEXTS)
+    assert model.embed(TEXTS, pooling="mean").shape == (4, 16)
 
 
 def test_a_recipe_leaves_the_models_own_head(tmp_path):
@@ -109,7 +106,6 @@ def test_a_recipe_leaves_the_models_own_head(tmp_path):
 
 
 @pytest.mark.long
-@pytest.mark.filterwarnings("ignore:.*only their start is embedded")
 @pytest.mark.parametrize("start", ["bert-classification", "modernbert-classification", None])
 def test_a_trained_model_opens_in_sentence_transformers_and_comes_back(tmp_path, start):
     keys = [

@@ -3,9 +3,12 @@
 import hashlib
 import http.server
 import json
+import shutil
 import socket
 import threading
+import types
 
+import jax
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -14,7 +17,7 @@ from flax import serialization, traverse_util
 
 import attn_jax as aj
 from attn_jax.pretrained import sources, vocabularies
-from tests.helpers import transformers, write_lines
+from tests.helpers import tiny, transformers, write_lines
 from tests.pretrained.oracle import assert_same_logits
 from tests.pretrained.test_families import CORPUS, TEXTS, saved
 
@@ -22,15 +25,18 @@ from tests.pretrained.test_families import CORPUS, TEXTS, saved
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     """Serves `tmp_path / "model"` on loopback, as the Hub would. A file in `down` is refused."""
-    down = set()
+    down, asked, commits = set(), [], {"main": "0" * 40, "0" * 40: "model"}
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
-            path = tmp_path / "model" / self.path.rpartition("/")[2]
+            asked.append(self.path)
+            *_, revision, file = self.path.split("/")
+            commit = commits["main"] if revision == "main" else revision
+            path = tmp_path / commits[commit] / file
             content = path.read_bytes() if path.exists() else b""
             self.send_response(400 if path.name in down else 200 if path.exists() else 404)
             headers = {
-                "X-Repo-Commit": "0" * 40,
+                "X-Repo-Commit": commit,
                 "ETag": hashlib.sha1(content).hexdigest(),
                 "Content-Length": len(content),
             }
@@ -57,20 +63,20 @@ def hub(tmp_path, monkeypatch):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever).start()
         point_at(server.server_port)
-        yield down, unplug
+        yield types.SimpleNamespace(down=down, unplug=unplug, asked=asked, commits=commits)
         server.shutdown()
 
 
-@pytest.mark.filterwarnings("ignore:Transformers' length", "error:Hugging Face")
+@pytest.mark.filterwarnings("ignore:Transformers' length")
 def test_a_hub_that_cannot_be_reached_is_not_a_missing_file(hub, translator, tmp_path):
-    down, unplug = hub
+    down, unplug = hub.down, hub.unplug
     translator.save(tmp_path / "model", format="huggingface")
     down.add("model.safetensors")
     with pytest.raises(aj.UserError, match=r"cannot be reached for its model\.safetensors"):
         aj.load("owner/model")
     down.clear()
     down.add("generation_config.json")
-    with pytest.warns(UserWarning, match=r"as if it had no generation_config\.json"):
+    with pytest.raises(aj.UserError, match=r"cannot be reached for its generation_config\.json"):
         aj.load("owner/model")
     down.clear()
     online = aj.load("owner/model")
@@ -79,6 +85,56 @@ def test_a_hub_that_cannot_be_reached_is_not_a_missing_file(hub, translator, tmp
     assert aj.load("owner/model").config == online.config
     with pytest.raises(aj.UserError, match=r"cannot be reached for its config\.json"):
         aj.load("owner/other")
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["runs/secret", "Checkpoints/secret", "here/secret", "secret", "bert-base-secret", "./a/b"],
+)
+def test_a_folder_that_is_not_there_is_not_asked_of_the_hub(hub, tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "here").mkdir()
+    with pytest.raises(aj.UserError, match="no such folder"):
+        aj.load(name)
+    assert not hub.asked
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "distilgpt2",
+        "t5-small@main",
+        "distilbert-base-uncased-finetuned-sst-2-english",
+        "xlm-roberta-base",
+        "a/b@refs/pr/1",
+    ],
+)
+def test_names_of_the_hub(name):
+    assert isinstance(sources.open_source(name), sources.Hub)
+
+
+@pytest.mark.filterwarnings("ignore:Transformers' length")
+def test_adapters_open_after_their_base_on_the_hub_is_updated(hub, tiny_run, tmp_path):
+    aj.load(tiny_run).save(tmp_path / "model", format="huggingface")
+    run = aj.train(
+        tiny("init=owner/model", "lora.rank=2", "train.steps=1", "train.validate_every=0"),
+        tmp_path / "run",
+    )
+    before = aj.models.named_weights(aj.load(run).model)
+    weights = shutil.copytree(tmp_path / "model", tmp_path / "updated") / "model.safetensors"
+    safetensors.numpy.save_file(
+        {k: v + 1 for k, v in safetensors.numpy.load_file(weights).items()}, weights
+    )
+    hub.commits |= {"main": "1" * 40, "1" * 40: "updated"}
+    shutil.rmtree(tmp_path / "cache")
+    np.testing.assert_equal(
+        jax.device_get(aj.models.named_weights((model := aj.load(run)).model)),
+        jax.device_get(before),
+    )
+    assert not (tmp_path / "run" / "base.safetensors").exists()
+    model.save(tmp_path / "peft", format="peft")
+    about = json.loads((tmp_path / "peft" / "adapter_config.json").read_text())
+    assert (about["base_model_name_or_path"], about["revision"]) == ("owner/model", "0" * 40)
 
 
 def test_marian_is_read_from_flax_weights(tmp_path):
@@ -123,8 +179,8 @@ def test_added_tokens_beside_a_vocab_txt(tmp_path, lower):
     settings = {"do_lower_case": lower, "additional_special_tokens": ["[E1]"]}
     ids = assert_tokenises_alike(tmp_path, TEXT, tokenizer_class="BertTokenizer", **settings)
     assert {10, 11} <= set(ids)
-    with pytest.warns(UserWarning, match=r"1 added token.*\[E1\]"):
-        vocabularies.read_tokenizer(sources.Source(str(tmp_path)), {}, 11)
+    smaller = vocabularies.read_tokenizer(sources.Source(str(tmp_path)), {}, 11)
+    assert max(smaller.encode_prompts([TEXT])[0]) == 10  # the model has no embedding for [E1]
 
 
 @pytest.mark.parametrize(

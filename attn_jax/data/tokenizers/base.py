@@ -56,6 +56,10 @@ class Tokenizer(abc.ABC):
         """The text of these tokens. Special tokens print as nothing."""
 
     @abc.abstractmethod
+    def decode_special(self, ids: Sequence[int]) -> str:
+        """As `decode`, but special tokens are spelled out, as Transformers spells them."""
+
+    @abc.abstractmethod
     def pieces(self, ids: Sequence[int]) -> list[str]:
         """Each token as the vocabulary spells it."""
 
@@ -86,13 +90,11 @@ class Tokenizer(abc.ABC):
                 encoded[index] = [*itertools.chain(*map(operator.add, between, [*marks, []]))]
         return encoded
 
-    def decode_special(self, ids: Sequence[int]) -> str:
-        """As `decode`, but special tokens are spelled out, with a space on each side."""
-        runs = itertools.groupby(ids, self.special.__contains__)
-        parts = (
-            " ".join(self.pieces([*run])) if mark else self.decode([*run]) for mark, run in runs
-        )
-        return " ".join(filter(None, map(str.strip, parts)))
+    def encode_separated(self, texts: Sequence[str]) -> list[list[int]]:
+        """As `encode`, but an encoder's separator, such as `[SEP]`, becomes that token."""
+        parted = [text.split(self.pieces([self.end])[0]) for text in texts]
+        encoded = iter(self.encode([part for parts in parted for part in parts]))
+        return [[t for _ in parts for t in (self.end, *next(encoded))][1:] for parts in parted]
 
     def spelled_markers(self, texts: Iterable[str]) -> list[str]:
         """For each text that spells a special token, the first that it spells."""

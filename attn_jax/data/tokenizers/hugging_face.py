@@ -3,6 +3,7 @@
 import functools
 import itertools
 import json
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,28 +19,46 @@ ROLES = {
     "eos": ("</s>", "[SEP]", "<|endoftext|>", "<|end_of_text|>"),
     "mask": ("<mask>", "[MASK]"),
 }
+_KEPT_SETTINGS = re.compile(
+    r"(?!add_)\w+_token|(additional|extra)_special_tokens|chat_template|(padding|truncation)_side"
+)
 # pip picks 1.x for a plain install, and 0.x beside Transformers. Their interfaces differ.
 _COMPILES = hasattr(tokenizers.Tokenizer, "compile")
 
 
 class JsonTokenizer(Tokenizer):
-    FILE = "tokenizer.json"
+    """`settings` is a `tokenizer_config.json`, which names special tokens and goes on to exports."""
 
-    def __init__(self, content: bytes) -> None:
+    FILE, SETTINGS = "tokenizer.json", "tokenizer_config.json"
+
+    def __init__(self, content: bytes, settings: bytes | None = b"{}") -> None:
+        """Runs that were stored without `settings` pass None, and keep the frame that they learned."""
         self.files = {self.FILE: content}
+        self.settings = kept_settings(json.loads(settings or b"{}"))
+        if settings:
+            self.files[self.SETTINGS] = json.dumps(self.settings, indent=2).encode()
         self._engine = self._build()
         self.size = self._engine.get_vocab_size()
         self.roles = {
             role: token
             for role, names in ROLES.items()
-            for token in map(self._engine.token_to_id, reversed(names))
-            if token is not None
+            for name in (*reversed(names), self.settings.get(f"{role}_token"))
+            if name and (token := self._engine.token_to_id(name)) is not None
         }
+        found = {byte: self._engine.token_to_id(f"<0x{byte:02X}>") for byte in range(256)}
+        self._byte_tokens = {byte: token for byte, token in found.items() if token is not None}
+        self._bytes = {token: byte for byte, token in self._byte_tokens.items()}
         added = self._engine.added_tokens if _COMPILES else self._engine.get_added_tokens_decoder()
         self.special = frozenset({t for t in added if added[t].special} | {*self.roles.values()})
-        frame = self._frame()
+        frame = self._frame(("a", "a"))
+        if settings:  # a template for one text may have none for a pair beside it
+            single = self._frame("a")
+            same = (frame.before, frame.after) == (single.before, single.after)
+            frame = frame if same else single._replace(between=frame.between or single.after)
         if not frame.after and "eos" not in self.roles:
-            raise UserError(f"This tokenizer has no end token. Add one of {ROLES['eos']}.")
+            raise UserError(
+                f"This tokenizer has no end token. Name one as eos_token in a {self.SETTINGS} beside it."
+            )
         self.end = frame.after[-1] if frame.after else self.roles["eos"]
         self.start = self.roles.get("bos", self.roles.get("pad", self.end))
         self.mask, self.unknown = self.roles.get("mask"), self.roles.get("unk", self.end)
@@ -58,7 +77,18 @@ class JsonTokenizer(Tokenizer):
         return self._encode(texts, special=True)
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self._engine.decode([int(token) for token in ids if token not in self.special])
+        return self.decode_special([token for token in ids if token not in self.special])
+
+    def decode_special(self, ids: Sequence[int]) -> str:
+        # One stray byte would make the library give up on all the bytes beside it.
+        mended = list[int]()
+        for as_bytes, run in itertools.groupby(map(int, ids), self._bytes.__contains__):
+            if as_bytes:
+                text = bytes(map(self._bytes.__getitem__, run)).decode(errors="replace")
+                mended += [self._byte_tokens[b] for b in text.encode() if b in self._byte_tokens]
+            else:
+                mended += run
+        return self._engine.decode(mended, skip_special_tokens=False)
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
         return [self._engine.id_to_token(int(token)) or f"<{token}>" for token in ids]
@@ -107,10 +137,10 @@ class JsonTokenizer(Tokenizer):
             spelled += [part for text in letters for part in letter(text)] or [token]
         return spelled
 
-    def _frame(self) -> Frame:
-        """Read from how the tokenizer itself frames a pair."""
+    def _frame(self, text: str | tuple[str, str]) -> Frame:
+        """Read from how the tokenizer itself frames this text, or pair."""
         framed, bare = (
-            self._engine.encode_batch([("a", "a")], add_special_tokens=framing)[0].ids
+            self._engine.encode_batch([text], add_special_tokens=framing)[0].ids
             for framing in (True, False)
         )
         added = [token for token in framed if token not in bare]
@@ -120,3 +150,18 @@ class JsonTokenizer(Tokenizer):
         )
         end = len(added) - after
         return Frame(tuple(added[:before]), tuple(added[before:end]), tuple(added[end:]))
+
+
+def kept_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    """Those that `tokenizer.json` does not hold already, each token as its text. None is a path."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, dict):
+            return value.get("content") or {key: plain(each) for key, each in value.items()}
+        return list(map(plain, value)) if isinstance(value, list) else value
+
+    return {
+        key: plain(value)
+        for key, value in sorted(settings.items())
+        if value and _KEPT_SETTINGS.fullmatch(key)
+    }

@@ -16,8 +16,9 @@ def load_tokenizer(path: PathLike) -> Tokenizer:
     place = as_path(path)
     if not place.exists():
         raise UserError(f"The tokenizer {path} does not exist.")
+    is_stored = place.is_dir() and (place / "tokenizer").is_dir()
     if place.is_dir():
-        place = place / "tokenizer" if (place / "tokenizer").is_dir() else place
+        place = place / "tokenizer" if is_stored else place
         choices = [
             MarianTokenizer.FILES,
             (JsonTokenizer.FILE,),
@@ -29,13 +30,17 @@ def load_tokenizer(path: PathLike) -> Tokenizer:
             raise UserError(f"{path} holds no tokenizer.model and no tokenizer.json.")
         files = {name: (place / name).read_bytes() for name in names}
     else:
-        files = {place.name: place.read_bytes()}
+        files, place = {place.name: place.read_bytes()}, place.parent
     try:
         if len(files) > 1:
             return (M2MTokenizer if len(files) == 2 else MarianTokenizer)(files)
         (content,) = files.values()
         text = content.removeprefix(b"\xef\xbb\xbf")
-        return JsonTokenizer(text) if text.lstrip()[:1] == b"{" else SentencePieceTokenizer(content)
+        if text.lstrip()[:1] != b"{":
+            return SentencePieceTokenizer(content)
+        if JsonTokenizer.FILE in files and (settings := place / JsonTokenizer.SETTINGS).exists():
+            return JsonTokenizer(text, settings.read_bytes())
+        return JsonTokenizer(text, None) if is_stored else JsonTokenizer(text)
     except UserError as error:
         raise UserError(f"{path}: {error}") from None
     except Exception as error:  # `tokenizers` raises plain Exceptions

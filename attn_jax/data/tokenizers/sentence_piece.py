@@ -68,9 +68,10 @@ class SentencePieceTokenizer(Tokenizer):
 
     def decode(self, ids: Sequence[int]) -> str:
         ids = [int(token) for token in ids if token < self.size and token not in self.special]
-        if not self._has_bytes:
-            return self.processor.decode(ids)
-        text = b"".join(self._printed[token] for token in ids).decode(errors="replace")
+        return self.decode_special(ids) if self._has_bytes else self.processor.decode(ids)
+
+    def decode_special(self, ids: Sequence[int]) -> str:
+        text = b"".join(self._printed[t] for t in ids if t < self.size).decode(errors="replace")
         return text.removeprefix(" ") if self._adds_space else text
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
@@ -93,7 +94,7 @@ class SentencePieceTokenizer(Tokenizer):
     def _printed(self) -> list[bytes]:
         pieces = self.processor.id_to_piece(list(range(self.size)))
         printed = [piece.replace(SPACE, " ").encode() for piece in pieces]
-        for byte, token in enumerate(self._bytes):
+        for byte, token in enumerate(self._bytes if self._has_bytes else ()):
             printed[token] = bytes([byte])
         return printed
 
@@ -131,6 +132,13 @@ class MarianTokenizer(Tokenizer):
     def decode(self, ids: Sequence[int]) -> str:
         pieces = self.pieces([t for t in ids if t in self._pieces and t not in self.special])
         return self._target.decode_pieces(pieces).replace(SPACE, " ").strip() if pieces else ""
+
+    def decode_special(self, ids: Sequence[int]) -> str:
+        runs = itertools.groupby(ids, self.special.__contains__)
+        return "".join(
+            " ".join([*self.pieces([*run]), ""]) if special else self.decode([*run])
+            for special, run in runs
+        ).strip()
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
         return [self._pieces.get(int(token), f"<{token}>") for token in ids]

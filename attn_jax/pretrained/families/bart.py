@@ -53,7 +53,7 @@ BART = Family(
         "target": ("~decoder.embed_tokens.weight", "~shared.weight"),
         "output": ("lm_head.weight",),
     },
-    unused=r".*(version|classification_head\..*)",
+    unused=r".*version",
 )
 
 MARIAN = dataclasses.replace(

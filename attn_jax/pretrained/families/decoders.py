@@ -28,6 +28,7 @@ GPT2 = Family(
     required={"scale_attn_by_inverse_layer_idx": False, "add_cross_attention": False},
     read=lambda config: {"d_ff": config.get("n_inner", 4 * config["n_embd"])},
     write=lambda model: {"embd_pdrop": model.dropout},
+    tokenizer_class="GPT2Tokenizer",
     prefix="transformer.",
     names={"decoder.input.position_table": "~wpe.weight", "decoder.final_norm": "~ln_f"}
     | below(
