@@ -17,6 +17,8 @@ from attn_jax.ops.products import narrow_product
 
 Format = Literal["bfloat16", "int8"]
 _RESCORED = 8
+# Logits with noise of deviation σ raise a perplexity by about σ² / 2.
+_TOLERATED_NOISE = 0.1
 
 
 class NarrowMatrix(nnx.Module):
@@ -65,7 +67,10 @@ class NarrowLinear(Linear):
 class NarrowEmbedding(Embedding):
     def __init__(self, layer: Any, format: Format) -> None:
         self.config = layer.config
-        self.matrix = NarrowMatrix(np.asarray(layer.table[...]), layer.table.logical_axes, format)
+        table = np.asarray(layer.table[...])
+        self.matrix = NarrowMatrix(table, layer.table.logical_axes, format)
+        # Of a logit, if x is rounded to whole numbers.
+        self.noise = float(np.linalg.norm(table, axis=1).mean() / 12**0.5)
 
     @property
     def table(self) -> Array:  # type: ignore[override]
@@ -78,7 +83,7 @@ class NarrowEmbedding(Embedding):
     def logits(
         self, x: Float[Array, "*batch d_model"], *, bias: Float[Array, " vocab"] | None = None
     ) -> Float[Array, "*batch vocab"]:
-        found = self.matrix.times(x)
+        found = self.matrix.times(x) if self.matrix.scales is None else self._int8_logits(x)
         found = constrain(found if bias is None else found + bias, tensor_axis=-1)
         if self.matrix.scales is None:
             return found
@@ -87,6 +92,18 @@ class NarrowEmbedding(Embedding):
         again = (self.matrix.widened(best) * x[..., None, :]).sum(axis=-1)
         again = again if bias is None else again + bias[best]
         return constrain(jnp.put_along_axis(found, best, again, -1, inplace=False), tensor_axis=-1)
+
+    def _int8_logits(self, x: Float[Array, "*batch d_model"]) -> Float[Array, "*batch vocab"]:
+        """Outliers, as GPT-2 has, make a vector round coarsely. What it loses then gets a product too."""
+        x = x.astype(jnp.float32)
+        unit = abs(x).max(axis=-1, keepdims=True) / 127
+        coarse = unit * self.noise > _TOLERATED_NOISE
+        lost = jnp.where(coarse, x - jnp.rint(x / unit) * unit, 0)
+        return jax.lax.cond(
+            coarse.any(),
+            lambda: self.matrix.times(jnp.stack([x, lost], axis=-2)).sum(axis=-2),
+            lambda: self.matrix.times(x),
+        )
 
 
 def narrowed(model: Any, format: Format) -> Any:
