@@ -31,8 +31,7 @@ from attn_jax.parallel.mesh import (
     whole_rows,
 )
 from attn_jax.parallel.slices import Slices
-from attn_jax.pipelines import load
-from attn_jax.pipelines.loading import shape_of
+from attn_jax.pipelines.loading import load_init, shape_of
 from attn_jax.runner import trial, unread, warm_start
 from attn_jax.runner.estimating import estimate
 from attn_jax.runner.flops import model_flops
@@ -136,7 +135,7 @@ def _plan(config: Config, target: _Target) -> Plan:
     mesh = target.arrange(config.mesh, mixture.config.model)
     if any(type(task).blank is Task.blank for task in mixture.tasks.values()):
         mixture = mixture.prepared(
-            load(config.init).tokenizer if config.init else mixture.make_tokenizer()
+            load_init(config.init).tokenizer if config.init else mixture.make_tokenizer()
         )
     if empty := mixture.feed(mesh).note_on_empty_rows():
         notices.say(empty)

@@ -25,10 +25,10 @@ from attn_jax.ops.device import device_of
 from attn_jax.parallel import connect, hosts, launchers, machine, make_mesh
 from attn_jax.parallel.chips import CHIPS
 from attn_jax.parallel.mesh import count_islands
-from attn_jax.pipelines import Pipeline, load
-from attn_jax.pipelines.loading import base_weights, precision_on
+from attn_jax.pipelines import Pipeline
+from attn_jax.pipelines.loading import base_weights, load_init, precision_on
 from attn_jax.pretrained import folder as model_folder
-from attn_jax.pretrained.adapters import Base
+from attn_jax.pretrained.adapters import keep_base
 from attn_jax.runner import record, trial, unread, warm_start
 from attn_jax.runner.estimating import estimate
 from attn_jax.runner.flops import model_flops
@@ -128,7 +128,7 @@ def _with_rows(config: Config, data: Mapping[str, Any]) -> Config:
 
 def prepare_data(config: Config) -> None:
     """Fills the caches that a run of `config` would, and meets the same mistakes in its data."""
-    parent = load(config.init) if config.init else None
+    parent = load_init(config.init) if config.init else None
     mixture = Mixture(config if parent is None else warm_start.inherit(config, parent.config))
     unread.check_keys(mixture.config)
     mixture.prepared(mixture.make_tokenizer() if parent is None else parent.tokenizer)
@@ -167,7 +167,7 @@ def _train(config: Config, folder: epath.Path, optimizer: Any, callbacks: Sequen
         )
     asked = record.resumed(config, model_folder.read_config(folder)) if saved else config
     unread.check_optimizer_keys(asked, is_replaced=optimizer is not None)
-    parent = load(config.init) if config.init and not saved else None
+    parent = load_init(config.init) if config.init and not saved else None
     mixture, tokenizer, mesh = _resume(config, folder) if saved else _begin(config, folder, parent)
     given = _given(mixture, tokenizer, folder, parent, resumed=bool(saved))
     del parent
@@ -266,8 +266,7 @@ def _given(
         given = warm_start.first_weights(mixture, tokenizer, parent)
         if config.lora.rank and parent:
             mixture.inherited = frozenset(sources := warm_start.sources_in(parent, mixture))
-            base = Base.of(str(config.init), sources, given)
-            hosts.on_first_host(lambda: base.write(folder))
+            hosts.on_first_host(lambda: keep_base(folder, str(config.init), sources, given))
     return given
 
 

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from attn_jax import notices
-from attn_jax.config import Config, ModelConfig, TaskConfig
+from attn_jax.config import Config, ModelConfig, TaskConfig, TokenizerConfig
 from attn_jax.config.checks import Trait, default_of, hints, keys_with
 from attn_jax.config.schema import filled_in, named_tasks, with_tasks
 from attn_jax.data import Tokenizer
@@ -47,10 +47,13 @@ def inherit(config: Config, parent: Config) -> Config:
         key for key in keys_with(Trait.OWN_IF_SET, ModelConfig) if f"model.{key}" in chosen
     ]
     own += ["decoder_layers"] * (not needs_decoder and not config.model.decoder_layers)
+    # A stored config may name the vocabulary of a preset, which its run never used.
+    idle = config.origin.stored - config.chosen_keys()
+    vocabulary = ["vectors", *(key for key in hints(TokenizerConfig) if f"tokenizer.{key}" in idle)]
     inherited = filled_in(
         config,
-        model=dataclasses.replace(parent.model, **{key: getattr(config.model, key) for key in own}),
-        tokenizer=dataclasses.replace(parent.tokenizer, vectors=config.tokenizer.vectors),
+        model=_with_own(parent.model, config.model, own),
+        tokenizer=_with_own(parent.tokenizer, config.tokenizer, vocabulary),
         decode=_laid_over(config.decode, parent.decode, "decode", chosen),
         embed=_laid_over(config.embed, parent.embed, "embed", chosen),
     )
@@ -60,11 +63,14 @@ def inherit(config: Config, parent: Config) -> Config:
     return inherited
 
 
+def _with_own(parents: Any, own: Any, keys: Iterable[str]) -> Any:
+    return dataclasses.replace(parents, **{key: getattr(own, key) for key in keys})
+
+
 def _check_agrees(config: Config, inherited: Config) -> None:
     """Refuses a shape or a vocabulary that the user chose, and that `init` would overrule."""
     mine, theirs = keys_of(config), keys_of(inherited)
-    # A stored config may name the vocabulary of a preset, which its run never used.
-    chosen = config.chosen_keys() | {key for key in config.origin.stored if key.startswith("model")}
+    chosen = config.chosen_keys(or_stored=True)
     clashes = [
         f"{key}={spelled(theirs[key])}, not {spelled(value)}"
         for key, value in mine.items()

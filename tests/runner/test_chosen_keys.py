@@ -96,6 +96,13 @@ def test_a_file_cannot_contradict_init(tmp_path, line, message):
         warm_start.inherit(aj.load_config(file), stored("demo"))
 
 
+def test_a_runs_own_config_starts_another_from_an_import_and_resumes_it(tmp_path):
+    (tmp_path / "c.toml").write_text(dumps(stored("demo", "tokenizer.size=900")))
+    config = aj.load_config(tmp_path / "c.toml", "init=x")
+    began = warm_start.inherit(config, stored("demo", "model.vocab_size=700"))
+    assert not record.changes(began, record.resumed(config, began), "run")
+
+
 def test_init_hands_on_what_the_user_did_not_set(tmp_path):
     own = ("decode.split_sentences=true", "decode.unsupported=typical_p")
     parent = stored("demo", "decode.beam=1", "decode.min_length=3", "data.prefix=say: ", *own)
