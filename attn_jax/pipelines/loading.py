@@ -25,6 +25,7 @@ from attn_jax.ops.device import device_of
 from attn_jax.parallel import hosts, machine, make_mesh, weight_shardings
 from attn_jax.parallel.rules import described, place
 from attn_jax.pipelines.inspection import model_name
+from attn_jax.pipelines.own_data import with_own_data
 from attn_jax.pipelines.pipeline import Pipeline
 from attn_jax.pretrained import folder as model_folder
 from attn_jax.pretrained import sources
@@ -96,6 +97,7 @@ def _load(
     else:
         config, tokenizer, arrays = model_folder.read_model(folder)
 
+    config = with_own_data(folder, config) if ours and model_folder.is_run(folder) else config
     model = dataclasses.replace(config.model, dtype=dtype or config.model.dtype)
     if model.vocab_size is None or not tokenizer.fits(model.vocab_size):
         raise UserError(f"{name} is damaged: its tokenizer has more tokens than model.vocab_size.")
@@ -123,9 +125,7 @@ def _load(
         raise UserError(f"{name}: {error}") from None
     adapters = None
     if config.lora.rank:
-        adapters = Adapters(
-            config.lora, Base.read(folder).on_the_hub(folder), hosts.to_host(arrays)
-        )
+        adapters = Adapters(config.lora, Base.read(folder).on_the_hub, hosts.to_host(arrays))
         arrays = lora.merged(borrowed | adapters.trained, config.lora.scale)
         mixture = Mixture(dataclasses.replace(mixture.config, lora=LoraConfig()))
     if weights in ("bfloat16", "int8"):

@@ -13,7 +13,7 @@ import numpy as np
 from jax.sharding import AbstractDevice
 from jaxtyping import Array, Bool, Int
 
-from attn_jax.config import MeshConfig
+from attn_jax.config import Config, MeshConfig
 from attn_jax.data.directions import Tags
 from attn_jax.data.tokenizers.base import Frame
 from attn_jax.decoding import search
@@ -44,19 +44,15 @@ def files(
             raise UserError("A program translates in one direction, and this model has several.")
         request = task.request(tokenizer, sample=False)
         job, inputs = functools.partial(_written, predictor, request), [jnp.int32] * 2
-        frame, tags, settings = (
-            tokenizer.translation_frame,
-            request.tags,
-            {"prefix": request.prefix},
-        )
-        frame = (
-            Frame(tokenizer.before_prompt, (), ())
-            if isinstance(predictor.model, Decoder)
-            else frame
-        )
+        frame, tags = tokenizer.translation_frame, request.tags
+        frame = frame._replace(before=(*frame.before, *tags.source))
+        if isinstance(predictor.model, Decoder):
+            frame = Frame(tokenizer.before_prompt, (), ())
+        settings: dict[str, Any] = {"prefix": request.prefix}
     else:
         job, inputs = functools.partial(_encoded, task), [jnp.int32] * 3
         frame, tags, settings = tokenizer.encoder_frame, Tags(), {"labels": task.settings.labels}
+        settings |= _before_embedding(config) if task.follows_recipe else {}
 
     # NumPy's files know no bfloat16.
     arrays = hosts.to_host(named_weights(predictor.model))
@@ -89,6 +85,22 @@ def files(
     np.savez(packed, **stored)
     text = json.dumps({"widths": widths, **settings}, indent=2, ensure_ascii=False)
     return found | {"weights.npz": packed.getvalue(), "settings.json": text.encode()}
+
+
+def _before_embedding(config: Config) -> dict[str, Any]:
+    """The steps of a recipe that come before the tokenizer, and so are the caller's."""
+    recipe = config.embed
+    if any(recipe.prompts.values()) and not recipe.pool_prompt:
+        raise UserError(
+            "A program pools every token, and this model leaves its prompts out. Export it with "
+            "--format huggingface."
+        )
+    return {
+        "prefix": recipe.prompts.get(recipe.default_prompt or "", ""),
+        "prompts": dict(recipe.prompts),
+        "lower_case": recipe.lower_case,
+        "max_length": recipe.limit(config.model.max_length),
+    }
 
 
 @contextlib.contextmanager

@@ -17,7 +17,7 @@ from attn_jax.models.weights import Axes
 from attn_jax.pretrained.families.family import Kind
 from attn_jax.pretrained.folder import StoredModel, Tensors, write_tensors
 from attn_jax.pretrained.sources import Hub
-from attn_jax.storage import as_path, is_remote, write_whole
+from attn_jax.storage import PathLike, as_path, is_remote, write_whole
 
 _BASE, BASE_WEIGHTS = "base.json", "base.safetensors"
 _TASK_TYPES = {
@@ -38,9 +38,9 @@ class Base:
     """For each borrowed weight, its name in that model."""
     digest: str
     pinned: str | None = None
-    """`NAME@COMMIT` of a model on the Hub. Of any other, the run has a copy."""
+    """`NAME@COMMIT` of a model on the Hub."""
     path: str | None = None
-    """Of a local model, in runs from before they kept a copy."""
+    """Of any other, in full. It is read only if the run has no copy, as in format 1."""
 
     @classmethod
     def read(cls, run: epath.Path) -> "Base":
@@ -59,14 +59,18 @@ class Base:
     def write(self, run: epath.Path) -> None:
         write_whole(run / _BASE, json.dumps(dataclasses.asdict(self), indent=1).encode())
 
-    def place(self, init: str) -> str:
+    def place(self, init: str) -> PathLike:
         """Where to load it from, given the `init` that the run has now."""
-        moved = self.path is None or not as_path(self.path).exists()
-        return (self.pinned or (init if moved else str(self.path))) if init == self.name else init
+        if init != self.name:
+            return init
+        return self.on_the_hub or as_path(
+            self.path if self.path and as_path(self.path).exists() else init
+        )
 
-    def on_the_hub(self, run: epath.Path) -> str | None:
-        is_local = self.path or is_remote(self.name) or (run / BASE_WEIGHTS).exists()
-        return self.pinned or (None if is_local else self.name)
+    @property
+    def on_the_hub(self) -> str | None:
+        """Format 1 has no commit, and gives a local model's `path`."""
+        return None if self.path or is_remote(self.name) else self.pinned or self.name
 
     def borrowed_from(self, theirs: Tensors) -> Tensors | None:
         """None unless they are the weights that the run began with."""
@@ -76,12 +80,12 @@ class Base:
 
 def keep_base(run: epath.Path, init: str, sources: dict[str, str], weights: Tensors) -> None:
     """Records what a new run borrows, so that it opens whatever becomes of `init`."""
-    pinned = None if as_path(init).exists() else Hub(init).pinned()
-    if pinned:
+    path = str(as_path(init)) if as_path(init).exists() else None
+    if pinned := None if path else Hub(init).pinned():
         (run / BASE_WEIGHTS).unlink(missing_ok=True)  # from a start that reached no checkpoint
     else:
         write_tensors(run / BASE_WEIGHTS, {theirs: weights[n] for n, theirs in sources.items()})
-    base = Base(init, sources, _digest({name: weights[name] for name in sources}), pinned)
+    base = Base(init, sources, _digest({name: weights[name] for name in sources}), pinned, path)
     write_whole(run / _BASE, json.dumps(dataclasses.asdict(base), indent=1).encode())
 
 

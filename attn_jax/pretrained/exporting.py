@@ -69,6 +69,11 @@ def write_folder(
     axes: Mapping[str, Axes],
     name: str | None,
 ) -> None:
+    if (why := stored.config.embed.unsupported) and name != "none":
+        raise UserError(
+            f"The export would lose this model's recipe for embedding. {why} To export its encoder "
+            "alone, pass --task none."
+        )
     family, kind, name, task, model, weights = as_a_family(stored, kinds, axes, name)
     tokenizer, decode, causal = stored.tokenizer, stored.config.decode, not kind.needs_encoder
     frame = tokenizer.translation_frame if model.decoder_layers else tokenizer.encoder_frame

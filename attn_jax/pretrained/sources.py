@@ -37,10 +37,10 @@ def open_source(name: PathLike) -> "Source":
         owner, slash, _ = name.partition("@")[0].partition("/")
         if not (slash and (as_path(owner).exists() or _USUAL_FOLDERS.fullmatch(owner))):
             return Hub(name)
-    raise UserError(
-        f"{name} does not exist: there is no such folder as {folder}. A model on Hugging Face is "
-        "named with its owner, as in google-t5/t5-small."
+    hint = " A model on Hugging Face has an owner, as google-t5/t5-small has." * (
+        "/" not in str(name)
     )
+    raise UserError(f"{name} does not exist: there is no such folder in {folder.parent}.{hint}")
 
 
 class Source:

@@ -196,8 +196,9 @@ def tokenizer_files(
         if languages:
             settings.pop("additional_special_tokens", None)
             settings["extra_special_tokens"] = list(languages.values())
-        if not frame.after:  # a prompt must not be ended
-            names = dict(zip(frame.before, tokenizer.pieces(frame.before), strict=True))
+        if frame not in (tokenizer.encoder_frame, tokenizer.translation_frame):  # a prompt's, say
+            used = [*frame.before, *frame.between, *frame.after]
+            names = dict(zip(used, tokenizer.pieces(used), strict=True))
             framing = {"post_processor": tokenizer_json.template(names, frame)}
             files = {tokenizer.FILE: _dumped(json.loads(files[tokenizer.FILE]) | framing)}
     return files | {"tokenizer_config.json": json.dumps(settings, indent=2).encode()}, pad

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 import attn_jax as aj
 from attn_jax.data import load_tokenizer, train_tokenizer
-from attn_jax.data.vectors import with_vectors
 from attn_jax.data.tokenizers import Frame
+from attn_jax.data.vectors import with_vectors
 from attn_jax.pretrained import tokenizer_json
 from tests.helpers import generated, transformers, write_lines
 
@@ -68,7 +68,7 @@ def as_json(folder, **settings):
 
 
 def test_the_end_token_of_the_settings_and_a_template_for_one_text_alone(tmp_path):
-    with pytest.raises(aj.UserError, match="no end token. Name one as eos_token"):
+    with pytest.raises(aj.UserError, match=r"no end token\. Name one as eos_token"):
         as_json(tmp_path)
     ours, theirs = as_json(tmp_path, eos_token={"content": "<eos>"}, name_or_path="/home/me")
     assert (theirs.end, theirs.before_prompt) == (ours.end, (ours.start,))

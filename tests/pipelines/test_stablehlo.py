@@ -8,8 +8,10 @@ import pytest
 from tokenizers import Tokenizer
 
 import attn_jax as aj
+from attn_jax.config.schema import replace_keys
 from attn_jax.pipelines import stablehlo
 from tests.helpers import ROOT, generated
+from tests.pretrained.test_generative_families import saved_multilingual
 
 SOURCES = [source for source, _ in generated("test", 5)]
 STORED = ROOT / "tests" / "promises" / "format-1"
@@ -62,6 +64,16 @@ def test_a_classifier_in_bfloat16_takes_any_number_of_texts(tmp_path):
     for count in (1, 5):
         logits = outputs_of(tmp_path / "m", SOURCES[:count], "ids", "attention_mask", "type_ids")
         np.testing.assert_allclose(jax.nn.softmax(logits), expected[:count], atol=2e-3)
+
+
+@pytest.mark.long
+def test_the_tokenizer_of_a_program_adds_the_sources_language(tmp_path):
+    saved_multilingual(tmp_path / "theirs", "nllb")
+    model = aj.load(tmp_path / "theirs")
+    model.config = replace_keys(model.config, "data", source="de", target="fr")
+    model.config = replace_keys(model.config, "decode", max_length=6)
+    model.save(tmp_path / "m", format="stablehlo")
+    assert example(tmp_path / "m", SOURCES) == [text.strip() for text in model.generate(SOURCES)]
 
 
 @pytest.mark.long
