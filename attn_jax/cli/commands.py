@@ -13,10 +13,10 @@ from attn_jax.cli import printing, process, streams
 from attn_jax.cli.plan_text import plan_text
 from attn_jax.config import MeshConfig
 from attn_jax.config.study import load_study
+from attn_jax.data.examples.pairs import file_pairs
+from attn_jax.data.examples.questions import asked_in
+from attn_jax.data.files.text import read_texts
 from attn_jax.data.glossary import read_glossary
-from attn_jax.data.pairs import file_pairs
-from attn_jax.data.questions import asked_in
-from attn_jax.data.text import read_texts
 from attn_jax.errors import UserError
 from attn_jax.parallel import hosts
 from attn_jax.pipelines.options import Options
@@ -227,7 +227,7 @@ def attention(arguments: Namespace) -> None:
 
 
 def export(arguments: Namespace) -> None:
-    _load(arguments).save(arguments.out, format=arguments.format)
+    _load(arguments).save(arguments.out, format=arguments.format, task=arguments.task)
 
 
 def _load_for_lines(arguments: Namespace) -> Pipeline:

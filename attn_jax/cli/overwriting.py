@@ -12,14 +12,18 @@ from typing import TextIO
 from etils import epath
 
 from attn_jax.cli import streams
-from attn_jax.config import Config, DataConfig
+from attn_jax.config import DataConfig
 from attn_jax.config.schema import named_tasks
+from attn_jax.data import directions
+from attn_jax.data.examples.tagged import Tagged
+from attn_jax.data.files.finding import find_files
 from attn_jax.errors import UserError
 from attn_jax.pretrained import folder as model_folder
 from attn_jax.storage import PathLike, as_path, is_remote
 
 # A study's folder does not say which file it came from, nor does a module what else it reads.
 _WRITTEN_BY_HAND = {".toml": "a config or a study", ".py": "code"}
+_OF_RUNNING_TEXT = ("masked_lm", "causal_lm", "span_corruption", "denoising")
 
 
 def check_output(arguments: argparse.Namespace) -> None:
@@ -38,24 +42,23 @@ def check_output(arguments: argparse.Namespace) -> None:
         model_folder.check_is_no_model_file(target)
         if what := _WRITTEN_BY_HAND.get(os.path.splitext(os.path.realpath(path))[1]):
             raise UserError(f"{target} is {what}. Write to another file.")
-    elif not _status(None, sys.stdout):
-        return
-    for what, name in _needed(arguments):
+    for what, name in _needed(arguments, named=target is not None):
         if _same(name, target):
             raise UserError(f"{target or 'The output'} is {what} too. Write to another file.")
 
 
-def _needed(arguments: argparse.Namespace) -> Iterator[tuple[str, PathLike | None]]:
+def _needed(arguments: argparse.Namespace, *, named: bool) -> Iterator[tuple[str, PathLike | None]]:
     yield from streams.files_read(arguments).items()
     for name in arguments.imports:
         yield "imported", getattr(sys.modules.get(name), "__file__", None) or name
-    for folder in _model_folders(arguments):
-        for name in _files_of(model_folder.read_config(folder)):
+    # The shell has emptied a file that it redirects to, so that is past saving.
+    for folder in _model_folders(arguments) if named else ():
+        for name in _data_of(folder):
             yield f"data of {folder}", name
 
 
 def _model_folders(arguments: argparse.Namespace) -> list[epath.Path]:
-    from attn_jax.runner import study_folder  # the runner is slow to import
+    from attn_jax.runner import study_folder  # slow to import, and most outputs are new files
 
     names = vars(arguments).get("folders") or vars(arguments).get("models") or [arguments.model]
     folders = list(map(as_path, names))
@@ -64,14 +67,27 @@ def _model_folders(arguments: argparse.Namespace) -> list[epath.Path]:
     return [folder for folder in folders if (folder / model_folder.CONFIG).exists()]
 
 
-def _files_of(config: Config) -> Iterator[PathLike]:
-    yield from filter(None, (config.tokenizer.path, config.tokenizer.vectors))
-    for task in named_tasks(config).values():
-        yield from data_files(task.data or config.data)
+def _data_of(run: epath.Path) -> list[PathLike]:
+    """By their names alone, so that a large corpus costs nothing."""
+    from attn_jax.runner import record
+
+    config, found = model_folder.read_config(run), list[PathLike]()
+    began_in = record.read(run).get("working_folder", ".") if model_folder.is_run(run) else "."
+    with contextlib.chdir(began_in if os.path.isdir(began_in) else "."):
+        found += map(as_path, filter(None, (config.tokenizer.path, config.tokenizer.vectors)))
+        for task in named_tasks(config).values():
+            for data in directions.for_each_pair(task.data or config.data).values():
+                found += _splits(data, any_names=task.kind in _OF_RUNNING_TEXT)
+    return found
 
 
-def data_files(data: DataConfig) -> list[PathLike]:
-    return [data.path] if data.path else []
+def _splits(data: DataConfig, *, any_names: bool) -> Iterator[epath.Path]:
+    for split in (data.train, data.validation, data.test or "test"):
+        for language in (data.source, data.target):
+            name = directions.split_of_pair(data, split).replace("{lang}", language)
+            suffixes = (f".{language}", f".{language}.txt", *Tagged.suffixes)  # tables' too
+            with contextlib.suppress(UserError):  # it is not there, and cannot be lost
+                yield from find_files(data, name, suffixes, any_names=any_names)
 
 
 def _same(read: PathLike | None, written: PathLike | None) -> bool:

@@ -5,16 +5,13 @@ from collections.abc import Mapping
 
 import regex
 
-from attn_jax import notices
-from attn_jax.data import languages
-from attn_jax.data.tables import Table
+from attn_jax.data.examples.pairs import open_terms
 from attn_jax.errors import UserError
 from attn_jax.storage import PathLike
 
 # Scripts that put no space between words, where a term may start at any character.
 UNSPACED = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]")
 _WORDS = regex.compile(rf"(?V1)[\w--{UNSPACED.pattern}]+|\S")
-_HEADINGS = ("term", "source term"), ("target term",)
 
 
 class Glossary:
@@ -63,51 +60,16 @@ def read_glossary(
     encoding: str | None = None,
 ) -> dict[str, str]:
     """A table of two columns, or one whose header names these languages."""
-    table, columns = _columns(path, source, target, encoding)
-    entries = dict[tuple[str, ...], tuple[int, str, str]]()
-    for line, cells in table.select(columns):
+    entries = dict[tuple[str, ...], tuple[str, str, str]]()
+    for *cells, where in open_terms(path, source, target, encoding=encoding).announced():
         term, translation = (" ".join(cell.split()) for cell in cells)
         if not (term and translation):
-            raise UserError(f"{path}, line {line}, lacks a term. Fill it in, or take the line out.")
-        first, _, known = entries.setdefault(_words(term), (line, term, translation))
+            raise UserError(f"{where}, lacks a term. Fill it in, or take the line out.")
+        first, _, known = entries.setdefault(_words(term), (where, term, translation))
         if known != translation:
             raise UserError(
-                f"{path} gives {term} as {known} on line {first}, and as {translation} on line "
-                f"{line}. Keep one."
+                f"{where}, gives {term} as {translation}, and {first}, as {known}. Keep one."
             )
     if not entries:
         raise UserError(f"{path} has a header and no terms.")
-    notices.say(
-        table.note({f"{len(entries):,} term(s)": columns[:1], "their translations": columns[1:]})
-    )
     return {term: translation for _, term, translation in entries.values()}
-
-
-def _columns(
-    path: PathLike, source: str | None, target: str | None, encoding: str | None
-) -> tuple[Table, list[int]]:
-    table = Table.open(path, (), encoding=encoding)
-    table.check_has_columns()
-    # A row is a header only if both columns are named: "source" may well be a term.
-    headed = Table.open(path, table.first_row, encoding=encoding)
-    spoken = [languages.language_of(cell) for cell in table.first_row]
-
-    def named(language: str | None, is_target: bool) -> int | None:
-        if language and spoken.count(code := languages.language_of(language) or "") == 1:
-            return spoken.index(code)
-        names = languages.column_names(
-            language or ("source", "target")[is_target], target=is_target
-        )
-        names += [*languages.loose_names(is_target), *_HEADINGS[is_target]]
-        return next((column for column in map(headed.find, names) if column is not None), None)
-
-    terms, translations = named(source, False), named(target, True)
-    if terms is not None and translations is not None:
-        return headed, [terms, translations]
-    if table.width != 2:
-        raise UserError(
-            f"{path} has {table.width} columns. Keep two, or name them source and target in a header."
-        )
-    if all(spoken) and spoken[0] != spoken[1]:
-        return headed, [1, 0] if terms == 1 or translations == 0 else [0, 1]
-    return table, [0, 1]

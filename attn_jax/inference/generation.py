@@ -121,7 +121,7 @@ def generate(
     """
     if request.batch_size is not None and request.batch_size < 1:
         raise UserError(f"The batch size must be at least 1, not {request.batch_size}.")
-    if unsupported := getattr(request.decode, "unsupported", ()):
+    if unsupported := request.decode.unsupported:
         raise UserError(
             f"This model writes with {', '.join(unsupported)}, which attn-jax cannot follow. To write "
             "without, export it, and set unsupported = [] under [decode] in the export's config.toml."

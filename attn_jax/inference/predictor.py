@@ -67,12 +67,7 @@ class Predictor:
         )
 
     def per_text(
-        self,
-        texts: Sequence[Any],
-        function: Callable[..., Any],
-        *,
-        first_line: int = 1,
-        **static: Any,
+        self, texts: Sequence[Any], function: Callable[..., Any], **static: Any
     ) -> np.ndarray:
         """One result for each text, or pair of texts, which are packed into rows for the encoder.
 

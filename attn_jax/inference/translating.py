@@ -52,7 +52,7 @@ def encode_side(
 
 
 def translate(
-    predictor: Predictor, texts: Sequence[str], request: Request, first_line: int = 1
+    predictor: Predictor, texts: Sequence[str], request: Request
 ) -> list[list[Candidate]]:
     """Each text's candidates, each on one line. A blank text has one, which is empty."""
     parts = [parts_of(text, request) for text in texts]

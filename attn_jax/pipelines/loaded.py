@@ -86,17 +86,19 @@ class LoadedModel:
         folder: PathLike,
         *,
         format: Literal["attn-jax", "huggingface", "peft", "stablehlo"] = "attn-jax",
+        task: str | None = None,
     ) -> None:
         """Writes a new folder that `aj.load` opens, or that Transformers does. A shortlist is not kept.
 
         A run's adapters are merged into the weights, but "peft" writes them alone. "stablehlo" writes
-        the model's whole job as a program that JAX alone runs.
+        the model's whole job as a program that JAX alone runs. Those formats hold one `task`, which
+        a model with several must be told.
         """
         if format == "stablehlo":
             from attn_jax.pipelines import stablehlo
 
             predictor = self._single("be saved")
-            files = stablehlo.files(predictor, self.tasks)
+            files = stablehlo.files(predictor, self.tasks, task)
             hosts.on_first_host(lambda: save_files(files, folder))
             return
         if (narrow := format_of(self.model)) != "float32":
@@ -120,7 +122,7 @@ class LoadedModel:
         stored = StoredModel(self.config, self.tokenizer, weights)
         hosts.on_first_host(
             lambda: save_model(
-                stored, folder, format, KINDS, weight_axes(self.model), self._adapters
+                stored, folder, format, KINDS, weight_axes(self.model), self._adapters, task=task
             )
         )
 
@@ -149,7 +151,7 @@ class LoadedModel:
         if name not in able and (name is not None or len(able) > 1):
             raise UserError(f"Choose a task, with --task or task=: {', '.join(able)}.")
         task = able[name or next(iter(able))]
-        cuts = too_long == "cut" or getattr(task, "cuts", task.data.too_long == "cut")
+        cuts = too_long == "cut" or task.cuts
         return task, dataclasses.replace(self.predictor, cuts=cuts), rest
 
     def _encoder(self, action: str, options: Mapping[str, Any]) -> Predictor:
@@ -157,10 +159,6 @@ class LoadedModel:
         name, tasks = given(options).get("task"), self.tasks
         if name not in (None, *tasks):
             raise UserError(f"This model has no task {name!r}. Choose from: {', '.join(tasks)}.")
-        trained_so = all(
-            getattr(task, "cuts", task.data.too_long == "cut")
-            for own, task in tasks.items()
-            if name in (None, own)
-        )
+        trained_so = all(task.cuts for own, task in tasks.items() if name in (None, own))
         cuts = options.get("too_long") == "cut" or trained_so
         return dataclasses.replace(self._single(action), cuts=cuts)

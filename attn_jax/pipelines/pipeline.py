@@ -17,7 +17,7 @@ from attn_jax.pipelines.loaded import LoadedModel
 from attn_jax.pipelines.options import Options, TooLong, refuse_unread
 from attn_jax.storage import PathLike
 from attn_jax.tasks.answering import Answer
-from attn_jax.tasks.base import Metrics, prepare_for_evaluating
+from attn_jax.tasks.base import Metrics, checked
 from attn_jax.tasks.masked_lm import Guess
 from attn_jax.tasks.tagging import Entity
 from attn_jax.viz import Attention
@@ -51,9 +51,9 @@ class Pipeline(LoadedModel):
         self, groups: Iterable[list[str]], n: int = 1, **options: Unpack[Options]
     ) -> Iterator[list[list[Candidate]]]:
         """`n_best` of each list of texts as it arrives, for a stream that is too long to hold."""
-        task, predictor, given = self._job("translate_groups", "translate", options)
+        task, predictor, given = self._job("translate", "translate", options)
         for texts in inputs.grouped(groups):
-            yield from task.translate_groups(predictor, [texts], n, **given)
+            yield task.translate(predictor, texts, n, **given)
             predictor = dataclasses.replace(predictor, numbers=predictor.numbers[len(texts) :])
 
     def generate(
@@ -115,7 +115,8 @@ class Pipeline(LoadedModel):
         """
         task, predictor, given = self._job("evaluate_pairs", "translate", options)
         pairs = inputs.with_references(sources, references)
-        return task.evaluate_pairs(predictor, pairs, tokenize=tokenize, metric=metric, **given)
+        scores = task.evaluate_pairs(predictor, pairs, tokenize=tokenize, metric=metric, **given)
+        return checked(scores)
 
     def evaluate_file(
         self,
@@ -148,9 +149,8 @@ class Pipeline(LoadedModel):
             "tokenize": tokenize,
             "metric": metric,
         }
-        prepare_for_evaluating(task, self.tokenizer)
         given |= {name: value for name, value in table.items() if value is not None}
-        return task.evaluate_file(predictor, path, **given)
+        return self._mixture.evaluate_file(task, predictor, path, **given)
 
     def evaluate_split(
         self, split: str | None = None, *, too_long: TooLong = None, task: str | None = None
@@ -158,8 +158,7 @@ class Pipeline(LoadedModel):
         """The task's measures on a split of the data that it was trained on; by default, validation."""
         options = {"too_long": too_long, "task": task}
         chosen, predictor, _ = self._job("evaluate", "be evaluated", options)
-        prepare_for_evaluating(chosen, self.tokenizer)
-        return chosen.evaluate(predictor, split or chosen.data.validation)
+        return self._mixture.evaluate(chosen, predictor, split)
 
     def predict(
         self,
@@ -257,7 +256,7 @@ class Pipeline(LoadedModel):
                 "A causal model has no encoder to embed with. It can generate and score."
             )
         texts, options = inputs.listed(texts, pairs=True), {"too_long": too_long, "task": task}
-        if pooling == "model" and (why := getattr(self.config.embed, "unsupported", None)):
+        if pooling == "model" and (why := self.config.embed.unsupported):
             raise UserError(
                 f"This model's recipe for embedding cannot be followed. {why} "
                 'pooling="mean" or "first" pools its encoder, which gives other vectors than its own.'

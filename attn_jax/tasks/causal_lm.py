@@ -18,7 +18,7 @@ from attn_jax.inference.predictor import Predictor
 from attn_jax.models import Decoder, Tokens
 from attn_jax.models.embeddings import AnyArray
 from attn_jax.tasks.base import Heads, Metrics, blank_tokens, register_task
-from attn_jax.tasks.running_text import RunningText
+from attn_jax.tasks.running_text import WRITING_KEYS, RunningText
 from attn_jax.tasks.text_to_text import note_spelled
 from attn_jax.training.gradients import Loss
 
@@ -33,6 +33,7 @@ class Batch(NamedTuple):
 @register_task("causal_lm")
 class CausalLM(RunningText):
     needs_encoder = False
+    reads = WRITING_KEYS
     huggingface_heads: ClassVar[Heads] = {
         "gpt2": ("GPT2LMHeadModel", {}),
         "llama": ("LlamaForCausalLM", {}),

@@ -79,7 +79,9 @@ def test_a_typed_line_is_answered_at_once_and_a_closed_pipe_ends_quietly(trained
 def test_later_groups_keep_their_line_numbers(command, trained_run, translator, monkeypatch):
     monkeypatch.setattr("attn_jax.cli.streams._GROUP", 2)
     lines = SOURCES[:1] * 4
-    out, _ = command("translate", trained_run, "--temperature", 1.5, stdin="\n".join([*lines, ""]).encode())
+    out, _ = command(
+        "translate", trained_run, "--temperature", 1.5, stdin="\n".join([*lines, ""]).encode()
+    )
     assert out.splitlines() == translator.translate(lines, temperature=1.5)
     long = b"\n\n\n" + b"dog " * 1100 + b"\n"
     for name in ("translate", "predict"):
@@ -100,7 +102,9 @@ def test_later_groups_keep_their_line_numbers(command, trained_run, translator, 
         ("evaluate {run} --source {text}", "--source and --reference"),
     ],
 )
-def test_a_flag_that_nothing_would_read_is_refused(command, trained_run, corpus, arguments, message):
+def test_a_flag_that_nothing_would_read_is_refused(
+    command, trained_run, corpus, arguments, message
+):
     words = [word.format(run=trained_run, text=corpus / "val.en") for word in arguments.split()]
     assert message in command(*words, status=2)[1]
 

@@ -43,7 +43,7 @@ def test_a_token_that_training_hardly_saw_is_not_enough():
     tokenizer = train_tokenizer([*texts, *["10\xa0km"] * 5], 450)
     assert "\xa0" in tokenizer.pieces(range(tokenizer.size))
     assert tokenizer.encode(as_known(tokenizer, odd)) == tokenizer.encode(texts)
-    assert as_known(train_tokenizer(odd, 700), odd) == odd
+    assert as_known(train_tokenizer(odd, 700), odd, target=True) == odd
 
 
 def test_accents_that_the_vocabulary_lacks_in_any_form_stay():

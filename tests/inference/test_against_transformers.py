@@ -24,7 +24,9 @@ def test_no_ngram_of_a_prompt_is_repeated(tmp_path, beam):
     settings = {"max_new_tokens": 12, **searching(beam)}
     prompts = [text + peer_continuation(peer, tokenizer, text, **settings) for text in PROMPTS]
     for size in (1, 2):
-        (ours := aj.load(tmp_path)).config = replace_keys(ours.config, "decode", no_repeat_ngram=size)
+        (ours := aj.load(tmp_path)).config = replace_keys(
+            ours.config, "decode", no_repeat_ngram=size
+        )
         assert ours.generate(prompts, max_length=12, beam=beam) == [
             peer_continuation(peer, tokenizer, text, no_repeat_ngram_size=size, **settings)
             for text in prompts
@@ -35,7 +37,9 @@ def test_no_ngram_of_a_prompt_is_repeated(tmp_path, beam):
 @pytest.mark.parametrize("beam", [1, 3])
 @pytest.mark.parametrize("causal", [True, False])
 def test_each_end_token_ends_a_search_after_the_least_length(tmp_path, causal, beam):
-    peer, tokenizer = saved_causal(tmp_path, "gpt2") if causal else saved_multilingual(tmp_path, "mt5")
+    peer, tokenizer = (
+        saved_causal(tmp_path, "gpt2") if causal else saved_multilingual(tmp_path, "mt5")
+    )
     ours = aj.load(tmp_path)
 
     def written(text, **settings):
@@ -43,13 +47,20 @@ def test_each_end_token_ends_a_search_after_the_least_length(tmp_path, causal, b
         ids = peer.generate(**batch, max_new_tokens=10, **settings)[0].tolist()
         return ids[batch["input_ids"].shape[1] if causal else 1 :]
 
-    ends = (*{written(text)[n] for text in PROMPTS for n in (0, 4)}, *range(20, 60), ours.tokenizer.end)
+    ends = (
+        *{written(text)[n] for text in PROMPTS for n in (0, 4)},
+        *range(20, 60),
+        ours.tokenizer.end,
+    )
     ours.config = replace_keys(ours.config, "decode", end_tokens=ends, min_length=3)
     expected = [
-        written(text, eos_token_id=list(ends), min_new_tokens=3, **searching(beam)) for text in PROMPTS
+        written(text, eos_token_id=list(ends), min_new_tokens=3, **searching(beam))
+        for text in PROMPTS
     ]
     assert any(len(ids) < 10 for ids in expected)
-    texts = [ours.tokenizer.decode([token for token in ids if token not in ends]) for ids in expected]
+    texts = [
+        ours.tokenizer.decode([token for token in ids if token not in ends]) for ids in expected
+    ]
     assert ours.generate(PROMPTS, max_length=10, beam=beam) == texts
 
 

@@ -145,7 +145,7 @@ def test_a_glossary_as_people_save_it(tmp_path, lines):
 
 def test_the_command_names_a_bad_line(command, trained_run, tmp_path):
     for last, fault in (
-        ("dog\tKöter", "Hund on line 1, and as Köter on line 3"),
+        ("dog\tKöter", "line 3, gives dog as Köter"),
         ("ox\t", "line 3"),
     ):
         path = write_lines(tmp_path / "terms.tsv", ["dog\tHund", "cat\tKatze", last])

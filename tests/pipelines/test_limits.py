@@ -62,7 +62,9 @@ def test_attention_refuses_a_long_text(keys):
 
 def test_a_paragraph_over_the_limit_is_translated_whole():
     model = untrained()
-    assert model.translate(" ".join([PARAGRAPH] * 9)) == [" ".join(model.translate([PARAGRAPH] * 9))]
+    assert model.translate(" ".join([PARAGRAPH] * 9)) == [
+        " ".join(model.translate([PARAGRAPH] * 9))
+    ]
 
 
 @pytest.mark.parametrize(
@@ -121,7 +123,9 @@ def test_an_encoders_separator_is_that_token_and_other_markers_are_text():
     joined, pair, other = encode_texts(TOKENIZER, ["dog</s>cat", ("dog", "cat"), "<mask>"], LIMIT)
     assert joined.ids == pair.ids
     assert TOKENIZER.mask not in other.ids
-    assert encode_texts(TOKENIZER, ["dog</s>cat"], LIMIT, edition=1)[0].ids.count(TOKENIZER.end) == 1
+    assert (
+        encode_texts(TOKENIZER, ["dog</s>cat"], LIMIT, edition=1)[0].ids.count(TOKENIZER.end) == 1
+    )
 
 
 @pytest.mark.parametrize(

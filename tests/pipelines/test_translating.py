@@ -108,7 +108,9 @@ def test_attention_to_a_paragraph_is_that_to_each_of_its_sentences(translator):
     whole, first, second = map(translator.attention, [" ".join(SOURCES[:2]), *SOURCES[:2]])
     assert whole.output == f"{first.output} {second.output}"
     queries, keys = first.cross.weights.shape[2:]
-    np.testing.assert_allclose(whole.cross.weights[..., queries:, keys:], second.cross.weights, atol=1e-5)
+    np.testing.assert_allclose(
+        whole.cross.weights[..., queries:, keys:], second.cross.weights, atol=1e-5
+    )
     assert not whole.cross.weights[..., :queries, keys:].any()
 
 

@@ -34,7 +34,9 @@ def test_without_its_extra_bleu_is_of_characters_and_is_named_so(tokenizer, monk
     (output, reference), extra = PAIRS[tokenizer], rf"\.\[{tokenizer[:2]}\]"
     scores = corpus_scores([output], [reference])
     assert "bleu" not in scores
-    assert scores["char_bleu"] == sacrebleu.corpus_bleu([output], [[reference]], tokenize="char").score
+    assert (
+        scores["char_bleu"] == sacrebleu.corpus_bleu([output], [[reference]], tokenize="char").score
+    )
     with pytest.raises(aj.UserError, match=extra):
         corpus_scores([output], [reference], tokenize=tokenizer)
 
@@ -43,6 +45,8 @@ def test_a_sentence_that_only_looks_the_same_scores_100():
     plain = "Die Bären hören schöne Töne."
     for other in (unicodedata.normalize("NFD", plain), plain.replace("ren", "\xadren")):
         for output, reference in ((plain, other), (other, plain)):
-            scores = corpus_scores([output], [reference]) | rouge.corpus_scores([output], [[reference]])
+            scores = corpus_scores([output], [reference]) | rouge.corpus_scores(
+                [output], [[reference]]
+            )
             assert [scores[name] for name in ("bleu", "chrf", "rouge2")] == pytest.approx([100] * 3)
         assert paired_bootstrap([plain], [other], [plain]) == 1
