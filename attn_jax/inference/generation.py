@@ -49,7 +49,8 @@ class Request:
     """Whether a text that spells a special token means it."""
     keep_special: bool | None = False
     """Whether outputs keep theirs. With None, those do whose source has one of T5's sentinels."""
-    never_blank: bool = True
+    one_line: bool = True
+    """Whether each output must be one line, and no blank one, as a translation is."""
     batch_size: int | None = None
     seed: int = 0
     glossary: Glossary | None = None
@@ -201,7 +202,7 @@ def rules_for(predictor: Predictor, request: Request) -> Rules:
         start=start_token(decode, tokenizer),
         end=ends,
         banned=(*sorted(unwritable.difference(ends)), *decode.banned_tokens),
-        blank=(*tokenizer.blank, *spare) if request.never_blank else None,
+        blank=(*tokenizer.blank, *spare) if request.one_line else None,
         min_length=decode.min_length + len(request.tags.target),
         no_repeat_ngram=decode.no_repeat_ngram,
         first=(*request.tags.target, decode.first_token)[0],

@@ -54,7 +54,7 @@ def encode_side(
 def translate(
     predictor: Predictor, texts: Sequence[str], request: Request
 ) -> list[list[Candidate]]:
-    """Each text's candidates, each on one line. A blank text has one, which is empty."""
+    """Each text's candidates, best first. A blank text has one, which is empty."""
     parts = [parts_of(text, request) for text in texts]
     numbers = [number for number, own in zip(predictor.numbers, parts, strict=False) for _ in own]
     predictor, flat = dataclasses.replace(predictor, numbers=numbers), [*itertools.chain(*parts)]
@@ -102,6 +102,6 @@ def _candidates(
     def text(ids: list[int]) -> str:
         ids = ids[len(request.tags.target) : -1 if ids[-1] in ends else None]
         unframed = itertools.dropwhile(tokenizer.translation_frame.before.__contains__, ids)
-        return decode(list(unframed)).translate(LINE_BREAKS)
+        return decode(list(unframed)).translate(LINE_BREAKS if request.one_line else {})
 
     return [Candidate(text(ids), score) for ids, score in outputs]

@@ -97,7 +97,7 @@ class CausalLM(RunningText):
         ):
             raise UserError(f"A causal model continues a text, and takes no {' or '.join(unused)}.")
         settings = {"prefix": self.data.prefix, "keep_special": self.data.special_tokens}
-        return search_request(self.config.decode, n, given, never_blank=False, **settings)
+        return search_request(self.config.decode, n, given, one_line=False, **settings)
 
     def generate(
         self,

@@ -76,7 +76,7 @@ class TextToText(Task):
     ) -> list[str]:
         keep = (self.means_special or None) if keep_special is None else keep_special
         request = self.request(predictor.tokenizer, **{"split_sentences": False} | options)
-        request = dataclasses.replace(request, never_blank=False, special=True, keep_special=keep)
+        request = dataclasses.replace(request, one_line=False, special=True, keep_special=keep)
         return [best.text for best, *_ in translate(predictor, prompts, request)]
 
     def predict(self, predictor: Predictor, texts: Sequence[Any]) -> list[str]:

@@ -23,10 +23,9 @@ def test_no_ngram_of_a_prompt_is_repeated(tmp_path, beam):
     peer, tokenizer = saved_causal(tmp_path, "llama")
     settings = {"max_new_tokens": 12, **searching(beam)}
     prompts = [text + peer_continuation(peer, tokenizer, text, **settings) for text in PROMPTS]
+    ours = aj.load(tmp_path)
     for size in (1, 2):
-        (ours := aj.load(tmp_path)).config = replace_keys(
-            ours.config, "decode", no_repeat_ngram=size
-        )
+        ours.config = replace_keys(ours.config, "decode", no_repeat_ngram=size)
         assert ours.generate(prompts, max_length=12, beam=beam) == [
             peer_continuation(peer, tokenizer, text, no_repeat_ngram_size=size, **settings)
             for text in prompts

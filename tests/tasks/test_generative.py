@@ -134,7 +134,7 @@ def test_it_learns_and_runs_in_transformers(tmp_path, kind, command):
     ]
     (found,) = model.generate(prompt, max_length=8, beam=1)
     expected = model.tokenizer.decode_special([t for t in ids.tolist() if t != model.tokenizer.end])
-    assert found == expected.replace("\n", " ")
+    assert found == expected
     assert found.startswith("<extra_id_0>") == (kind == "span_corruption")
 
 
