@@ -67,7 +67,7 @@ def _knows_better(tokenizer: Tokenizer, other: str, given: str, target: bool) ->
     (cost, spelled), (other_cost, other_spelled) = measure(given), measure(other)
     if any(map(unicodedata.combining, other_spelled - spelled)):
         return False  # it lacks the other form no less
-    # The model must go on writing what it has a token for, such as French no-break spaces. That may
-    # cost the one token, but the words around it must stay whole.
-    known = set(given) - set(other) - spelled if target else ()
+    # A character that has a token may cost that one, but the words around it must stay whole. A
+    # source loses nothing by a plain space, where a target would, as French does by its typography.
+    known = set(given) - set(other) - spelled if target or len(other) != len(given) else ()
     return cost > other_cost + _KNOWN_COST * sum(map(given.count, known))

@@ -35,7 +35,10 @@ def encode_texts(
     if any(len(record) not in (1, 2) for record in records):
         raise UserError("Each input is a text, or a pair of texts.")
     flat = [text for record in records for text in record]
-    encoded = iter(tokenizer.encode(flat) if edition == 1 else _encode(tokenizer, flat))
+    if edition == 1:
+        encoded = iter(tokenizer.encode(flat))
+    else:
+        encoded = iter(tokenizer.encode_separated(unicode_forms.as_known(tokenizer, flat)))
     frame, framed = tokenizer.encoder_frame, []
     for record in records:
         first, second = next(encoded), next(encoded) if len(record) == 2 else None
@@ -47,15 +50,6 @@ def encode_texts(
         start = len(ids) if second is None else len(frame.before) + len(first) + len(frame.between)
         framed.append(Framed(ids, start, full))
     return framed
-
-
-def _encode(tokenizer: Tokenizer, texts: Sequence[str]) -> list[list[int]]:
-    """The encoder's separator is that token, as in `title[SEP]abstract`. Other markers stay text."""
-    separator = tokenizer.encoder_frame.after[-1]
-    (spelled,) = tokenizer.pieces([separator])
-    parts = [text.split(spelled) for text in unicode_forms.as_known(tokenizer, texts)]
-    encoded = iter(tokenizer.encode([part for own in parts for part in own]))
-    return [[token for _ in own for token in (*next(encoded), separator)][:-1] for own in parts]
 
 
 def fill_tokens(rows: Rows, texts: Sequences, second_starts: np.ndarray) -> Tokens:

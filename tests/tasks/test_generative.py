@@ -225,6 +225,8 @@ def test_adapters_alone_are_trained_and_saved_and_know_their_base(tmp_path, tiny
 
     before["embedding.table"] = before["embedding.table"] + 1e-3
     write_tensors(aj.storage.as_path(tmp_path / "base" / "model.safetensors"), before)
+    (tmp_path / "whole" / "base.safetensors").unlink(missing_ok=True)  # as in a run of format 1
+    monkeypatch.chdir(tmp_path)
     for action in (aj.load, lambda run: aj.train(tiny(*keys, "train.steps=9"), run)):
         with pytest.raises(aj.UserError, match="base model has changed"):
             action(tmp_path / "whole")
