@@ -9,9 +9,9 @@ import pytest
 
 import attn_jax as aj
 from attn_jax.config import DataConfig
-from attn_jax.data import corpus, train_tokenizer
-from attn_jax.data.documents import open_documents
-from attn_jax.data.pairs import open_pairs
+from attn_jax.data import cache, examples, train_tokenizer
+from attn_jax.data.examples.documents import token_stream
+from attn_jax.data.examples import PAIRS
 from attn_jax.data.splits import MissingSplit
 from tests.helpers import generated, write_lines
 
@@ -42,8 +42,8 @@ def write(path, documents):
 
 
 def read(tokenizer, path, split="train", **keys):
-    documents = open_documents(DataConfig(path=path, **keys), split)
-    tokens, fingerprint = corpus.token_stream(documents, tokenizer, ended=True)
+    documents = examples.DOCUMENTS.open(DataConfig(path=path, **keys), split)
+    tokens, fingerprint = token_stream(documents, tokenizer, None, ended=True)
     parts = np.split(tokens, np.flatnonzero(tokens == tokenizer.end)[:-1] + 1)
     return list(map(tokenizer.decode, parts)), fingerprint
 
@@ -75,10 +75,11 @@ def test_any_layout_gives_the_tokens_of_one_file(tmp_path, tokenizer, names, pat
         assert read(tokenizer, tmp_path / "many" / path, "val")[0] == ["Held out."]
 
 
-def test_a_folder_with_one_text_file_is_that_file_and_says_what_is_left(tmp_path):
-    write(tmp_path / "valid.txt", ["A."]), write(tmp_path / "more.jsonl", ["B."])
-    found = open_documents(DataConfig(path=tmp_path), "train")
-    assert (next(iter(found)), "more.jsonl" in found.notes[0]) == ((" A.",), True)
+def test_a_folder_with_one_text_file_is_that_file(tmp_path, tokenizer):
+    write(tmp_path / "valid.txt", ["A."])
+    assert read(tokenizer, tmp_path)[0] == ["A."]
+    with pytest.raises(MissingSplit):
+        read(tokenizer, tmp_path, "val")
 
 
 def test_json_keeps_blank_lines_and_indents(tmp_path, tokenizer):
@@ -89,7 +90,7 @@ def test_json_keeps_blank_lines_and_indents(tmp_path, tokenizer):
 def test_tokenising_goes_on_where_it_was_stopped(tmp_path, tokenizer, monkeypatch, capsys):
     for n in range(3):
         write(tmp_path / f"{n}.jsonl", DOCUMENTS[30 * n : 30 * n + 30])
-    monkeypatch.setattr(corpus, "_BLOCK", 500)
+    monkeypatch.setattr(cache, "_BLOCK", 500)
     encoded, encode = [], tokenizer.encode
 
     def failing(texts):
@@ -102,7 +103,7 @@ def test_tokenising_goes_on_where_it_was_stopped(tmp_path, tokenizer, monkeypatc
     monkeypatch.setattr(tokenizer, "encode", failing)
     with pytest.raises(KeyboardInterrupt):
         read(tokenizer, tmp_path)
-    (tokens,) = tmp_path.glob(".cache/corpora/*/tokens")
+    (tokens,) = tmp_path.glob(".cache/tokens/*/0.ids")
     tokens.write_bytes(tokens.read_bytes() + b"half a block")
     found = read(tokenizer, tmp_path)
     assert found[0] == [text for text in encoded if text != "stopped"] == DOCUMENTS
@@ -115,9 +116,9 @@ def test_tokenising_goes_on_where_it_was_stopped(tmp_path, tokenizer, monkeypatc
     ("lines", "message"),
     [
         (['{"text": "a"}', '{"body": "b"}'], r"line 2, has no 'text', but body.*data\.columns"),
-        (['{"text": "a"}', "", '{"text": 3}'], "line 3, has 3 where a text is due"),
+        (['{"text": "a"}', "", '{"text": [3]}'], r"line 3, has \[3\] where a text is due"),
         (['{"text": "a"}', '{"text": "b'], "line 2, is not valid JSON"),
-        (['{"text": " "}'], "only blank lines"),
+        (['{"text": " "}'], "has no rows"),
     ],
 )
 def test_a_bad_record_is_named(tmp_path, tokenizer, lines, message):
@@ -141,6 +142,5 @@ def test_cells_may_list_sentences_and_references(tmp_path, name):
     }
     frame, path = pd.DataFrame(rows), tmp_path / name
     frame.to_csv(path) if name == "a.csv" else frame.to_json(path, orient="records", lines=True)
-    split = open_pairs(DataConfig(path=path), "train")
+    split = PAIRS.open(DataConfig(path=path), "train")
     assert list(split) == [("It rained. We didn't go.", "Rain fell.", "No trip today.")]
-    assert "summary is read as several references" in split.notes[0]

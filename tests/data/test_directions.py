@@ -4,7 +4,7 @@ import pytest
 
 import attn_jax as aj
 from attn_jax.config import DataConfig
-from attn_jax.data.pairs import open_pairs
+from attn_jax.data.examples import PAIRS as PARALLEL
 from tests.helpers import generated, tiny, write_lines
 
 PAIRS = generated("val", 6)
@@ -20,42 +20,42 @@ def table(path, header, *, backwards=False):
 def test_validation_with_its_columns_reversed(tmp_path, header, columns):
     table(tmp_path / "train.tsv", header)
     table(tmp_path / "val.tsv", header, backwards=True)
-    assert list(open_pairs(DataConfig(path=tmp_path, columns=columns), "val")) == PAIRS
+    assert list(PARALLEL.open(DataConfig(path=tmp_path, columns=columns), "val")) == PAIRS
 
 
 def test_numbers_may_reverse_what_the_names_say(tmp_path):
     table(tmp_path / "train.tsv", "en de"), table(tmp_path / "val.tsv", "en de")
-    pairs = open_pairs(DataConfig(path=tmp_path, columns=[2, 1]), "val")
+    pairs = PARALLEL.open(DataConfig(path=tmp_path, columns=[2, 1]), "val")
     assert list(pairs) == [pair[::-1] for pair in PAIRS]
 
 
 def test_keys_of_json_lines_in_another_order(tmp_path):
     write_lines(tmp_path / "train.jsonl", ['{"q": "dog", "a": "Hund"}'])
     write_lines(tmp_path / "val.jsonl", ['{"a": "Katze", "q": "cat"}'])
-    assert list(open_pairs(DataConfig(path=tmp_path, columns=[1, 2]), "val")) == [("cat", "Katze")]
+    assert list(PARALLEL.open(DataConfig(path=tmp_path, columns=[1, 2]), "val")) == [
+        ("cat", "Katze")
+    ]
 
 
 @pytest.mark.parametrize(
     ("header", "message"),
-    [("English German", "from German into English"), ("en text", "en is column 1 of")],
+    [("English German", "has no en, but"), ("en text", "has no de, but")],
 )
 def test_numbers_that_contradict_another_header_are_refused(tmp_path, header, message):
     table(tmp_path / "train.tsv", "en de"), table(tmp_path / "val.tsv", header, backwards=True)
     with pytest.raises(aj.UserError, match=message):
-        open_pairs(DataConfig(path=tmp_path, columns=[1, 2]), "val")
+        PARALLEL.open(DataConfig(path=tmp_path, columns=[1, 2]), "val")
 
 
 def test_a_first_pair_that_both_files_share_is_no_header(tmp_path):
     table(tmp_path / "train.tsv", "dog Hund"), table(tmp_path / "val.tsv", "dog Hund")
-    assert list(open_pairs(DataConfig(path=tmp_path), "val")) == [("dog", "Hund"), *PAIRS]
+    assert list(PARALLEL.open(DataConfig(path=tmp_path), "val")) == [("dog", "Hund"), *PAIRS]
 
 
-def test_a_header_that_is_trained_on_is_named_with_its_cure(tmp_path):
-    path = table(tmp_path / "a.tsv", "original translation")
-    assert list(open_pairs(DataConfig(path=path), "train")) == PAIRS
-    numbered = open_pairs(DataConfig(path=path, columns=[1, 2]), "train")
-    assert len(list(numbered)) == len(PAIRS) + 1  # as in runs that are stored
-    assert "set data.columns=original,translation" in numbered.notes[0]
+def test_numbers_that_read_another_header_backwards_are_refused(tmp_path):
+    table(tmp_path / "train.tsv", None), table(tmp_path / "val.tsv", "en de", backwards=True)
+    with pytest.raises(aj.UserError, match="from de into en"):
+        PARALLEL.open(DataConfig(path=tmp_path, columns=[1, 2]), "val")
 
 
 def test_a_trained_model_is_evaluated_in_its_own_direction(tmp_path):
@@ -67,8 +67,8 @@ def test_a_trained_model_is_evaluated_in_its_own_direction(tmp_path):
     backwards = table(tmp_path / "test.tsv", "question answer", backwards=True)
     assert model.evaluate_file(backwards, **options) == expected
     training.unlink()
-    with pytest.raises(aj.UserError, match=r"seems to have a header.*--columns"):
-        model.evaluate_file(backwards, **options)
-    assert model.evaluate_file(backwards, columns=["question", "answer"], **options) == expected
-    with pytest.raises(aj.UserError, match="from de into en"):
-        model.evaluate_file(table(tmp_path / "b.tsv", "en de", backwards=True))
+    assert model.evaluate_file(backwards, **options) == expected
+    other = table(tmp_path / "b.tsv", "en de", backwards=True)
+    with pytest.raises(aj.UserError, match=r"has no question.*--columns"):
+        model.evaluate_file(other)
+    assert model.evaluate_file(other, columns=["en", "de"], **options) == expected

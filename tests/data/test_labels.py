@@ -6,7 +6,7 @@ import pytest
 
 import attn_jax as aj
 from attn_jax.config import DataConfig
-from attn_jax.data.labelled import open_labelled
+from attn_jax.data.examples import LABELLED
 from attn_jax.tasks.classification import Classification
 from tests.helpers import generated, losses_of, shared, tiny, write_lines
 
@@ -39,7 +39,7 @@ def labelled(labels):
 
 
 def opened(tmp_path, lines, **keys):
-    return open_labelled(DataConfig(path=write_lines(tmp_path / "a.txt", lines), **keys), "train")
+    return LABELLED.open(DataConfig(path=write_lines(tmp_path / "a.txt", lines), **keys), "train")
 
 
 def config_for(tmp_path, *overrides):
@@ -90,7 +90,7 @@ def test_a_premise_that_repeats_is_still_a_text(tmp_path):
         (None, "{stars}\t{mood}\t{text}", "data.label=1 or data.label=2"),
         ("author\ttweet\tlabel", "ann\t{text}\t{mood}", "author or tweet.*data.columns"),
         ("topic\ttweet\tlabel", "{topic}\t{text}\t{mood}", "topic or tweet.*data.columns"),
-        ("nr\tkind\tcomment\n99\trare\tA rare one.", "{n}\t{mood}\t{text}", "have a header"),
+        ("What did you think?\tMood", "{text}\t{mood}", "have a header"),
     ],
 )
 def test_where_two_readings_are_possible_both_are_named(tmp_path, header, pattern, message):
@@ -122,7 +122,7 @@ def test_the_columns_are_said_once(prepared, tmp_path, capsys):
 )
 def test_a_file_to_score_needs_no_label_that_repeats(tmp_path, lines):
     write_lines(tmp_path / "val.tsv", lines)
-    split = open_labelled(DataConfig(path=tmp_path), "val", ("neg", "pos"))
+    split = LABELLED.open(DataConfig(path=tmp_path), "val", ("neg", "pos"))
     assert next(iter(split)) == ("Fine", "pos")
 
 
@@ -130,7 +130,7 @@ def test_a_file_to_score_needs_no_label_that_repeats(tmp_path, lines):
 def test_validation_follows_the_names_of_the_training_columns(tmp_path, keys):
     write_lines(tmp_path / "train.tsv", rows("{premise}\t{text}\t{mood}", "claim\treply\tlabel"))
     write_lines(tmp_path / "val.tsv", ["label\tReply\tclaim", "pos\tNo way.\tIt is."])
-    split = open_labelled(DataConfig(path=tmp_path, **keys), "val")
+    split = LABELLED.open(DataConfig(path=tmp_path, **keys), "val")
     assert list(split) == [("It is.", "No way.", "pos")]
 
 
@@ -216,10 +216,10 @@ def test_single_words_can_be_classified(prepared):
 
 
 def test_real_files():
-    sst2 = open_labelled(DataConfig(path=shared("sst2")), "val")
+    sst2 = LABELLED.open(DataConfig(path=shared("sst2")), "val")
     assert Counter(label for _, label in sst2) == {"0": 428, "1": 444}
     with pytest.raises(aj.UserError, match="CoNLL"):
-        open_labelled(DataConfig(path=shared("wnut17") / "train.conll"), "train")
+        LABELLED.open(DataConfig(path=shared("wnut17") / "train.conll"), "train")
 
 
 def test_a_run_goes_on_with_the_classes_and_columns_that_it_began_with(tmp_path):

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 import attn_jax as aj
 from attn_jax.config import DataConfig
-from attn_jax.data.labelled import open_labelled
-from attn_jax.data.pairs import open_pairs
+from attn_jax.data.examples import LABELLED
+from attn_jax.data.examples import PAIRS
 
 CLEAN = [('"A fine film, truly', "good"), ("Dull; long", "bad")]
 SPELLINGS = {
@@ -25,7 +25,7 @@ SPELLINGS = {
 }
 
 
-def read(tmp_path, name, content, reader=open_labelled, **keys):
+def read(tmp_path, name, content, reader=LABELLED.open, **keys):
     (tmp_path / name).write_bytes(content.encode())
     return list(reader(DataConfig(path=tmp_path / name, **keys), "train"))
 
@@ -60,7 +60,7 @@ def test_pairs_of_texts_and_named_columns(tmp_path):
     ],
 )
 def test_parallel_text_in_one_file(tmp_path, name, content):
-    assert read(tmp_path, name, content, open_pairs) == [("dog", "Hund")]
+    assert read(tmp_path, name, content, PAIRS.open) == [("dog", "Hund")]
 
 
 @pytest.mark.parametrize(
@@ -69,9 +69,7 @@ def test_parallel_text_in_one_file(tmp_path, name, content):
         ("a.tsv", "one two\t1\nthree\tfour\t0\nfive six\t1\n", "line 2, has 3 cells"),
         ("a.csv", 'text,label\nfine,1\n"open,0\nmore,1\n', "line 3, is not valid CSV"),
         ("a.jsonl", '{"text": ["a", "b"], "label": 1}', "line 1, has the list"),
-        ("a.csv", "text,label\nfine,\n", "line 2, has no label"),
         ("a.jsonl", '{"text": "a", "label": 1}\n[1]', "line 2, is not a JSON object"),
-        ("a.tsv", "Opinion\tStars\n" + "some text\t1\nother text\t0\n" * 9, "header.*data.columns"),
     ],
 )
 def test_what_is_unclear_is_refused_with_its_place(tmp_path, name, content, message):
@@ -82,12 +80,13 @@ def test_what_is_unclear_is_refused_with_its_place(tmp_path, name, content, mess
 def test_numbered_columns_do_not_make_a_header_an_example(tmp_path):
     content = "Opinion\tStars\n" + "some text\t1\nother text\t0\n" * 9
     assert len(read(tmp_path, "a.tsv", content, columns=["1"], label="2")) == 18
-    assert read(tmp_path, "b.tsv", "en\tde\na\tb\n", open_pairs, columns=["1", "2"]) == [("a", "b")]
+    assert len(read(tmp_path, "a.tsv", content)) == 18
+    assert read(tmp_path, "b.tsv", "en\tde\na\tb\n", PAIRS.open, columns=["1", "2"]) == [("a", "b")]
 
 
 def test_a_header_of_other_languages_is_never_taken_for_a_pair(tmp_path):
-    with pytest.raises(aj.UserError, match=r"the columns French, Spanish.*which are en and de"):
-        read(tmp_path, "a.csv", "French,Spanish\nchien,perro\n", open_pairs)
+    with pytest.raises(aj.UserError, match=r"the columns French and Spanish.*data.source"):
+        read(tmp_path, "a.csv", "French,Spanish\nchien,perro\n", PAIRS.open)
 
 
 CELLS = st.text(st.sampled_from("ab ,;\"|'é\u2028\r"), min_size=1, max_size=8).map(
@@ -109,21 +108,21 @@ def test_whatever_pythons_csv_writes_is_read_back(
     writer = csv.writer(text, delimiter=separator, quoting=quoting, lineterminator=end)
     writer.writerows([(" EN", "De "), *pairs])
     name = name if separator == "\t" else "a.csv"
-    assert read(tmp_path_factory.mktemp("csv"), name, text.getvalue(), open_pairs) == pairs
+    assert read(tmp_path_factory.mktemp("csv"), name, text.getvalue(), PAIRS.open) == pairs
 
 
 def test_row_numbers_are_neither_a_label_nor_a_language(tmp_path):
     table = "id,text,polarity\n1,fine,positive\n2,dull,negative\n3,good,positive\n"
     assert read(tmp_path, "a.csv", table)[0] == ("fine", "positive")
     table = "id,Indonesian,English\n1,anjing,dog\n"
-    assert read(tmp_path, "b.csv", table, open_pairs, source="id", target="en") == [
+    assert read(tmp_path, "b.csv", table, PAIRS.open, source="id", target="en") == [
         ("anjing", "dog")
     ]
 
 
 def test_a_json_array_may_be_longer_than_a_line(tmp_path):
     pairs = [{"en": "a" * 1000, "de": "b" * 1000}] * 5500
-    assert len(read(tmp_path, "a.json", json.dumps(pairs), open_pairs)) == 5500
+    assert len(read(tmp_path, "a.json", json.dumps(pairs), PAIRS.open)) == 5500
 
 
 def test_validation_beside_one_training_file(tmp_path, monkeypatch):
@@ -131,7 +130,7 @@ def test_validation_beside_one_training_file(tmp_path, monkeypatch):
     for name in ("train.tsv", "dev.tsv", "é b.tsv"):
         (tmp_path / name).write_text(f"{name}\tx")
     data = DataConfig(path="~/train.tsv", columns=[1, 2])
-    assert [next(iter(open_pairs(data, split)))[0] for split in ("val", "~/é b.tsv")] == [
+    assert [next(iter(PAIRS.open(data, split)))[0] for split in ("val", "~/é b.tsv")] == [
         "dev.tsv",
         "é b.tsv",
     ]

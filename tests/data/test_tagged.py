@@ -13,7 +13,7 @@ import attn_jax as aj
 from attn_jax.config import DataConfig
 from attn_jax.data import train_tokenizer
 from attn_jax.data.spans import locate
-from attn_jax.data.tagged import file_tagged
+from attn_jax.data.examples import TAGGED
 from attn_jax.data.tags import entities, mark_entities
 from attn_jax.data.tokenizers.hugging_face import JsonTokenizer
 from attn_jax.data.windows import windows
@@ -41,7 +41,7 @@ def columns(row, *, above=(), before=(), after=("",)):
 
 
 def read(path, **keys):
-    return [sentence[:2] for sentence in file_tagged(path, DataConfig(**keys))]
+    return [sentence[:2] for sentence in TAGGED.open_file(path, DataConfig(**keys))]
 
 
 FORMS = {
@@ -81,10 +81,10 @@ def test_conll_u_has_parts_of_speech_and_no_contractions(tmp_path):
 @pytest.mark.parametrize(
     ("name", "lines", "message"),
     [
-        ("a.conll", ["a\tO", "b\tO", "#c", "d\tO"], "line 3, has 1 column"),
-        ("a.conll", ["a O", "New York B-LOC", "d O"], "line 2, has 3 column"),
+        ("a.conll", ["a\tO", "b\tO", "#c", "d\tO"], "line 3, has 1 cell"),
+        ("a.conll", ["a O", "New York B-LOC", "d O"], "line 2, has 3 cells"),
         ("a.conll", ["a", "b"], "one column"),
-        ("a.conll", ["", "# nothing"], "no words"),
+        ("a.conll", ["", "# nothing"], "no rows"),
         ("a.tsv", ["a fine film\tgood", "a dull film\tbad"], "whole texts.*classification"),
         (
             "a.jsonl",
@@ -96,10 +96,10 @@ def test_conll_u_has_parts_of_speech_and_no_contractions(tmp_path):
             ['{"tokens": ["a"], "tags": ["O"]}', '{"tokens": '],
             "line 2, is not valid JSON",
         ),
-        ("a.jsonl", ['{"tokens": ["a"], "marks": ["O"]}'], "line 1, has no 'ner_tags'.*data.label"),
+        ("a.jsonl", ['{"tokens": ["a"], "marks": ["O"]}'], "tokens and marks.*data.label"),
         (
             "a.json",
-            ["[", '{"tokens": ["a"], "tags": ["O"]},', '{"tokens": 1, "tags": 2}]'],
+            ["[", '{"tokens": ["a"], "tags": ["O"]},', '{"tokens": [[1]], "tags": 2}]'],
             "line 3, needs a list",
         ),
     ],

@@ -7,9 +7,7 @@ import pytest
 
 import attn_jax as aj
 from attn_jax.config import DataConfig
-from attn_jax.data.questions import file_questions
-from attn_jax.data.targets import file_multi_labelled, file_scored
-from attn_jax.data.text_pairs import file_text_pairs, has_scores
+from attn_jax.data.examples import MULTI_LABELLED, QUESTIONS, SCORED, TEXT_PAIRS
 from tests.helpers import shared, write_lines
 
 TEXTS = ["A fine film.", "Dull and long.", "It has its moments."]
@@ -23,8 +21,8 @@ def rows(form, values, *above):
 
 @pytest.fixture
 def read(tmp_path):
-    def records(reader, name, lines, **keys):
-        return list(reader(write_lines(tmp_path / name, lines), DataConfig(**keys), None))
+    def records(roles, name, lines, **keys):
+        return list(roles.open_file(write_lines(tmp_path / name, lines), DataConfig(**keys)))
 
     return records
 
@@ -44,12 +42,12 @@ NUMBERS = ["4.5", "-1", "0.125"]
     ],
 )
 def test_scores(read, name, lines):
-    assert read(file_scored, name, lines) == list(zip(TEXTS, [4.5, -1, 0.125], strict=True))
+    assert read(SCORED, name, lines) == list(zip(TEXTS, [4.5, -1, 0.125], strict=True))
 
 
 def test_a_missing_score_is_no_number_and_pairs_stay_pairs(read):
     found = read(
-        file_scored,
+        SCORED,
         "a.tsv",
         rows("{t}\tOr so.\t{v}", ["1", "N/A", "2"], "sentence1\tsentence2\tscore"),
     )
@@ -73,12 +71,12 @@ SETS = ["['fun', 'sad']", "[]", "['sad']"]
 )
 def test_sets_of_labels(read, name, lines):
     expected = list(zip(TEXTS, [("fun", "sad"), (), ("sad",)], strict=True))
-    assert read(file_multi_labelled, name, lines) == expected
+    assert read(MULTI_LABELLED, name, lines) == expected
 
 
 def test_lists_of_numbers_are_places_or_marks(read):
     def labels(*lists):
-        return [r[1] for r in read(file_multi_labelled, "a.jsonl", rows('["{t}", {v}]', lists))]
+        return [r[1] for r in read(MULTI_LABELLED, "a.jsonl", rows('["{t}", {v}]', lists))]
 
     assert labels([0, 1], [], [1]) == labels([1, 1], [0, 0], [0, 1]) == [("0", "1"), (), ("1",)]
     assert labels([2, 2], [0, 1], [1, 0]) == [("2", "2"), ("0", "1"), ("1", "0")]
@@ -93,26 +91,25 @@ def test_lists_of_numbers_are_places_or_marks(read):
     ],
 )
 def test_pairs(read, tmp_path, name, lines):
-    assert read(file_text_pairs, name, lines) == list(zip(TEXTS, "xyz", strict=True))
-    assert not has_scores(tmp_path / name, DataConfig())
+    assert read(TEXT_PAIRS, name, lines) == list(zip(TEXTS, "xyz", strict=True))
 
 
 @pytest.mark.parametrize(
     ("reader", "lines", "message"),
     [
-        (file_scored, rows("{t}\t{v}", ["1", "2", "high"]), "line 3, has 'high' where a number"),
-        (file_scored, rows("{t}\t{v}", ["1", "1,250", "3"]), "line 2, has 1,250, whose comma"),
-        (file_scored, rows("{t}\t{v}\t7{n}", NUMBERS), "could be in columns 2 or 3"),
-        (file_scored, rows("{t}\t{v}", "xyz"), "numbers .* are in no column"),
-        (file_multi_labelled, rows("{t}\t{v}", ["a", "['b'", "c"]), "line 2, .* a list of labels"),
+        (SCORED, rows("{t}\t{v}", ["1", "2", "high"]), "line 3, has 'high' where a number"),
+        (SCORED, rows("{t}\t{v}", ["1", "1,250", "3"]), "line 2, has 1,250, whose comma"),
+        (SCORED, rows("{t}\t{v}\t7{n}", NUMBERS), "could be in columns 2 or 3"),
+        (SCORED, rows("{t}\t{v}", "xyz"), "numbers .* are in no column"),
+        (MULTI_LABELLED, rows("{t}\t{v}", ["a", "['b'", "c"]), "line 2, .* a list of labels"),
         (
-            file_multi_labelled,
+            MULTI_LABELLED,
             rows("{t}\t{v}", ["1\t0", "0\t1", "0\t2"], "text\ta\tb"),
             "line 4, .* a 0 or a 1",
         ),
-        (file_multi_labelled, rows("{t}\t{v}", ["1\t0", "0\t1", "0\t0"]), "Name them in a header"),
-        (file_text_pairs, rows("{t}\t{v}\t{v}", "xyz"), "data.columns=1,2"),
-        (file_text_pairs, rows("{t}\t{v}", ["x", "y\tmore", "z"]), "line 2, has 3 cells"),
+        (MULTI_LABELLED, rows("{t}\t{v}", ["1\t0", "0\t1", "0\t0"]), "Name them in a header"),
+        (TEXT_PAIRS, rows("{t}\t{v}\t{v}", "xyz"), "data.columns=1,2"),
+        (TEXT_PAIRS, rows("{t}\t{v}", ["x", "y\tmore", "z"]), "line 2, has 3 cells"),
     ],
 )
 def test_a_bad_table_is_refused_with_its_cause(read, reader, lines, message):
@@ -147,7 +144,7 @@ FLAT = [
 
 
 def questions(tmp_path, lines):
-    return list(file_questions(write_lines(tmp_path / "a.json", lines), DataConfig()))
+    return list(QUESTIONS.open_file(write_lines(tmp_path / "a.json", lines), DataConfig()))
 
 
 @pytest.mark.parametrize(
@@ -187,6 +184,6 @@ def test_a_bad_question_is_named(tmp_path, lines, message):
 
 
 def test_every_real_answer_is_where_its_file_says():
-    found = list(file_questions(shared("xquad") / "xquad.en.json.gz", DataConfig()))
+    found = list(QUESTIONS.open_file(shared("xquad") / "xquad.en.json.gz", DataConfig()))
     assert (len(found), len({each.context for each in found})) == (1190, 240)
     assert all(each.stated_span() for each in found)

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 import attn_jax as aj
 from attn_jax.config import DataConfig
 from attn_jax.data import read_lines
-from attn_jax.data.pairs import open_pairs
-from attn_jax.data.text import line_groups
+from attn_jax.data.examples import PAIRS
+from attn_jax.data.files.text import line_groups
 from tests.helpers import write_lines
 
 LINES = st.lists(
@@ -60,11 +60,11 @@ def test_sides_of_unequal_length_are_refused_with_both_counts(tmp_path):
     write_lines(tmp_path / "train.en", ["a"] * 1200)
     write_lines(tmp_path / "train.de", ["b"] * 999)
     with pytest.raises(aj.UserError, match=r"1,200 lines.*999"):
-        list(open_pairs(DataConfig(path=tmp_path), "train"))
+        list(PAIRS.open(DataConfig(path=tmp_path), "train"))
 
 
 def test_other_file_names(tmp_path):
     write_lines(tmp_path / "dev.en", ["a"]), write_lines(tmp_path / "dev.de", ["b", ""])
     write_lines(tmp_path / "en-x.txt", ["c"]), write_lines(tmp_path / "de-x.txt", ["d"])
-    assert list(open_pairs(DataConfig(path=tmp_path), "val")) == [("a", "b")]
-    assert list(open_pairs(DataConfig(path=tmp_path), "{lang}-x.txt")) == [("c", "d")]
+    assert list(PAIRS.open(DataConfig(path=tmp_path), "val")) == [("a", "b")]
+    assert list(PAIRS.open(DataConfig(path=tmp_path), "{lang}-x.txt")) == [("c", "d")]

@@ -4,6 +4,7 @@ import dataclasses
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from attn_jax.config import DataConfig
 from attn_jax.data import tfds
@@ -31,6 +32,13 @@ class _Texts(Roles):
         found = super().named_texts(table, data)
         is_half = len(found) == 1 and not table.former
         return found + named(table, _SECOND_TEXTS)[: int(is_half)]
+
+    def rows(self, table: Table, found: Found) -> Iterator[tuple[str, list[Any], list[Cell]]]:
+        """The place, the texts and the targets of each."""
+        lists, count = found.targets * self.several_targets, len(found.texts)
+        for where, cells in table.select([*found.texts, *found.targets], lists=lists):
+            texts = cells[:count] if table.former else [str(text).strip() for text in cells[:count]]
+            yield where, texts, cells[count:]
 
 
 class Labelled(_Texts):
@@ -99,7 +107,7 @@ class Labelled(_Texts):
 
     def examples(self, table: Table, found: Found, labels: Sequence[str]) -> Iterator[tuple]:
         classes = _own_classes(table, found)
-        for _, (*texts, cell) in table.select([*found.texts, *found.targets]):
+        for _, texts, (cell,) in self.rows(table, found):
             yield *texts, spelled(cell, classes)
 
 
@@ -124,7 +132,8 @@ class Scored(_Texts):
             not all(map(_THOUSANDS.fullmatch, commas)),
             _own_classes(table, found),
         )
-        for where, (*texts, value) in table.select([*found.texts, *found.targets]):
+        total, count = 0.0, 0
+        for where, texts, (value,) in self.rows(table, found):
             cell = str(value).strip()
             if unlabelled([cell], ["0"]) or not spelled(cell, classes):
                 yield *texts, math.nan
@@ -138,7 +147,10 @@ class Scored(_Texts):
                     f"{where}, has {cell}, whose comma may mark thousands or a fraction. Write the "
                     "number without it, or with a point."
                 )
+            elif count > 1 and _is_total(texts, number, total) and not table.former:
+                raise UserError(f"{where}, holds the total of the rows above it. Delete it.")
             else:
+                total, count = total + number, count + 1
                 yield *texts, number
 
 
@@ -164,8 +176,7 @@ class MultiLabelled(_Texts):
         names, column = found.targets, table.columns[table.column(found.targets[0])]
         classes, is_lists = _own_classes(table, found), column.mostly(lambda cell: cell[0] == "[")
         places = 0 if len(names) > 1 or classes else _marked_places(table, names[0], labels)
-        for where, cells in table.select([*found.texts, *names], lists=names):
-            texts, own = cells[: len(found.texts)], cells[len(found.texts) :]
+        for where, texts, own in self.rows(table, found):
             if is_lists and own == [""] and not table.former:
                 yield *texts, None
                 continue
@@ -219,6 +230,11 @@ def _marked_places(table: Table, name: str, labels: Sequence[str]) -> int:
         repeats |= len(set(items)) < len(items)
     length = max(lengths, default=0)
     return length if repeats or (length == 2 and len(labels) <= 2 and not table.former) else 0
+
+
+def _is_total(texts: list[str], number: float, total: float) -> bool:
+    said = "".join(texts).lower().rstrip(":")
+    return said in ("", "total", "sum") and total != 0 and math.isclose(number, total)
 
 
 def _likeness_to_text(column: Column) -> tuple[float, int]:

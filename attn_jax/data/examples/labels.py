@@ -75,7 +75,7 @@ def find_labels(counts: Counts, split: Split, *, guessed: bool) -> tuple[str, ..
     for name, _ in collections.Counter(counts).most_common():
         if name not in marks:
             first = commonest.setdefault(_meaning(name), name)
-            rests = {unicodedata.normalize("NFC", each)[1:] for each in (first, name)}
+            rests = {unicodedata.normalize("NFKC", each)[1:] for each in (first, name)}
             if len(rests) > 1 and as_number(name) is None:
                 raise UserError(
                     f"{source} has the labels {first[:60]!r} and {name[:60]!r}, which may be one "
@@ -192,7 +192,11 @@ def _lone(counts: Counts, labels: Sequence[str]) -> list[str]:
 
 def _meaning(name: str) -> str | Decimal:
     number = as_number(name)
-    return unicodedata.normalize("NFC", name.casefold()) if number is None else number
+    return (
+        number
+        if number is not None
+        else unicodedata.normalize("NFKC", name.casefold()).removesuffix("." * name[:1].isalpha())
+    )
 
 
 def _are_scores(meanings: Collection[str | Decimal]) -> bool:

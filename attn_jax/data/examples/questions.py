@@ -41,9 +41,9 @@ class Question(NamedTuple):
         return None
 
 
-def read_questions(path: PathLike, encoding: str | None, *, former: bool = False) -> Records:
+def read_questions(path: PathLike, encoding: str | None) -> Records:
     """As `read_records`, with a record for each of SQuAD's questions."""
-    for where, record in read_records(path, encoding, former=former):
+    for where, record in read_records(path, encoding):
         yield from _unnested(record, where, {})
 
 

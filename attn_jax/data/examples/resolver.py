@@ -27,9 +27,10 @@ def resolve(table: Table, roles: "Roles", data: DataConfig, labels: Sequence[str
     if not any(column.cells for column in table.columns.values()):
         raise UserError(f"{table.name} has no examples below its header.")
     if len(table.names) < min(roles.counts) + bool(roles.target_names):
+        has = table.listing() if table.names[1:] else "one column"
         raise UserError(
-            f"{table.name} has {'one column' if len(table.names) < 2 else table.listing()}, and needs more. Tabs part them, or "
-            "in a file named .csv commas or semicolons."
+            f"{table.name} has {has}, and needs more. Tabs part them, or in a file named .csv "
+            "commas or semicolons."
         )
     stored_texts, stored_targets = (
         names if table.header and not all(map(str.isdecimal, names)) else ()
@@ -56,6 +57,8 @@ def resolve(table: Table, roles: "Roles", data: DataConfig, labels: Sequence[str
     texts = texts or roles.guess_texts(table, targets)
     if twice := [name for name in texts if [*texts, *targets].count(name) > 1]:
         raise UserError(f"In {table.name}, {table.listing(twice[:1])} would be read twice. {CURE}")
+    if blank := [name for name in texts if not table.columns[name].cells]:
+        raise UserError(f"{table.name} has no text in {table.listing(blank)}. {CURE}")
     if data.found_columns and len(texts) != len(data.found_columns):
         raise UserError(
             f"The model was trained on {len(data.found_columns)} text(s) a row, and {table.name} "

@@ -111,7 +111,7 @@ class Roles:
         self, path: PathLike, data: DataConfig, labels: Sequence[str], *, training: bool
     ) -> Table:
         reader, former = type(self).reader, training and data.edition == 1
-        read = functools.partial(reader, path, data.encoding, former=former)
+        read = functools.partial(reader, path, data.encoding)
         table = Table(survey(path, reader, data.encoding, former=former), read, None, 0, former)
         given = [*data.columns, *filter(None, (data.label or "").split(","))]
         names = [*given, *data.found_columns, *data.found_labels, *self.names(data)]

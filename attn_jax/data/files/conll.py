@@ -22,16 +22,16 @@ _SAMPLE = 2000  # rows
 _LONGEST_WORD = 20  # bytes
 
 
-def read_words(path: PathLike, encoding: str | None, *, former: bool = False) -> Records:
+def read_words(path: PathLike, encoding: str | None) -> Records:
     """As `read_records`, but spaces may part the columns too, and comments are left out."""
     if plain_suffix(path) not in arrow.SUFFIXES:
         lines, sample = sampled_lines(path, encoding)
         has_lists = any(re.search(r"""\[['"].*\]"?[,;\t]"?\[""", line) for line in sample)
         has_lists |= any(re.match(r'(?:\d*[,;\t])?"\[\'\S+\' \'', line) for line in sample)
-        if is_delimited(path, sample) and (former or not has_lists):
-            rows = _without_comments(_rows(lines, sample, str(path)), former=former)
+        if is_delimited(path, sample) and not has_lists:
+            rows = _without_comments(_rows(lines, sample, str(path)))
             return ((f"{path}, line {line}", cells) for line, cells in rows)
-    return read_records(path, encoding, former=former)
+    return read_records(path, encoding)
 
 
 def is_numbering(cells: Sequence[str]) -> bool:
@@ -68,7 +68,7 @@ def _rows(lines: Iterator[str], sample: list[str], name: str) -> Iterator[Row]:
     rows: Iterator[Row]
     commas = most_have("[,;]") and (plain_suffix(name) == ".csv" or not most_have(r"\t|[^,;] "))
     if commas or most_have('^".*"$'):
-        rows = csv_rows(lines, sample, name, former=True)
+        rows = csv_rows(lines, sample, name)
     else:
         tabs = most_have("\t")
         parted = (
@@ -85,7 +85,7 @@ def _rows(lines: Iterator[str], sample: list[str], name: str) -> Iterator[Row]:
         yield line, cells
 
 
-def _without_comments(rows: Iterator[Row], *, former: bool) -> Iterator[Row]:
+def _without_comments(rows: Iterator[Row]) -> Iterator[Row]:
     """`#`, `##` and `#tag` are words too, where a tag stands beside them."""
     start = list(itertools.islice(rows, _SAMPLE))
     words = [cells for _, cells in start if cells and not cells[0].startswith("#")]
@@ -94,11 +94,11 @@ def _without_comments(rows: Iterator[Row], *, former: bool) -> Iterator[Row]:
     known, inside = {"#", *(cells[-1] for cells in words)}, False
 
     def is_comment(cells: list[str]) -> bool:
-        if numbered or re.match("# " if former else "#+ ", cells[0]):
+        if numbered or re.match("#+ ", cells[0]):
             return True
         if len(cells) != width:
             return not inside or (cells[0] == "#" and len(cells) > 1)
-        tag, signs = cells[-1], cells[0] == "#" if former else not cells[0].strip("#")
+        tag, signs = cells[-1], not cells[0].strip("#")
         is_tag = tag in known or has_prefix(tag) or (tag.isupper() and "=" not in cells)
         return signs and not inside and not is_tag
 

@@ -4,7 +4,8 @@ import collections
 import csv
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 from attn_jax.data.files.text import MAX_LINE
 from attn_jax.errors import UserError
@@ -12,31 +13,32 @@ from attn_jax.errors import UserError
 Row = tuple[int, list[str]]
 
 # What a spreadsheet makes of a TSV cell with a quote in it. Any other quote is the text's own.
-_REQUOTED = re.compile(r'"[^"]*(?:""[^"]*)+"')
-_LEFT_OPEN = re.compile(r'(?:^|\t)"(?:[^"\t]|"")*+(?:\t|$)')
-_MOST_LINES = 10_000  # in one cell of a TSV file
+_REQUOTED = re.compile(r'"[^"\r]*+(?:(?:""|\r)[^"\r]*+)+"')
 
 
 def delimited_rows(
-    lines: Iterator[str], sample: list[str], name: str, suffix: str, *, former: bool
+    lines: Callable[[], Iterator[str]], sample: list[str], name: str, suffix: str
 ) -> Iterator[Row]:
-    """`sample` is the start of `lines`, and tells the separator."""
+    """`sample` is the start of the `lines`, and tells the separator."""
     filled = [line for line in sample if line.strip()]
     tabs = suffix == ".tsv" or mostly_tabs(filled) or _separator(sample) is None
     if suffix == ".csv" or not tabs or _all_quoted(filled):
-        return csv_rows(lines, sample, name, former=former)
-    return _tab_rows(lines, joins=not former and (suffix == ".tsv" or mostly_tabs(filled)))
+        return csv_rows(lines(), sample, name)
+    if _quotes_breaks(lines):
+        return csv_rows(lines(), sample, name, "\t")
+    return enumerate((list(map(unquoted, line.split("\t"))) for line in lines()), 1)
 
 
-def csv_rows(lines: Iterator[str], sample: list[str], name: str, *, former: bool) -> Iterator[Row]:
+def csv_rows(
+    lines: Iterator[str], sample: list[str], name: str, separator: str = ""
+) -> Iterator[Row]:
     if sample and re.fullmatch("sep=.", sample[0]):  # Excel's way of naming the separator
         separator, lines = next(lines)[-1], itertools.chain([""], lines)
-    else:
-        separator = _separator(sample) or ("\t" if former else ",")
+    separator = separator or _separator(sample) or ","
     # People type a space after each comma. In a program's file, that space is the text's own.
     first = next((line for line in sample if separator in line), "")
-    spaced = former or first.count(separator) == first.count(f"{separator} ") > 0
-    reader, line = _reader(lines, separator, skipinitialspace=spaced, strict=True), 1
+    spaced = first.count(separator) == first.count(f"{separator} ") > 0
+    reader, line = _reader(lines, separator, spaced=spaced), 1
     try:
         for cells in reader:
             yield line, [cell.replace("\0", "\r") for cell in cells]
@@ -56,20 +58,21 @@ def unquoted(cell: str) -> str:
     return cell[1:-1].replace('""', '"') if _REQUOTED.fullmatch(cell) else cell
 
 
-def _reader(lines: Iterator[str], separator: str, **dialect: bool) -> "csv.Reader":  # type: ignore[name-defined]
+def _reader(
+    lines: Iterable[str], separator: str, *, spaced: bool = True, strict: bool = True
+) -> Any:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
     # The reader would end a row at a lone CR. No line holds a zero, so that can stand in for it.
     ended = (line.replace("\r", "\0") + "\n" for line in lines)
-    return csv.reader(ended, delimiter=separator, **dialect)  # type: ignore[arg-type]
+    return csv.reader(ended, delimiter=separator, skipinitialspace=spaced, strict=strict)
 
 
 def _separator(sample: list[str]) -> str | None:
     """The one that gives the most rows of one width, if the table has several columns."""
 
     def evenness(separator: str) -> int:
-        rows = list(filter(None, _reader(iter(sample), separator, skipinitialspace=True)))
-        widths = collections.Counter(len(row) for row in rows if len(row) > 1)
-        most = max(widths.values(), default=0)
+        rows = list(filter(None, _reader(sample, separator, strict=False)))
+        most = max(collections.Counter(len(r) for r in rows if len(r) > 1).values(), default=0)
         return most if 3 * most >= len(rows) else 0
 
     if sample and re.fullmatch('"?(text|content)"?', sample[0], re.IGNORECASE):
@@ -84,30 +87,19 @@ def _all_quoted(lines: list[str]) -> bool:
     return len(cells) > 1 and all(re.fullmatch(r'"(?:[^"]|"")*+"', cell) for cell in cells)
 
 
-def _tab_rows(lines: Iterator[str], *, joins: bool) -> Iterator[Row]:
-    """Corpora quote nothing, and pandas quotes a cell with a tab or a line break. Both are read."""
-    ahead, number, width = collections.deque[str](), 1, 0
+def _quotes_breaks(lines: Callable[[], Iterator[str]]) -> bool:
+    """Whether a TSV file quotes cells with tabs or line breaks in them, as pandas does.
 
-    def from_here() -> Iterator[str]:
-        for place in range(_MOST_LINES):
-            ahead.extend(itertools.islice(lines, place == len(ahead)))
-            yield from itertools.islice(ahead, place, place + 1)
-            if place == len(ahead):
-                return
-
-    while (line := ahead.popleft() if ahead else next(lines, None)) is not None:
-        cells, count = list(map(unquoted, line.split("\t"))), 1
-        if joins and '"' in line and _LEFT_OPEN.search(line):
-            reader = _reader(itertools.chain([line], from_here()), "\t", strict=True)
-            try:
-                joined = next(reader)
-            except csv.Error:
-                joined = None  # the quote is the text's own
-            spanned = [line, *itertools.islice(ahead, reader.line_num - 1)]
-            widths = {each.count("\t") + 1 for each in spanned if each}
-            if joined and (widths != {width or len(cells)} or widths == {1}):
-                cells, count = [cell.replace("\0", "\r") for cell in joined], len(spanned)
-                for _ in spanned[1:]:
-                    ahead.popleft()
-        yield number, cells
-        number, width = number + count, len(cells) if line else width
+    A corpus quotes nothing: its lines are as wide as each other, whatever quotes they have.
+    """
+    try:
+        rows = filter(None, _reader(lines(), "\t"))
+        shapes = {(len(row), any("\t" in c or "\n" in c for c in row)) for row in rows}
+    except csv.Error:
+        return False
+    if not any(has_break for _, has_break in shapes):
+        return False
+    tabs = {line.count("\t") for line in lines() if line}
+    if len(tabs) > 1 or tabs == {0}:
+        return True
+    return len({width for width, _ in shapes}) == 1 and any('""' in line for line in lines())

@@ -26,8 +26,7 @@ Records = Iterator[tuple[str, Any]]
 """Places, such as `a.csv, line 3`, each with a dictionary, a list of cells or a bare value."""
 
 
-def read_records(path: PathLike, encoding: str | None, *, former: bool = False) -> Records:
-    """With `former`, as `data.edition = 1` read them."""
+def read_records(path: PathLike, encoding: str | None) -> Records:
     suffix, name = plain_suffix(path), str(path)
     if suffix in arrow.SUFFIXES:
         return ((f"{name}, row {n}", row) for n, row in enumerate(arrow.arrow_rows(path), 1))
@@ -37,7 +36,7 @@ def read_records(path: PathLike, encoding: str | None, *, former: bool = False) 
         return ((f"{name}[{n}]", parsed(line, name)) for n, line in enumerate(lines))
     rows: Iterator[tuple[int, Any]]
     if is_delimited(path, sample):
-        rows = delimited_rows(lines, sample, name, suffix, former=former)
+        rows = delimited_rows(lambda: sampled_lines(path, encoding)[0], sample, name, suffix)
     elif _is_document(suffix, [line.strip() for line in sample if line.strip()]):
         rows = _document("\n".join(lines), name)
     else:

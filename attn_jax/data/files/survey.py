@@ -37,7 +37,7 @@ class Survey:
 def survey(
     path: PathLike, reader: Callable[..., Records], encoding: str | None, *, former: bool
 ) -> Survey:
-    read = functools.partial(reader, path, encoding, former=former)
+    read = functools.partial(reader, path, encoding)
     file = Split(str(path), read, [as_path(path)], (str(path), reader.__name__, encoding, former))
     return Survey(*remembered(file, "survey", lambda: _survey(path, read(), former=former)))
 

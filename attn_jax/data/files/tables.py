@@ -149,6 +149,8 @@ class Table:
                     )
                 record = list(map(cells.get, keys))
             row = list(map(as_cell, record if isinstance(record, list) else [record]))
+            if self.former and ".csv" in self.name.lower()[-8:]:
+                row = [str(cell).lstrip(" ") for cell in row]
             # Files that were joined with `cat` repeat their header.
             if number < self.skipped or (row == self.header and not (self.former or keys)):
                 continue
