@@ -39,8 +39,10 @@ def write_shard(path: Path, paragraphs: list[str], seed: int) -> None:
             print(json.dumps({"text": text}), file=file)
 
 
-def prepare(cache: Path, *keys: str, kill_after: float | None = None) -> dict[str, float]:
-    command = [sys.executable, "-c", _MEASURED, "prepare", "t5-base", *keys]
+def prepare(
+    cache: Path, preset: str, *keys: str, kill_after: float | None = None
+) -> dict[str, float]:
+    command = [sys.executable, "-c", _MEASURED, "prepare", preset, *keys]
     environment, start = common.ENVIRONMENT | {"ATTN_JAX_CACHE": str(cache)}, time.perf_counter()
     try:
         peak = int(subprocess.check_output(command, env=environment, timeout=kill_after))
@@ -62,13 +64,13 @@ def main() -> None:
             for n in range(len(list(folder.iterdir())), megabytes * 10**6 // _SHARD):
                 write_shard(folder / f"{n:04}.jsonl.gz", paragraphs, n)
             if not results:
-                results[f"{megabytes} MB, with the vocabulary"] = prepare(cache, *keys)
+                results[f"{megabytes} MB, with the vocabulary"] = prepare(cache, "t5-base", *keys)
                 keys += [f"tokenizer.path={next(cache.glob('vocabularies/*.model'))}"]
-                shutil.rmtree(cache / "corpora")
+                shutil.rmtree(cache / "tokens")
             else:
-                results[f"{megabytes} MB, killed"] = prepare(cache, *keys, kill_after=20)
-            results[f"{megabytes} MB"] = prepare(cache, *keys)
-            results[f"{megabytes} MB, again"] = prepare(cache, *keys)
+                results[f"{megabytes} MB, killed"] = prepare(cache, "t5-base", *keys, kill_after=20)
+            results[f"{megabytes} MB"] = prepare(cache, "t5-base", *keys)
+            results[f"{megabytes} MB, again"] = prepare(cache, "t5-base", *keys)
     common.report(results, "sentencepiece")
 
 

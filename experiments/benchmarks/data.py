@@ -22,9 +22,9 @@ from experiments.benchmarks import common
 
 def write_corpus(source: Path, folder: Path, count: int) -> None:
     from attn_jax.config import DataConfig
-    from attn_jax.data.pairs import open_pairs
+    from attn_jax.data.examples import PAIRS
 
-    pairs, rng = list(open_pairs(DataConfig(path=str(source)), "train")), np.random.default_rng(0)
+    pairs, rng = list(PAIRS.open(DataConfig(path=str(source)), "train")), np.random.default_rng(0)
     picks, sizes = rng.integers(len(pairs), size=(count, 3)), rng.integers(1, 4, count)
     for side, language in enumerate(("en", "de")):
         with (folder / f"train.{language}").open("w", encoding="utf-8") as file:

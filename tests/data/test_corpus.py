@@ -10,8 +10,8 @@ import pytest
 import attn_jax as aj
 from attn_jax.config import DataConfig
 from attn_jax.data import cache, examples, train_tokenizer
-from attn_jax.data.examples.documents import token_stream
 from attn_jax.data.examples import PAIRS
+from attn_jax.data.examples.documents import token_stream
 from attn_jax.data.splits import MissingSplit
 from tests.helpers import generated, write_lines
 

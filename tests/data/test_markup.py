@@ -3,9 +3,8 @@ import pytest
 import attn_jax as aj
 from attn_jax.config import DataConfig
 from attn_jax.data import read_lines
-from attn_jax.data.documents import open_documents
-from attn_jax.data.labelled import open_labelled
-from attn_jax.data.pairs import file_pairs, open_pairs
+from attn_jax.data.examples import LABELLED, LINES, PAIRS
+from attn_jax.data.examples.pairs import file_pairs
 from tests.helpers import write_lines
 
 SEGMENT = '<seg id="1">A dog, a "cat".</seg>'
@@ -26,7 +25,7 @@ DECLARATION = '<?xml version="1.0" encoding="UTF-8"?>'
 )
 def test_markup_is_named_by_every_reader(tmp_path, lines, message):
     path = write_lines(tmp_path / "test", lines)
-    for reader in (open_pairs, open_labelled, open_documents):
+    for reader in (PAIRS.open, LABELLED.open, LINES.open):
         with pytest.raises(aj.UserError, match=message):
             list(reader(DataConfig(path=path), "train"))
     with pytest.raises(aj.UserError, match=message):

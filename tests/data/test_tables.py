@@ -8,8 +8,7 @@ from hypothesis import strategies as st
 
 import attn_jax as aj
 from attn_jax.config import DataConfig
-from attn_jax.data.examples import LABELLED
-from attn_jax.data.examples import PAIRS
+from attn_jax.data.examples import LABELLED, PAIRS
 
 CLEAN = [('"A fine film, truly', "good"), ("Dull; long", "bad")]
 SPELLINGS = {

@@ -3,9 +3,7 @@ import tensorflow_datasets as tfds
 
 import attn_jax as aj
 from attn_jax.config import DataConfig
-from attn_jax.data.documents import open_documents
-from attn_jax.data.labelled import open_labelled
-from attn_jax.data.pairs import open_pairs
+from attn_jax.data.examples import LABELLED, LINES, PAIRS
 from attn_jax.tasks.classification import Classification
 from tests.helpers import generated, losses_of, shared, tiny
 
@@ -30,10 +28,10 @@ def prepared(folder, features, splits):
 
 def test_multi30k_through_tfds_trains_as_from_its_files(tmp_path):
     files = DataConfig(path=shared("multi30k"))
-    pairs = list(open_pairs(files, "val"))
+    pairs = list(PAIRS.open(files, "val"))
     records = [{"en": en, "de": de} for en, de in pairs]
     name = prepared(tmp_path, tfds.features.Translation(["de", "en"]), {"validation": records})
-    assert list(open_pairs(DataConfig(tfds=name), "val")) == pairs
+    assert list(PAIRS.open(DataConfig(tfds=name), "val")) == pairs
     for run, source in (("a", f"data.tfds={name}"), ("b", f"data.path={files.path}")):
         aj.train(tiny(source, "data.train=val", "train.steps=4"), tmp_path / run)
     assert losses_of(tmp_path / "a") == losses_of(tmp_path / "b")
@@ -47,12 +45,12 @@ def test_labels_documents_slices_and_mistakes(tmp_path):
     data = DataConfig(
         tfds=prepared(tmp_path, features, {"train": [{"text": t, "label": 1} for t in texts]})
     )
-    assert list(open_labelled(data, "train[:2]")) == [(text, "yes") for text in texts[:2]]
-    assert [line for (line,) in open_documents(data, "train")][:3] == [*texts[0].split("\n"), ""]
+    assert list(LABELLED.open(data, "train[:2]")) == [(text, "yes") for text in texts[:2]]
+    assert [line for (line,) in LINES.open(data, "train")][:3] == [*texts[0].split("\n"), ""]
     with pytest.raises(aj.UserError, match="no feature en"):
-        open_pairs(data, "train")
+        PAIRS.open(data, "train")
     with pytest.raises(aj.UserError, match="no split test"):
-        open_labelled(data, "test")
+        LABELLED.open(data, "test")
 
 
 def test_examples_without_a_label_are_left_out(tmp_path, capsys):

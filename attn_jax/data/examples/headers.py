@@ -16,7 +16,7 @@ _NAME = re.compile(
     r"(text|sentence|question|answer|label|tag|source|src|target|tgt|input|output|query|context"
     r"|passage|document|article|abstract|summary|title|body|content|review|comment|tweet|message"
     r"|prompt|completion|response|instruction|original|translation|reference|premise|hypothesis"
-    r"|anchor|score|rating|category|class|sentiment|token|word|id|idx|index)s?[\dab]?"
+    r"|anchor|score|rating|category|class|sentiment|token|word|term|id|idx|index){1,2}s?[\dab]?"
 )
 _MOST_TITLES = 10  # rows
 
