@@ -17,8 +17,9 @@ from attn_jax.ops.products import narrow_product
 
 Format = Literal["bfloat16", "int8"]
 _RESCORED = 8
-# Logits with noise of deviation σ raise a perplexity by about σ² / 2.
-_TOLERATED_NOISE = 0.1
+# Logits with noise of deviation σ raise a perplexity by about σ² / 2 of the probability that is not
+# rescored. Given a source, little is not.
+_TOLERATED_NOISE, _TOLERATED_WITH_A_SOURCE = 0.3, 1.0
 
 
 class NarrowMatrix(nnx.Module):
@@ -70,7 +71,9 @@ class NarrowEmbedding(Embedding):
         table = np.asarray(layer.table[...])
         self.matrix = NarrowMatrix(table, layer.table.logical_axes, format)
         # Of a logit, if x is rounded to whole numbers.
-        self.noise = float(np.linalg.norm(table, axis=1).mean() / 12**0.5)
+        noise = float(np.linalg.norm(table, axis=1).mean() / 12**0.5) or 1.0
+        has_source = self.config.encoder_layers and self.config.decoder_layers
+        self.coarsest = (_TOLERATED_WITH_A_SOURCE if has_source else _TOLERATED_NOISE) / noise
 
     @property
     def table(self) -> Array:  # type: ignore[override]
@@ -97,7 +100,7 @@ class NarrowEmbedding(Embedding):
         """Outliers, as GPT-2 has, make a vector round coarsely. What it loses then gets a product too."""
         x = x.astype(jnp.float32)
         unit = abs(x).max(axis=-1, keepdims=True) / 127
-        coarse = unit * self.noise > _TOLERATED_NOISE
+        coarse = unit > self.coarsest
         lost = jnp.where(coarse, x - jnp.rint(x / unit) * unit, 0)
         return jax.lax.cond(
             coarse.any(),

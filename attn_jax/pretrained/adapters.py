@@ -51,14 +51,6 @@ class Base:
                 f"{run / _BASE} is missing or damaged. Restore it from a copy."
             ) from None
 
-    @classmethod
-    def of(cls, name: str, sources: dict[str, str], weights: Tensors) -> "Base":
-        path = str(as_path(name)) if as_path(name).exists() else None
-        return cls(name, sources, _digest({n: weights[n] for n in sources}), None, path)
-
-    def write(self, run: epath.Path) -> None:
-        write_whole(run / _BASE, json.dumps(dataclasses.asdict(self), indent=1).encode())
-
     def place(self, init: str) -> PathLike:
         """Where to load it from, given the `init` that the run has now."""
         if init != self.name:

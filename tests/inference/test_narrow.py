@@ -27,7 +27,7 @@ def test_the_best_tokens_in_int8_are_scored_with_the_whole_vector():
     embedding, rng = narrowed(small_model(), "int8").embedding, np.random.default_rng(0)
     table = np.asarray(embedding.table)
     x, bias = (np.float32(rng.normal(size=size)) for size in [(2, 3, table.shape[1]), len(table)])
-    x[..., 0] = 20  # beside which the others round coarsely, though not enough for a second product
+    x[..., 0] = 50  # an outlier, beside which the others round coarsely
     exact, rough = x @ table.T + bias, np.asarray(embedding.matrix.times(x)) + bias
     best = rough >= np.sort(rough)[..., -8:-7]
     assert abs(rough - exact)[best].max() > 0.01
@@ -39,10 +39,10 @@ def test_an_outlier_does_not_drown_the_logits_or_change_those_of_its_neighbour()
     embedding, rng = narrowed(small_model(), "int8").embedding, np.random.default_rng(0)
     table = np.asarray(embedding.table)
     x = np.float32(rng.normal(size=(3, table.shape[1])))
-    x[0, 0], x[2] = 300, 0
+    x[0, 0], x[2] = 1000, 0
     found = embedding.logits(jnp.asarray(x))
     assert abs(embedding.matrix.times(x) - x @ table.T)[0].max() > 0.5
-    np.testing.assert_allclose(found[0], x[0] @ table.T, atol=0.02)
+    np.testing.assert_allclose(found[0], x[0] @ table.T, atol=0.06)
     np.testing.assert_allclose(found[1:], embedding.logits(jnp.asarray(x[1:])), atol=1e-6)
 
 
