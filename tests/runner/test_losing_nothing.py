@@ -82,7 +82,7 @@ def test_a_run_goes_on_from_before_a_truncated_checkpoint(tmp_path, tiny_run, ca
         os.truncate(path, path.stat().st_size // 2)
     (tmp_path / "model.safetensors").unlink()
     aj.load(tmp_path)
-    aj.train(tiny(), tmp_path)
+    aj.train(tiny("train.average=1"), tmp_path)
     said = capsys.readouterr().err
     assert "12 is damaged" in said
     assert "Resuming from step 8" in said
