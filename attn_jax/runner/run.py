@@ -16,7 +16,8 @@ from jax.sharding import Mesh
 from attn_jax import notices
 from attn_jax.config import Config, DataConfig, TaskConfig
 from attn_jax.config.schema import filled_in
-from attn_jax.data import Tokenizer, load_tokenizer, rows
+from attn_jax.data import Tokenizer, load_tokenizer
+from attn_jax.data.files import memory
 from attn_jax.errors import UserError
 from attn_jax.metrics_file import Line, read_metrics
 from attn_jax.models import count_parameters, named_weights, scanning, weight_axes
@@ -34,7 +35,7 @@ from attn_jax.runner.estimating import estimate
 from attn_jax.runner.flops import model_flops
 from attn_jax.runner.lock import check_is_shared, locked
 from attn_jax.storage import PathLike, as_path, check_is_new_or_ours, write_whole
-from attn_jax.tasks.base import Metrics, task_class
+from attn_jax.tasks.base import Metrics
 from attn_jax.tasks.mixture import Mixture
 from attn_jax.training import checkpoints, recovery
 from attn_jax.training.ledger import Ledger
@@ -108,8 +109,7 @@ def train(
 
 def _with_rows(config: Config, data: Mapping[str, Any]) -> Config:
     def stored(splits: Any, task: TaskConfig, name: str) -> DataConfig:
-        as_lines = task_class(task.kind).reads_lines
-        return rows.stored(splits, task.data or config.data, as_lines=as_lines, name=name)
+        return memory.stored(splits, task.data or config.data, name=name)
 
     if not config.tasks:
         return dataclasses.replace(config, data=stored(data, config.task, "data"))

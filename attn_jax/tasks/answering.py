@@ -14,12 +14,13 @@ from flax import nnx
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from attn_jax import notices
-from attn_jax.config import DataConfig, TaskConfig
-from attn_jax.data import Tokenizer, questions
-from attn_jax.data.questions import Question
-from attn_jax.data.sequences import tokenised
+from attn_jax.config import TaskConfig
+from attn_jax.data import Tokenizer
+from attn_jax.data.cache import tokenised
+from attn_jax.data.examples import QUESTIONS
+from attn_jax.data.examples.questions import Question
 from attn_jax.data.spans import Located, Word, locate
-from attn_jax.data.splits import Split, find_split
+from attn_jax.data.splits import Split
 from attn_jax.data.windows import windows
 from attn_jax.errors import UserError
 from attn_jax.inference.batches import places_in
@@ -75,6 +76,7 @@ class _Reading(NamedTuple):
 
 @register_task("answering")
 class Answering(EncoderTask):
+    roles = QUESTIONS
     reads = ("task.window", "task.no_answer", "task.longest_answer", "task.head_norm", "data.label")
     takes_pairs = True
     huggingface_heads: ClassVar[Heads] = token_heads("ForQuestionAnswering", "qa_outputs")
@@ -98,12 +100,6 @@ class Answering(EncoderTask):
     def to_huggingface(cls, settings: TaskConfig) -> dict[str, Any]:
         return {"max_seq_length": settings.window, "no_answer": settings.no_answer}
 
-    def open(self, split: str) -> Split:
-        return questions.file_questions(find_split(self.data, split, questions.SUFFIXES), self.data)
-
-    def open_file(self, path: PathLike, data: DataConfig, trained_on: DataConfig | None) -> Split:
-        return questions.file_questions(path, data)
-
     def texts(self) -> Iterable[str]:
         return dict.fromkeys(text for each in self.open(self.data.train) for text in each[:2])
 
@@ -111,13 +107,17 @@ class Answering(EncoderTask):
         asked: list[Question] = super().examples_of(split)
         if not any(each.span() or not each.answers for each in asked):
             raise UserError(f"No answer of {split.name} is in its context. Check data.columns.")
-        self.say_once(_notes_on_offsets(asked, split.name))
         return asked
 
+    def notes_on(self, split: Split) -> list[str]:
+        return list(_notes_on_offsets(self.examples_of(split), split.name))
+
     def prepare(self, tokenizer: Tokenizer) -> str:
-        split = self.open(self.data.train)
-        asked: list[Question] = self.examples_of(split)
-        unanswerable, no_answer = sum(not each.answers for each in asked), self.settings.no_answer
+        self.check_examples(split := self.open_training())
+        total, unanswerable = self.once(
+            split, "counts", lambda: (sum(1 for _ in split), sum(not each[2] for each in split))
+        )
+        no_answer = self.settings.no_answer
         no_answer = bool(unanswerable) if no_answer is None else no_answer
         while True:
             window = self.row_window()
@@ -125,7 +125,7 @@ class Answering(EncoderTask):
             if not (rows_grow(self.data) and (cut | lost).any()):
                 break
             if self.settings.window or window >= self.longest:
-                trained = [each for each in asked if each.span() or not each.answers]
+                trained = [q for q in self.examples_of(split) if q.span() or not q.answers]
                 raise UserError(
                     f"{trained[(cut | lost).argmax()].where}, has a question that fills over half of "
                     f"a window of {window} tokens, or an answer that no window holds whole. Set "
@@ -134,7 +134,7 @@ class Answering(EncoderTask):
             self.data = grown(self.data, self.config, window + 1)
         self.settings = dataclasses.replace(self.settings, window=window, no_answer=no_answer)
         notices.say(
-            f"{split.name}: {len(asked):,} questions, {unanswerable:,} of them without an answer."
+            f"{split.name}: {total:,} questions, {unanswerable:,} of them without an answer."
             + f" {(cut & ~lost).sum():,} are cut to half a row." * bool((cut & ~lost).any())
             + f" Left out: {lost.sum():,} that no window holds whole." * bool(lost.any())
         )
@@ -164,15 +164,19 @@ class Answering(EncoderTask):
             return [ids, facts, troubles]
 
         key = ("questions", tokenizer.digest, window, skips)
-        (self._texts, facts, troubles), fingerprint = tokenised(split, encode, key)
+        (self._texts, facts, troubles), fingerprint = tokenised(split, encode, key, self)
         self._facts = facts.ids.reshape(-1, 3)
         cut, lost = troubles.ids.reshape(-1, 2).T != 0
         return cut, lost, fingerprint
 
     def check_lengths(self, tokenizer: Tokenizer, split: str) -> None:
         asked, limit = self.open(split), _question_limit(tokenizer, self.config.model.max_length)
-        questions = tokenizer.encode([each[0] for each in asked])
-        check_within(np.array(list(map(len, questions))), limit, asked.name, "questions")
+
+        def check() -> None:
+            questions = tokenizer.encode([each[0] for each in asked])
+            check_within(np.array(list(map(len, questions))), limit, asked.name, "questions")
+
+        self.once(asked, ("lengths", tokenizer.digest, limit), check)
 
     def head(self, rngs: nnx.Rngs) -> TokenHead:
         return TokenHead(self.config.model, self.settings, 2, rngs=rngs)

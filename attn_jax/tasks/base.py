@@ -1,6 +1,5 @@
 """The interface between a task and the runner."""
 
-import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, TypeVar
 
@@ -9,10 +8,9 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Int, PRNGKeyArray
 
-from attn_jax import notices
-from attn_jax.config import Config, DataConfig, TaskConfig
-from attn_jax.data import Packing, Tokenizer
-from attn_jax.data.rows import read_rows
+from attn_jax.config import Config, TaskConfig
+from attn_jax.data import Tokenizer
+from attn_jax.data.examples.own import read_rows
 from attn_jax.errors import UserError, suggestion
 from attn_jax.inference.batches import NotANumber
 from attn_jax.inference.predictor import Predictor
@@ -48,8 +46,6 @@ class Task:
 
     A class that lists them refuses a config that sets any other key of a task or of its data.
     """
-    reads_lines: ClassVar[bool] = False
-    """Its data is running text, so rows in memory become the lines of a text file."""
     follows_recipe: ClassVar[bool] = False
     """Its head is an `EmbeddingHead` of `config.embed`, which sentence-transformers' files describe."""
     takes_pairs: ClassVar[bool] = False
@@ -92,8 +88,8 @@ class Task:
     def records(self, split: str) -> list[Any]:
         """The rows of a split, such as `self.data.train`, or of a file with that path.
 
-        They are those given to `train(data=...)`, or those of a file in `data.path`: JSON Lines as they
-        are, a table as tuples, and any other file as lines. A table gives dictionaries if its header
+        They are those given to `train(data=...)`, or those of a file in `data.path`: JSON or Parquet as
+        they are, a table as tuples, and any other file as lines. A table gives dictionaries if its header
         has a name in `data.columns`, or "text" or "label". A split that is absent raises `MissingSplit`.
         """
         return read_rows(self.data, split)
@@ -157,13 +153,6 @@ class Task:
     def evaluate(self, predictor: Predictor, split: str, *, quick: bool = False) -> Metrics:
         """Numbers on a split, `loss` among them. Validation during a run asks for `quick` ones."""
         return {}
-
-    def evaluate_with_texts(
-        self, predictor: Predictor, split: str
-    ) -> tuple[Metrics, list[str], list[str]]:
-        """For a report: `evaluate`, and any outputs and references to test their BLEU by."""
-        metrics = self.evaluate(predictor, split)
-        return metrics, *texts_of(metrics)
 
     def evaluate_file(self, predictor: Predictor, path: PathLike, **options: Any) -> Metrics:
         """Numbers on a file, with the `options` that were given. By default its path is the split."""
@@ -232,18 +221,8 @@ def refuse_options(task: Task, options: Mapping[str, Any]) -> None:
         raise UserError(f"The task {task.settings.kind} takes no {', '.join(options)}.")
 
 
-def table_settings(task: Task, options: dict[str, Any]) -> tuple[DataConfig, DataConfig | None]:
-    """Takes out of `options` how to read a table. Unless they name columns, the training table does."""
-    given = {name: options.pop(name) for name in ("columns", "label") if name in options}
-    data = dataclasses.replace(task.data, **given, encoding=options.pop("encoding", None))
-    return data, None if given else task.data
-
-
-def prepare_for_evaluating(task: Task, tokenizer: Tokenizer) -> None:
-    """Outside a run. The built-in tasks are scored far from their training data, and need nothing."""
-    prepare = type(task).prepare
-    if prepare is Task.prepare or not prepare.__module__.startswith("attn_jax.tasks."):
-        task.prepare(tokenizer)
+def is_built_in(definition: Callable[..., Any]) -> bool:
+    return definition.__module__.startswith("attn_jax.")
 
 
 def checked(metrics: Metrics) -> Metrics:
@@ -265,22 +244,3 @@ def texts_of(metrics: Metrics) -> tuple[list[str], list[str]]:
 def blank_tokens(length: int, *, typed: bool = False) -> Tokens:
     zeros: Any = np.zeros((1, length), np.int32)
     return Tokens(zeros, zeros, zeros, zeros if typed else None)
-
-
-def report_packing(packing: Packing, source: str, total: int, noun: str, limit: str = "") -> None:
-    """Says what training will see, and refuses if that is nothing."""
-    used = total - packing.empty - packing.too_long
-    reasons = {
-        "with an empty side": packing.empty,
-        f"longer than {limit or f'data.row_length={packing.row_length}'}": packing.too_long,
-    }
-    left_out = " and ".join(f"{count:,} {why}" for why, count in reasons.items() if count)
-    cure = " data.too_long=cut keeps the start of those." * (10 * packing.too_long > total)
-    if not used:
-        raise UserError(
-            f"{source} leaves nothing to train on: it has {left_out or 'no text'}.{cure}"
-        )
-    notices.say(
-        f"{source}: {used:,} {noun} in {len(packing):,} rows, {packing.fullness:.1%} full."
-        + (f" Left out: {left_out}.{cure}" if left_out else "")
-    )

@@ -13,10 +13,11 @@ from flax import nnx
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from attn_jax import notices
-from attn_jax.config import DataConfig, TaskConfig
-from attn_jax.data import Tokenizer, targets, text_pairs
-from attn_jax.data.sequences import tokenised
-from attn_jax.data.splits import Split, find_split
+from attn_jax.config import TaskConfig
+from attn_jax.data import Tokenizer
+from attn_jax.data.cache import tokenised
+from attn_jax.data.examples import TEXT_PAIRS
+from attn_jax.data.splits import Split
 from attn_jax.errors import UserError, suggestion
 from attn_jax.inference.batches import places_in
 from attn_jax.inference.encoding import Framed, encode_texts
@@ -25,7 +26,6 @@ from attn_jax.models import EmbeddingHead, Encoder, Tokens
 from attn_jax.models.embeddings import AnyArray
 from attn_jax.models.heads import unit_length
 from attn_jax.ops.products import einsum
-from attn_jax.storage import PathLike
 from attn_jax.tasks import measures
 from attn_jax.tasks.base import Headless, Heads, Metrics, register_task
 from attn_jax.tasks.encoder_task import EncoderTask, held_places
@@ -45,6 +45,7 @@ class Batch(NamedTuple):
 
 @register_task("contrastive")
 class Contrastive(EncoderTask):
+    roles = TEXT_PAIRS
     separable = False
     reads = ("task.temperature", "data.label", "embed.*")
     follows_recipe = True
@@ -55,23 +56,6 @@ class Contrastive(EncoderTask):
     def from_huggingface(cls, config: Mapping[str, Any], head: Any) -> TaskConfig | None:
         return None  # `config.json` does not tell; `modules.json` does
 
-    def open(self, split: str) -> Split:
-        path = find_split(self.data, split, targets.SUFFIXES)
-        if split != self.data.train:
-            return self.open_file(path, self.data, self.data)
-        if not self.data.columns and text_pairs.has_scores(path, self.data):
-            raise UserError(
-                f"{path} has a score for each pair, and contrastive training takes every pair to "
-                "belong together. Keep only such pairs, and name their texts with data.columns; or "
-                "learn the scores with task.kind=regression."
-            )
-        return text_pairs.file_text_pairs(path, self.data, None)
-
-    def open_file(self, path: PathLike, data: DataConfig, trained_on: DataConfig | None) -> Split:
-        if text_pairs.has_scores(path, data):
-            return targets.file_scored(path, data, None)
-        return text_pairs.file_text_pairs(path, data, trained_on)
-
     def texts(self) -> Iterable[str]:
         return (text for pair in self.open(self.data.train) for text in pair)
 
@@ -81,9 +65,8 @@ class Contrastive(EncoderTask):
                 "Contrastive training compares the pairs of a whole batch, so train.microbatches "
                 "must be 1. To save memory, set model.remat=true or mesh.fsdp."
             )
-        split, prompts = self.open(self.data.train), self._prompts_of_sides()
+        split, prompts = self.open_training(), self._prompts_of_sides()
         length, edition = self.config.embed.limit(self.longest), self.data.edition
-        self.say_once(split.notes)
 
         def encode(pairs: list[Any]) -> list[list[list[int]]]:
             fields = list[list[list[int]]]()
@@ -109,7 +92,7 @@ class Contrastive(EncoderTask):
             self.config.embed.lower_case,
             edition,
         )
-        fields, fingerprint = tokenised(split, encode, key)
+        fields, fingerprint = tokenised(split, encode, key, self)
         self._sides, facts = (
             fields[::2],
             np.stack([each.ids.reshape(-1, 3) for each in fields[1::2]]),
@@ -131,14 +114,20 @@ class Contrastive(EncoderTask):
             )
         return fingerprint
 
-    def check_split(self, split: str) -> None:
-        self._scorable(self.open(split))
-
     def check_lengths(self, tokenizer: Tokenizer, split: str) -> None:
-        records, limit = self.open(split), self.config.model.max_length
-        for side, prompt in enumerate([] if self._recipe_cuts else self._prompts_of_sides()):
-            framed = self._framed(tokenizer, [record[side] for record in records], prompt, limit)
-            check_within(np.array([t.full_length for t in framed]), limit, records.name, "pairs")
+        pairs, limit, prompts = (
+            self.open(split),
+            self.config.model.max_length,
+            self._prompts_of_sides(),
+        )
+
+        def check() -> None:
+            for side, prompt in enumerate(prompts):
+                framed = self._framed(tokenizer, [pair[side] for pair in pairs], prompt, limit)
+                check_within(np.array([t.full_length for t in framed]), limit, pairs.name, "pairs")
+
+        if not self._recipe_cuts:
+            self.once(pairs, ("lengths", tokenizer.digest, limit, self.config.embed), check)
 
     def head(self, rngs: nnx.Rngs) -> EmbeddingHead:
         return EmbeddingHead(self.config.model, self.config.embed, rngs=rngs)
@@ -179,7 +168,7 @@ class Contrastive(EncoderTask):
 
     def evaluate_split(self, predictor: Predictor, split: Split) -> Metrics:
         """Retrieval among all second texts; for pairs with a score, the cosines' correlation with it."""
-        records = self._scorable(split)
+        records = self.examples_of(split)
         if len(records[0]) == 3:
             return self._similarity(predictor, records)
         partners = dict[str, list[int]]()
@@ -232,12 +221,9 @@ class Contrastive(EncoderTask):
     def outputs(self, model: Encoder, tokens: Tokens) -> Array:
         return _embedded(model, tokens, name=self.name, skipped=0)[:, 0]
 
-    def _scorable(self, split: Split) -> list[Any]:
+    def examples_of(self, split: Split) -> list[Any]:
         """Its records, which must differ in what they are ranked by."""
-        records = self.examples_of(split)
-        if not isinstance(records[0][1], str):
-            raise UserError(f"{split.name} has one text for each score, and needs two.")
-        records = [r for r in records if len(r) == 2 or not math.isnan(r[2])]
+        records = [r for r in super().examples_of(split) if len(r) == 2 or not math.isnan(r[2])]
         if len({record[-1] for record in records}) < 2:
             raise UserError(
                 f"{split.name} has nothing to rank. It needs pairs with different second texts, "

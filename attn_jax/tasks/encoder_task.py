@@ -1,4 +1,4 @@
-"""What the tasks with a head on the encoder share: packed rows, and notes that are said once."""
+"""What the tasks with a head on the encoder share: packed rows, and their heads in Transformers."""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -8,72 +8,32 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from attn_jax import notices
-from attn_jax.config import Config, DataConfig
 from attn_jax.data import Packing, Rows, Sequences, Tokenizer
-from attn_jax.data.sequences import tokenised
+from attn_jax.data.cache import tokenised
 from attn_jax.data.splits import Split
 from attn_jax.errors import UserError
 from attn_jax.inference.batches import places_in
 from attn_jax.inference.encoding import encode_texts, fill_tokens
-from attn_jax.inference.predictor import Predictor
 from attn_jax.models import Encoder, Tokens
 from attn_jax.ops.dropout import split_key
-from attn_jax.storage import PathLike
-from attn_jax.tasks.base import Heads, Metrics, Task, refuse_options, report_packing, table_settings
-from attn_jax.tasks.lengths import check_within, grown, row_limit, rows_grow
+from attn_jax.tasks.base import Heads
+from attn_jax.tasks.lengths import check_within, grown, report_packing, row_limit, rows_grow
+from attn_jax.tasks.reading import ReadingTask
 
 
-class EncoderTask(Task):
-    """A subclass opens its files with `open_file`, and scores them with `evaluate_split`."""
-
+class EncoderTask(ReadingTask):
     separable = True
-
-    def __init__(self, name: str, config: Config) -> None:
-        super().__init__(name, config)
-        self._said = set[str]()
 
     @property
     def cuts(self) -> bool:
         return not rows_grow(self.data) and self.data.too_long != "skip"
 
-    def open(self, split: str) -> Split:
-        """A split of the task's own data."""
-        raise NotImplementedError
-
-    def open_file(self, path: PathLike, data: DataConfig, trained_on: DataConfig | None) -> Split:
-        """A file to score, read as `data` says, or by the names of the columns of `trained_on`."""
-        raise NotImplementedError
-
-    def evaluate_split(self, predictor: Predictor, split: Split) -> Metrics:
-        raise NotImplementedError
-
     def outputs(self, model: Encoder, tokens: Tokens) -> Array:
         """The head's, for one text a row: what an exported program gives."""
         return text_logits(model, tokens, name=self.name)[:, 0]
 
-    def digest(self, split: str) -> str:
-        return self.open(split).digest
-
-    def check_split(self, split: str) -> None:
-        self.examples_of(self.open(split))
-
-    def evaluate(self, predictor: Predictor, split: str, *, quick: bool = False) -> Metrics:
-        return self.evaluate_split(predictor, self.open(split))
-
-    def evaluate_file(self, predictor: Predictor, path: PathLike, **options: Any) -> Metrics:
-        data, trained_on = table_settings(self, options)
-        refuse_options(self, options)
-        return self.evaluate_split(predictor, self.open_file(path, data, trained_on))
-
     def rows_per_epoch(self) -> int:
         return len(self.packing)
-
-    def examples_of(self, split: Split) -> list[Any]:
-        """All its records, of which there must be some."""
-        if not (records := list(split)):
-            raise UserError(f"{split.name} has no examples.")
-        self.say_once(split.notes)
-        return records
 
     def pack(
         self, source: str, sides: list[Sequences], full_lengths: np.ndarray, noun: str
@@ -98,12 +58,6 @@ class EncoderTask(Task):
         """Tokens that training may keep of an example."""
         return row_limit(self.config) if rows_grow(self.data) else self.data.row_length
 
-    def say_once(self, notes: Iterable[str]) -> None:
-        for note in notes:
-            if note not in self._said:
-                self._said.add(note)
-                notices.say(note)
-
     @property
     def window(self) -> int:
         """Tokens that are read at once, where longer texts are read in windows."""
@@ -124,6 +78,9 @@ class EncoderTask(Task):
 
 class TextTask(EncoderTask):
     """One result for each text, or pair of texts."""
+
+    def texts(self) -> Iterable[str]:
+        return (text for *texts, _ in self.open(self.data.train) for text in texts)
 
     def pack_texts(
         self,
@@ -152,21 +109,25 @@ class TextTask(EncoderTask):
             return [[text.ids for text in texts], facts]
 
         (self._texts, facts), fingerprint = tokenised(
-            split, encode, ("labelled", tokenizer.digest, length, edition, key)
+            split, encode, ("labelled", tokenizer.digest, length, edition, key), self
         )
         leading = facts.offsets[:-1, None] + np.arange(2)
         self._second_starts, full_lengths = facts.ids[leading].T
         self.pack(split.name, [self._texts], full_lengths, "examples")
-        bare = len(tokenizer.encoder_frame.around([], [] if len(next(iter(split))) > 2 else None))
+        bare = len(tokenizer.encoder_frame.around([], [] if split.texts > 1 else None))
         if blank := int((full_lengths == bare).sum()):
             notices.say(f"{blank:,} of the examples have no text.")
         offsets = facts.offsets - 2 * np.arange(len(facts.offsets))
         return Sequences(np.delete(facts.ids, leading), offsets), fingerprint
 
     def check_lengths(self, tokenizer: Tokenizer, split: str) -> None:
-        limit, records = self.config.model.max_length, self.open(split)
-        framed = encode_texts(tokenizer, [record[:-1] for record in records], limit)
-        check_within(np.array([t.full_length for t in framed]), limit, records.name, "examples")
+        limit, opened = self.config.model.max_length, self.open(split)
+
+        def check() -> None:
+            framed = encode_texts(tokenizer, [r[:-1] for r in self.examples_of(opened)], limit)
+            check_within(np.array([t.full_length for t in framed]), limit, opened.name, "examples")
+
+        self.once(opened, ("lengths", tokenizer.digest, limit), check)
 
     def placed(self, rows: np.ndarray) -> tuple[Rows, Tokens]:
         placed = self.packing.rows(rows)

@@ -7,6 +7,7 @@ from jaxtyping import Int
 
 from attn_jax import notices
 from attn_jax.config import Config, DataConfig
+from attn_jax.data import Packing
 from attn_jax.errors import UserError
 
 _LONGEST_ROW = 2**15 - 128  # `data.row_length` is below 2**15
@@ -47,3 +48,22 @@ def check_within(lengths: Int[np.ndarray, " examples"], limit: int, source: str,
             "keep the start of each, or data.too_long=skip to train without them. Either applies at "
             f"data.row_length, so data.row_length={limit} keeps the most."
         )
+
+
+def report_packing(packing: Packing, source: str, total: int, noun: str, limit: str = "") -> None:
+    """Says what training will see, and refuses if that is nothing."""
+    used = total - packing.empty - packing.too_long
+    reasons = {
+        "with an empty side": packing.empty,
+        f"longer than {limit or f'data.row_length={packing.row_length}'}": packing.too_long,
+    }
+    left_out = " and ".join(f"{count:,} {why}" for why, count in reasons.items() if count)
+    cure = " data.too_long=cut keeps the start of those." * (10 * packing.too_long > total)
+    if not used:
+        raise UserError(
+            f"{source} leaves nothing to train on: it has {left_out or 'no text'}.{cure}"
+        )
+    notices.say(
+        f"{source}: {used:,} {noun} in {len(packing):,} rows, {packing.fullness:.1%} full."
+        + (f" Left out: {left_out}.{cure}" if left_out else "")
+    )

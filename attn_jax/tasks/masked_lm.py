@@ -1,7 +1,7 @@
 """BERT's pre-training: masked tokens, and whether one text follows another."""
 
 import collections
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -13,26 +13,23 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from attn_jax import notices, ops
 from attn_jax.config import TaskConfig
 from attn_jax.data import Sequences, Tokenizer
-from attn_jax.data.documents import file_documents, is_held_out, open_documents
+from attn_jax.data.cache import token_dtype, tokenised
+from attn_jax.data.examples import LINES
+from attn_jax.data.examples.documents import is_held_out
 from attn_jax.data.masking import MaskedRows, MaskedText, document_edges
-from attn_jax.data.sequences import tokenised
 from attn_jax.data.splits import Split
 from attn_jax.errors import UserError
 from attn_jax.inference.batches import batches, bucket, without_nan
 from attn_jax.inference.predictor import Predictor
 from attn_jax.models import Encoder, MaskedLMHead, Tokens
 from attn_jax.ops.dropout import split_key
-from attn_jax.storage import PathLike
 from attn_jax.tasks.base import (
     Heads,
     Metrics,
-    Task,
-    refuse_options,
     register_task,
-    report_packing,
-    table_settings,
 )
-from attn_jax.tasks.running_text import HELD_OUT_SHARE, HELD_OUT_TOKENS
+from attn_jax.tasks.lengths import report_packing
+from attn_jax.tasks.running_text import HELD_OUT_SHARE, HELD_OUT_TOKENS, Corpus
 from attn_jax.training.gradients import Loss
 
 _COUNTED_FOR_UNIGRAMS = 50_000_000
@@ -48,10 +45,9 @@ class Guess(NamedTuple):
 
 
 @register_task("masked_lm")
-class MaskedLM(Task):
-    separable = True
+class MaskedLM(Corpus):
+    roles = LINES
     reads = ("task.next_sentence",)
-    reads_lines = True
     huggingface_heads: ClassVar[Heads] = {
         "bert": (
             "BertForMaskedLM",
@@ -78,8 +74,6 @@ class MaskedLM(Task):
             },
         ),
     }
-    _held_out: Sequences | None = None
-    _unigram_losses: np.ndarray | None = None
 
     @classmethod
     def from_huggingface(cls, config: Mapping[str, Any], head: Any) -> TaskConfig | None:
@@ -87,33 +81,30 @@ class MaskedLM(Task):
         paired = all(tensor is not None for tensor in pair)
         return None if head("transform.kernel") is None else TaskConfig(next_sentence=paired)
 
-    def texts(self) -> Iterable[str]:
-        return (line.strip() for (line,) in open_documents(self.data, self.data.train))
+    def tokens_of(self, split: Split, tokenizer: Tokenizer) -> tuple[Sequences, str]:
+        def encode(records: list[tuple[str, ...]]) -> list[list[list[int]]]:
+            return [tokenizer.encode([line.strip() for (line,) in records])]
 
-    def digest(self, split: str) -> str:
-        return open_documents(self.data, split).digest
+        key = ("lines", tokenizer.digest)
+        (lines,), fingerprint = tokenised(split, encode, key, self, dtype=token_dtype(tokenizer))
+        if not lines.offsets[-1]:
+            raise UserError(f"{split.name} has only blank lines.")
+        return lines, fingerprint
 
     def prepare(self, tokenizer: Tokenizer) -> str:
-        split = open_documents(self.data, self.data.train).announced()
-        lines, fingerprint = _lines(split, tokenizer)
+        lines, fingerprint = self.tokens_of(split := self.open_training(), tokenizer)
         if is_held_out(self.data, self.data.validation):
             lines, self._held_out = _hold_out(lines)
         self.text = self._masked(lines, tokenizer, self.config.train.seed)
         sample = lines.ids[: min(lines.offsets[-1], _COUNTED_FOR_UNIGRAMS)]
-        counts = np.bincount(sample, minlength=tokenizer.size) + 1
+        parts = np.array_split(sample, 16)  # bincount copies what it counts, at 8 bytes a token
+        counts = np.sum([np.bincount(part, minlength=tokenizer.size) for part in parts], axis=0) + 1
         self._unigram_losses = -np.log(counts / counts.sum())
         report_packing(self.text.packing, split.name, len(self.text), "spans")
         return f"{fingerprint}:{len(lines)}"
 
     def rows_per_epoch(self) -> int:
         return len(self.text.packing)
-
-    def check_split(self, split: str) -> None:
-        too_short = self._unigram_losses is not None and self._held_out is None
-        if too_short or not is_held_out(self.data, split):
-            records = open_documents(self.data, split)
-            if not any(line.strip() for (line,) in records):
-                raise UserError(f"{records.name} has only blank lines.")
 
     def head(self, rngs: nnx.Rngs) -> MaskedLMHead:
         return MaskedLMHead(self.config.model, self.settings, rngs=rngs)
@@ -138,21 +129,6 @@ class MaskedLM(Task):
             )
             losses["next_sentence"] = Loss(each.sum(), batch.next_counted.sum())
         return losses
-
-    def evaluate(self, predictor: Predictor, split: str, *, quick: bool = False) -> Metrics:
-        if self._unigram_losses is None and is_held_out(self.data, split):
-            self.prepare(predictor.tokenizer)
-        if self._held_out is not None and split == self.data.validation:
-            return self._measure(predictor, self._held_out)
-        return self.evaluate_split(predictor, open_documents(self.data, split))
-
-    def evaluate_file(self, predictor: Predictor, path: PathLike, **options: Any) -> Metrics:
-        documents = file_documents(path, table_settings(self, options)[0])
-        refuse_options(self, options)
-        return self.evaluate_split(predictor, documents)
-
-    def evaluate_split(self, predictor: Predictor, split: Split) -> Metrics:
-        return self._measure(predictor, _lines(split, predictor.tokenizer)[0])
 
     def fill_mask(self, predictor: Predictor, text: str, count: int) -> list[Guess]:
         """The likeliest tokens for the one mask in `text`."""
@@ -186,7 +162,7 @@ class MaskedLM(Task):
         length = min(self.data.row_length, self.config.model.max_length)
         return MaskedText(lines, tokenizer, length, paired=self.settings.next_sentence, seed=seed)
 
-    def _measure(self, predictor: Predictor, lines: Sequences) -> Metrics:
+    def measure(self, predictor: Predictor, lines: Sequences) -> Metrics:
         """The masks are the same every time. `mask_*` leaves out chosen tokens that stay visible."""
         for seed in range(_DRAWS):  # in a text of a few tokens, one draw may choose none
             if means := self._means(predictor, lines, seed):
@@ -218,16 +194,6 @@ def _mask_token(tokenizer: Tokenizer) -> int:
     if tokenizer.mask is None:
         raise UserError("Masked LM needs a vocabulary with a [MASK] or <mask> token.")
     return tokenizer.mask
-
-
-def _lines(split: Split, tokenizer: Tokenizer) -> tuple[Sequences, str]:
-    def encode(records: list[tuple[str, ...]]) -> list[list[list[int]]]:
-        return [tokenizer.encode([line.strip() for (line,) in records])]
-
-    (lines,), fingerprint = tokenised(split, encode, ("documents", tokenizer.digest))
-    if not lines.offsets[-1]:
-        raise UserError(f"{split.name} has only blank lines.")
-    return lines, fingerprint
 
 
 def _hold_out(lines: Sequences) -> tuple[Sequences, Sequences | None]:

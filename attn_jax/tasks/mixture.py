@@ -21,6 +21,7 @@ from attn_jax import notices
 from attn_jax.config import Config, DataConfig, TrainConfig
 from attn_jax.config.schema import filled_in, named_tasks, replace_keys, with_tasks
 from attn_jax.data import Tokenizer, load_tokenizer, train_tokenizer
+from attn_jax.data.cache import code_digest
 from attn_jax.data.splits import MissingSplit
 from attn_jax.errors import UserError
 from attn_jax.inference.batches import NotANumber
@@ -29,9 +30,17 @@ from attn_jax.models import Decoder, Encoder, Transformer, lora, named_weights, 
 from attn_jax.models.weights import Weights
 from attn_jax.ops.dropout import split_key
 from attn_jax.storage import PathLike, as_path, cache_folder, check_cache_is_writable, write_whole
-from attn_jax.tasks.base import Metrics, Task, checked, defines, prepare_for_evaluating, task_class
+from attn_jax.tasks.base import (
+    Metrics,
+    Task,
+    checked,
+    defines,
+    is_built_in,
+    task_class,
+)
 from attn_jax.tasks.keys import check_keys
 from attn_jax.tasks.lengths import rows_grow
+from attn_jax.tasks.reading import ReadingTask
 from attn_jax.tasks.translation import Translation
 from attn_jax.training.feed import Feed, Source
 from attn_jax.training.gradients import Loss, Objective
@@ -72,13 +81,15 @@ class Mixture:
         settings, tasks = self.config.tokenizer, self.tasks.values()
         if settings.path is not None:
             return load_tokenizer(settings.path)
-        digests = [(type(task).__name__, task.digest(task.data.train)) for task in tasks]
+        digests = [(type(t).__name__, code_digest(t), t.digest(t.data.train)) for t in tasks]
         markers = list(dict.fromkeys(marker for task in tasks for marker in task.markers()))
         key = hashlib.sha256(
             repr((digests, settings.kind, settings.size, *markers)).encode()
         ).hexdigest()
         cached = as_path(cache_folder("vocabularies")) / f"{key[:32]}.model"
-        cacheable = all(digest for _, digest in digests)
+        # A subclass of a built-in task may change the texts, and leave their digest as it is.
+        changed = any(isinstance(t, ReadingTask) and not is_built_in(type(t)) for t in tasks)
+        cacheable = not changed and all(digest for *_, digest in digests)
         if cacheable and cached.exists():
             with contextlib.suppress(UserError):  # a damaged one is made again
                 return load_tokenizer(cached)
@@ -138,8 +149,6 @@ class Mixture:
         parts = self.config.mesh.sequence
         if uneven := [t.data.row_length for t in self.tasks.values() if t.data.row_length % parts]:
             raise UserError(f"mesh.sequence={parts} must divide data.row_length={uneven[0]}.")
-
-    check_lengths = check
 
     def with_model(self, **settings: Any) -> "Mixture":
         """The same tasks and data, around a model with other `settings`."""
@@ -204,15 +213,13 @@ class Mixture:
 
     def evaluate(self, task: Task, predictor: Predictor, split: str | None = None) -> Metrics:
         """A task's scores on a split of its own data; by default, on validation."""
-        if not self.fingerprints:
-            prepare_for_evaluating(task, predictor.tokenizer)
+        self._prepare_to_evaluate(task, predictor.tokenizer)
         return checked(task.evaluate(_for_own_data(task, predictor), split or task.data.validation))
 
     def evaluate_file(
         self, task: Task, predictor: Predictor, path: PathLike, **options: Any
     ) -> Metrics:
-        if not self.fingerprints:
-            prepare_for_evaluating(task, predictor.tokenizer)
+        self._prepare_to_evaluate(task, predictor.tokenizer)
         return checked(task.evaluate_file(predictor, path, **options))
 
     def validate(self, predictor: Predictor) -> tuple[dict[str, float], float | None]:
@@ -240,16 +247,23 @@ class Mixture:
         for task in map(self.tasks.__getitem__, self.validated):
             with contextlib.suppress(MissingSplit):  # it is held out of the training data
                 facts += [task.name, task.digest(task.data.validation)]
+            data = task.data
+            facts += [task.settings.metric, task.settings.longest_answer]
+            facts += [data.columns, data.label, data.classes, data.encoding]
         decode = self.config.decode
         facts += [decode.extra_length, decode.max_length, decode.min_length, decode.no_repeat_ngram]
-        facts += [
-            task.settings.metric for task in self.tasks.values() if task.settings.metric != "bleu"
-        ]
+        facts += [decode.split_sentences, self.config.embed.max_length]
         return hashlib.sha256(repr(facts).encode()).hexdigest()
 
     def label(self, task: Task, name: str) -> str:
         """The name under which a task's number is reported."""
         return f"{task.name}/{name}" if self.config.tasks else name
+
+    def _prepare_to_evaluate(self, task: Task, tokenizer: Tokenizer) -> None:
+        """The built-in tasks need nothing, so that they are scored far from their training data."""
+        prepare = type(task).prepare
+        if not self.fingerprints and (prepare is Task.prepare or not is_built_in(prepare)):
+            task.prepare(tokenizer)
 
     def _rows_per_step(self, task: Task) -> int:
         return max(1, self.config.train.batch_tokens // task.data.row_length)

@@ -1,7 +1,7 @@
 """A number for a text, or for a pair of texts: a similarity, a rating, or a reranker's score."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
@@ -9,15 +9,15 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Float, PRNGKeyArray
 
-from attn_jax.config import DataConfig, TaskConfig
-from attn_jax.data import Tokenizer, targets
-from attn_jax.data.splits import Split, find_split
+from attn_jax.config import TaskConfig
+from attn_jax.data import Tokenizer
+from attn_jax.data.examples import SCORED
+from attn_jax.data.splits import Split
 from attn_jax.errors import UserError
 from attn_jax.inference.batches import places_in
 from attn_jax.inference.predictor import Predictor
 from attn_jax.models import ClassificationHead, Encoder, Tokens
 from attn_jax.models.embeddings import AnyArray
-from attn_jax.storage import PathLike
 from attn_jax.tasks import measures
 from attn_jax.tasks.base import Heads, Metrics, blank_tokens, register_task
 from attn_jax.tasks.encoder_task import (
@@ -38,6 +38,7 @@ class Batch(NamedTuple):
 
 @register_task("regression")
 class Regression(TextTask):
+    roles = SCORED
     reads = TEXT_KEYS
     takes_pairs = True
     huggingface_heads: ClassVar[Heads] = TEXT_HEADS
@@ -56,26 +57,14 @@ class Regression(TextTask):
             "sentence_transformers": {"activation_fn": "torch.nn.modules.linear.Identity"},
         }
 
-    def open(self, split: str) -> Split:
-        return self.open_file(find_split(self.data, split, targets.SUFFIXES), self.data, self.data)
-
-    def open_file(self, path: PathLike, data: DataConfig, trained_on: DataConfig | None) -> Split:
-        return targets.file_scored(path, data, trained_on)
-
-    def texts(self) -> Iterable[str]:
-        return (text for *texts, _ in self.open(self.data.train) for text in texts)
-
     def prepare(self, tokenizer: Tokenizer) -> str:
         def as_bits(number: float) -> list[int] | None:  # the cache holds whole numbers
             return None if math.isnan(number) else [int(np.float32(number).view(np.int32))]
 
-        self._scored(split := self.open(self.data.train))
+        self.check_examples(split := self.open_training())
         bits, fingerprint = self.pack_texts(tokenizer, split, as_bits, "scored")
         self._bits = bits.ids
         return fingerprint
-
-    def check_split(self, split: str) -> None:
-        self._scored(self.open(split))
 
     def head(self, rngs: nnx.Rngs) -> ClassificationHead:
         return ClassificationHead(self.config.model, self.settings, 1, rngs=rngs)
@@ -96,7 +85,7 @@ class Regression(TextTask):
 
     def evaluate_split(self, predictor: Predictor, split: Split) -> Metrics:
         """`loss` is the mean squared error."""
-        records = self._scored(split)
+        records = self.examples_of(split)
         guesses = np.array(self.predict(predictor, [record[:-1] for record in records]))
         truth = np.array([record[-1] for record in records])
         return measures.correlations(guesses, truth) | {
@@ -110,11 +99,11 @@ class Regression(TextTask):
     def predict(self, predictor: Predictor, texts: Sequence[Any]) -> list[float]:
         return predictor.per_text(texts, text_logits, name=self.name)[:, 0].tolist()
 
-    def _scored(self, split: Split) -> list[Any]:
-        records = self.examples_of(split)
-        scored = [record for record in records if not math.isnan(record[-1])]
-        if not scored:
+    def examples_of(self, split: Split) -> list[Any]:
+        if not (scored := [r for r in super().examples_of(split) if not math.isnan(r[-1])]):
             raise UserError(f"{split.name} has no row with a number.")
-        if left := len(records) - len(scored):
-            self.say_once([f"{split.name}: left out {left:,} row(s) that have no number."])
         return scored
+
+    def notes_on(self, split: Split) -> list[str]:
+        left = sum(math.isnan(record[-1]) for record in split)
+        return [f"{split.name}: left out {left:,} row(s) that have no number."] * bool(left)

@@ -1,4 +1,4 @@
-"""What the tasks that learn from one long run of tokens share: its windows, and its held-out end."""
+"""What the tasks that learn from plain text share: its held-out end, and windows on its tokens."""
 
 from collections.abc import Iterable
 from typing import Any, ClassVar
@@ -8,13 +8,14 @@ from jaxtyping import Float, Int
 
 from attn_jax import notices
 from attn_jax.data import Tokenizer
-from attn_jax.data.corpus import token_stream
-from attn_jax.data.documents import Documents, file_documents, is_held_out, open_documents
+from attn_jax.data.examples import DOCUMENTS
+from attn_jax.data.examples.documents import is_held_out, lines_of, token_stream
 from attn_jax.data.sampling import window_starts
+from attn_jax.data.splits import Split
 from attn_jax.errors import UserError
 from attn_jax.inference.predictor import Predictor
-from attn_jax.storage import PathLike
-from attn_jax.tasks.base import Metrics, Task, refuse_options, table_settings
+from attn_jax.tasks.base import Metrics
+from attn_jax.tasks.reading import ReadingTask
 
 HELD_OUT_SHARE, HELD_OUT_TOKENS = 0.05, 200_000
 WRITING_KEYS = ("data.prefix", "data.special_tokens", "decode.*")
@@ -22,34 +23,60 @@ _COUNTED_FOR_UNIGRAMS = 2**22  # tokens, in stretches from all over the text
 _STRETCHES = 64
 
 
-class RunningText(Task):
-    """A subclass says how many tokens a row takes, and `measure`s a text."""
+class Corpus(ReadingTask):
+    """Learns from plain text, whose end is held out where there is no validation file."""
 
     separable = True
+    _held_out: Any = None
+    _unigram_losses: Float[np.ndarray, " vocab"] | None = None
+
+    def measure(self, predictor: Predictor, tokens: Any) -> Metrics:
+        raise NotImplementedError
+
+    def tokens_of(self, split: Split, tokenizer: Tokenizer) -> tuple[Any, str]:
+        """As `measure` takes them, with their fingerprint."""
+        raise NotImplementedError
+
+    def texts(self) -> Iterable[str]:
+        lines = lines_of(self.open(self.data.train))
+        with notices.progress_bar("Reading", iterable=lines, unit=" lines", unit_scale=True) as bar:
+            yield from bar
+
+    def check_examples(self, split: Split) -> None:
+        if not self.once(split, "text", lambda: any(lines_of(split))):
+            raise UserError(f"{split.name} has only blank lines.")
+        self.say_once(split.notes)
+
+    def check_split(self, split: str) -> None:
+        too_short = self._unigram_losses is not None and self._held_out is None
+        if too_short or not is_held_out(self.data, split):
+            super().check_split(split)
+
+    def evaluate(self, predictor: Predictor, split: str, *, quick: bool = False) -> Metrics:
+        if self._unigram_losses is None and is_held_out(self.data, split):
+            self.prepare(predictor.tokenizer)
+        if self._held_out is not None and split == self.data.validation:
+            return self.measure(predictor, self._held_out)
+        return super().evaluate(predictor, split)
+
+    def evaluate_split(self, predictor: Predictor, split: Split) -> Metrics:
+        return self.measure(predictor, self.tokens_of(split, predictor.tokenizer)[0])
+
+
+class RunningText(Corpus):
+    """A subclass says how many tokens a row takes, and `measure`s a text."""
+
+    roles = DOCUMENTS
     needs_decoder = True
     _ended: ClassVar[bool] = False
     """Whether the end token follows each document."""
-    _held_out: np.ndarray | None = None
-    _unigram_losses: Float[np.ndarray, " vocab"] | None = None
 
     def window(self, tokenizer: Tokenizer) -> int:
         raise NotImplementedError
 
-    def measure(self, predictor: Predictor, tokens: Int[np.ndarray, " tokens"]) -> Metrics:
-        raise NotImplementedError
-
-    def texts(self) -> Iterable[str]:
-        lines = (line.strip() for (line,) in open_documents(self.data, self.data.train))
-        with notices.progress_bar("Reading", iterable=lines, unit=" lines", unit_scale=True) as bar:
-            yield from bar
-
-    def digest(self, split: str) -> str:
-        return open_documents(self.data, split).digest
-
     def prepare(self, tokenizer: Tokenizer) -> str:
         self.tokenizer, self._window = tokenizer, self.window(tokenizer)
-        (documents := open_documents(self.data, self.data.train)).announced()
-        self.tokens, fingerprint = self._stream(documents, tokenizer)
+        self.tokens, fingerprint = self.tokens_of(documents := self.open_training(), tokenizer)
         if is_held_out(self.data, self.data.validation) and (cut := self._last_start()):
             notices.say(
                 f"No validation file, so the last {len(self.tokens) - cut:,} tokens are held out."
@@ -73,30 +100,9 @@ class RunningText(Task):
         places = (starts[:, None] + np.arange(self._window + more)) % len(self.tokens)
         return self.tokens[places].astype(np.int32)
 
-    def check_split(self, split: str) -> None:
-        too_short = self._unigram_losses is not None and self._held_out is None
-        if too_short or not is_held_out(self.data, split):
-            documents = open_documents(self.data, split)
-            if not any(line.strip() for (line,) in documents):
-                raise UserError(f"{documents.name} has only blank lines.")
-
-    def evaluate(self, predictor: Predictor, split: str, *, quick: bool = False) -> Metrics:
-        if self._unigram_losses is None and is_held_out(self.data, split):
-            self.prepare(predictor.tokenizer)
-        if self._held_out is not None and split == self.data.validation:
-            return self.measure(predictor, self._held_out)
-        documents = open_documents(self.data, split)
-        return self.measure(predictor, self._stream(documents, predictor.tokenizer)[0])
-
-    def evaluate_file(self, predictor: Predictor, path: PathLike, **options: Any) -> Metrics:
-        documents = file_documents(path, table_settings(self, options)[0])
-        refuse_options(self, options)
-        return self.measure(predictor, self._stream(documents, predictor.tokenizer)[0])
-
-    def _stream(self, documents: Documents, tokenizer: Tokenizer) -> tuple[np.ndarray, str]:
-        return token_stream(
-            documents, tokenizer, ended=self._ended, special=self.data.special_tokens
-        )
+    def tokens_of(self, split: Split, tokenizer: Tokenizer) -> tuple[np.ndarray, str]:
+        special = self.data.special_tokens
+        return token_stream(split, tokenizer, self, ended=self._ended, special=special)
 
     def _last_start(self) -> int:
         """Where the held-out text starts: with a document, if one starts near enough."""

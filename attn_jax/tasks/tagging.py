@@ -12,13 +12,15 @@ from flax import nnx
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from attn_jax import notices, ops
-from attn_jax.config import DataConfig, TaskConfig
-from attn_jax.data import Tokenizer, tagged
-from attn_jax.data.labels import as_number, check_count, known_classes, note_on_lone
-from attn_jax.data.sequences import tokenised
+from attn_jax.config import TaskConfig
+from attn_jax.data import Tokenizer
+from attn_jax.data.cache import tokenised
+from attn_jax.data.examples import TAGGED
+from attn_jax.data.examples.labels import check_count, count_labels, known_classes, note_on_lone
+from attn_jax.data.examples.tagged import Sentence
+from attn_jax.data.files.cells import as_number
 from attn_jax.data.spans import Located, locate
-from attn_jax.data.splits import Split, find_split
-from attn_jax.data.tagged import Sentence
+from attn_jax.data.splits import Split
 from attn_jax.data.tags import entities, mark_entities
 from attn_jax.data.windows import Window, windows
 from attn_jax.errors import UserError
@@ -26,7 +28,6 @@ from attn_jax.inference.encoding import Framed
 from attn_jax.inference.predictor import Predictor
 from attn_jax.models import Encoder, TokenHead, Tokens
 from attn_jax.models.embeddings import AnyArray
-from attn_jax.storage import PathLike
 from attn_jax.tasks import measures
 from attn_jax.tasks.base import Heads, Metrics, blank_tokens, register_task
 from attn_jax.tasks.encoder_task import (
@@ -58,6 +59,7 @@ class Entity(NamedTuple):
 
 @register_task("tagging")
 class Tagging(EncoderTask):
+    roles = TAGGED
     reads = ("task.window", "task.head_norm", "data.label", *LABEL_KEYS)
     huggingface_heads: ClassVar[Heads] = token_heads("ForTokenClassification", "classifier")
 
@@ -73,28 +75,20 @@ class Tagging(EncoderTask):
     def to_huggingface(cls, settings: TaskConfig) -> dict[str, Any]:
         return {"max_seq_length": settings.window}
 
-    def open(self, split: str) -> Split:
-        return tagged.file_tagged(find_split(self.data, split, tagged.SUFFIXES), self.data)
-
-    def open_file(self, path: PathLike, data: DataConfig, trained_on: DataConfig | None) -> Split:
-        return tagged.file_tagged(path, data)
-
     def texts(self) -> Iterable[str]:
         return (" ".join(words) for words, *_ in self.open(self.data.train))
 
     def prepare(self, tokenizer: Tokenizer) -> str:
-        split = self.open(self.data.train)
-        self.say_once(split.notes)
-        counts = collections.Counter(tag for _, tags, _ in split for tag in tags)
-        labels = self.settings.labels or _find_labels(counts, split.name)
+        counts = count_labels(split := self.open_training(), self, field=1)
+        labels = self.settings.labels or split.classes or _find_labels(counts, split.name)
         check_count(labels, split.name)
         self.say_once(note_on_lone(counts, labels, split.name))
         self.settings = dataclasses.replace(self.settings, labels=labels, window=self.row_window())
-        classes, frame = known_classes(counts, labels), tokenizer.encoder_frame
+        classes, frame = known_classes(counts, labels, split.classes), tokenizer.encoder_frame
         if unknown := counts.keys() - classes.keys():
-            line, tag = next((n, tag) for _, tags, n in split for tag in tags if tag in unknown)
+            where, tag = next((n, tag) for _, tags, n in split for tag in tags if tag in unknown)
             raise UserError(
-                f"{split.name} has the tag {tag[:60]!r} in the sentence at line {line}, which is not "
+                f"The sentence at {where}, has the tag {tag[:60]!r}, which is not "
                 f"among {', '.join(labels[:20])}. Correct it, or list all tags in task.labels."
             )
 
@@ -113,7 +107,7 @@ class Tagging(EncoderTask):
             return [ids, targets]
 
         key = ("tagged", tokenizer.digest, self.settings.window, labels)
-        (self._texts, self._labels), fingerprint = tokenised(split, encode, key)
+        (self._texts, self._labels), fingerprint = tokenised(split, encode, key, self)
         self.pack(
             split.name, [self._texts], self._texts.lengths, "sentences, or windows on long ones,"
         )
@@ -121,9 +115,9 @@ class Tagging(EncoderTask):
         return f"{fingerprint}:{labels}"
 
     def check_split(self, split: str) -> None:
-        sentences = self.examples_of(opened := self.open(split))
+        self.check_examples(opened := self.open(split))
         if self.settings.labels:
-            self._classes(collections.Counter(t for s in sentences for t in s[1]), opened.name)
+            self._classes(opened)
 
     def head(self, rngs: nnx.Rngs) -> TokenHead:
         classes = len(self.settings.labels) or 2  # a plan is made before the tags are known
@@ -151,11 +145,7 @@ class Tagging(EncoderTask):
     def evaluate_split(self, predictor: Predictor, split: Split) -> Metrics:
         """`accuracy` over words; for entities also `precision`, `recall`, `f1` and each type's F1."""
         sentences: list[Sentence] = self.examples_of(split)
-        labels, counts = (
-            self.settings.labels,
-            collections.Counter(t for s in sentences for t in s[1]),
-        )
-        classes = self._classes(counts, split.name)
+        labels, classes = self.settings.labels, self._classes(split)
         found = self._log_probabilities(
             predictor, locate(predictor.tokenizer, [s[0] for s in sentences])
         )
@@ -218,12 +208,21 @@ class Tagging(EncoderTask):
     def _windows(self, tokenizer: Tokenizer, text: Located) -> list[Window]:
         return windows(len(text.ids), self.window - len(tokenizer.encoder_frame.around([])))
 
-    def _classes(self, counts: Mapping[str, int], source: str) -> dict[str, int]:
+    def _classes(self, split: Split) -> dict[str, int]:
         """A tag that the model lacks is scored all the same: its entity may be in another scheme."""
-        labels = self.settings.labels
-        classes = known_classes(counts, labels)
+        labels, source, counts = (
+            self.settings.labels,
+            split.name,
+            count_labels(split, self, field=1),
+        )
+        classes = known_classes(counts, labels, split.classes)
         if unknown := sorted(counts.keys() - classes.keys()):
             listing = f"{', '.join(unknown[:5])}{', ...' * (len(unknown) > 5)}"
+            if unknown[0].isdecimal():
+                raise UserError(
+                    f"{source} has the tags {listing}, and the model {', '.join(labels[:20])}. Say "
+                    "what 0, 1, ... stand for, in their order, with data.classes (--classes, to evaluate)."
+                )
             if not classes:
                 raise UserError(
                     f"{source} has the tags {listing}, and the model {', '.join(labels[:20])}. "

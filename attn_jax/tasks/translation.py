@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -14,11 +14,11 @@ from jaxtyping import PRNGKeyArray
 from attn_jax import notices, ops
 from attn_jax.config import DataConfig, TaskConfig
 from attn_jax.data import Packing, Sequences, Tokenizer, directions, unicode_forms
+from attn_jax.data.cache import tokenised
 from attn_jax.data.directions import Tags
+from attn_jax.data.examples import PAIRS
 from attn_jax.data.languages import language_of
-from attn_jax.data.pairs import open_pairs, table_pairs
 from attn_jax.data.sampling import Turns
-from attn_jax.data.sequences import tokenised
 from attn_jax.data.splits import Split
 from attn_jax.data.tokenizers.base import start_token
 from attn_jax.errors import UserError, suggestion
@@ -35,11 +35,11 @@ from attn_jax.tasks.base import (
     Metrics,
     MetricsOfTexts,
     blank_tokens,
+    refuse_options,
     register_task,
-    report_packing,
-    table_settings,
 )
-from attn_jax.tasks.lengths import check_within, grown, row_limit, rows_grow
+from attn_jax.tasks.lengths import check_within, grown, report_packing, row_limit, rows_grow
+from attn_jax.tasks.reading import ReadingTask
 from attn_jax.tasks.text_to_text import Pairs, TextToText, note_spelled
 from attn_jax.training.gradients import Loss
 
@@ -61,7 +61,8 @@ class _Packed(NamedTuple):
 
 
 @register_task("translation")
-class Translation(TextToText):
+class Translation(ReadingTask, TextToText):
+    roles = PAIRS
     reads = (
         *("task.label_smoothing", "task.consistency", "task.metric", "decode.*"),
         *("data.source", "data.target", "data.pairs", "data.temperature", "data.prefix"),
@@ -100,7 +101,6 @@ class Translation(TextToText):
         for name, sides, _ in encoded if rows_grow(self.data) else ():
             self._grow_rows(name, *(side.lengths for side in sides))
         self.packed = [self._pack(name, *sides) for name, sides, _ in encoded]
-        self.sides, self.packing = self.packed[0]
         if self.data.edition > 1:
             self.single_sentences = all(self._has_sentences(tokenizer, e.sides[0]) for e in encoded)
         rows = np.array([len(each.packing) for each in self.packed])
@@ -119,16 +119,11 @@ class Translation(TextToText):
 
     def check_split(self, split: str) -> None:
         for data in self._directions.values():
-            self._read(self._open(data, split).announced())
+            self.check_examples(self._open(data, split))
 
     def check_lengths(self, tokenizer: Tokenizer, split: str) -> None:
         for data in self._directions.values():
-            records = self._open(data, split)
-            sources, targets = self._framed(tokenizer, data, [p[:2] for p in records], [None] * 2)[
-                :2
-            ]
-            lengths = np.maximum(*(list(map(len, side)) for side in (sources, targets)))
-            check_within(lengths, self.config.model.max_length, records.name, "pairs")
+            self._check_lengths(tokenizer, data, self._open(data, split))
 
     def batch(self, rows: np.ndarray) -> Batch:
         turns, numbers = self._turns.of(rows)
@@ -167,7 +162,7 @@ class Translation(TextToText):
         each, metric = dict[str, Metrics](), self.settings.metric
         for name, data in self._directions.items():
             options = self._languages(data) | ({"beam": 1} if quick else {})
-            pairs = self._read(self._open(data, split))
+            pairs = self.examples_of(self._open(data, split))
             request = self.request(predictor.tokenizer, sample=False, **options)
             request = dataclasses.replace(request, one_shape=quick)
             each[name], outputs = _scores(predictor, pairs, request, metric, chrf=not quick)
@@ -178,14 +173,15 @@ class Translation(TextToText):
         return each[name]
 
     def evaluate_file(self, predictor: Predictor, path: PathLike, **options: Any) -> Metrics:
-        data, trained_on = table_settings(self, options)
-        if self.data.pairs or directions.is_multilingual(predictor.tokenizer):
+        data = self.data
+        if data.pairs or directions.is_multilingual(predictor.tokenizer):
             self.tags(predictor.tokenizer, options)  # which asks for a language that is not known
-            data, trained_on = (
-                directions.asked(data, options.get("to"), options.get("source")),
-                None,
-            )
-        pairs = list(table_pairs(path, data, trained_on=trained_on).announced())
+            data = directions.asked(data, options.get("to"), options.get("source"))
+            data = dataclasses.replace(data, path=None, found_columns=())
+        pairs = list(self.open_file(path, data, options).announced())
+        refuse_options(
+            self, {n: options[n] for n in ("label", "classes", "no_answer") if n in options}
+        )
         return self.evaluate_pairs(predictor, pairs, **options)
 
     def evaluate_pairs(
@@ -220,19 +216,13 @@ class Translation(TextToText):
     def examples(self, predictor: Predictor, split: str) -> list[str]:
         lines = list[str]()
         for data in self._directions.values():
-            pairs = self._read(self._open(data, split))[: max(1, 5 // len(self._directions))]
+            pairs = self.examples_of(self._open(data, split))[: max(1, 5 // len(self._directions))]
             request = self.request(predictor.tokenizer, sample=False, **self._languages(data))
             found = translate(predictor, [pair[0] for pair in pairs], request)
             lines += [
                 f"{pair[0]}\n  -> {each[0].text}" for pair, each in zip(pairs, found, strict=True)
             ]
         return lines
-
-    def translate_groups(
-        self, predictor: Predictor, groups: Iterable[list[str]], n: int, **options: Any
-    ) -> Iterator[list[list[Candidate]]]:
-        for texts in groups:
-            yield self.translate(predictor, texts, n, **options)
 
     def translate(
         self, predictor: Predictor, texts: Sequence[str], n: int, **options: Any
@@ -259,23 +249,32 @@ class Translation(TextToText):
         return {"to": data.target, "source": data.source} if self.data.pairs else {}
 
     def _open(self, data: DataConfig, split: str) -> Split:
-        return open_pairs(data, directions.split_of_pair(data, split) if self.data.pairs else split)
+        if not self.data.pairs:
+            return self.open(split)
+        return self.roles.open(data, directions.split_of_pair(data, split))
 
-    def _read(self, split: Split) -> list[tuple[str, ...]]:
-        if not (pairs := list(split)):
-            raise UserError(f"{split.name} is empty.")
-        return pairs
+    def _check_lengths(self, tokenizer: Tokenizer, data: DataConfig, split: Split) -> None:
+        limit = self.config.model.max_length
+
+        def check() -> None:
+            *sides, _ = self._framed(tokenizer, data, list(split), (None, None))
+            lengths = np.maximum(*(list(map(len, side)) for side in sides))
+            check_within(lengths, limit, split.name, "pairs")
+
+        self.once(split, ("lengths", self._framing(tokenizer, data), limit), check)
+
+    def _framing(self, tokenizer: Tokenizer, data: DataConfig) -> object:
+        """All that `_framed` depends on."""
+        tags = self.tags(tokenizer, self._languages(data))
+        return tokenizer.digest, data.prefix, data.special_tokens, data.edition, tags
 
     def _framed(
         self, tokenizer: Tokenizer, data: DataConfig, pairs: Pairs, limits: Sequence[int | None]
     ) -> list[list[list[int]]]:
         """Sources and targets within their `limits`, and one token for each pair that is cut."""
         frame, tags = tokenizer.translation_frame, self.tags(tokenizer, self._languages(data))
-        read, sides, cut = (
-            tokenizer.encode_prompts if data.special_tokens else tokenizer.encode,
-            [],
-            [],
-        )
+        read = tokenizer.encode_prompts if data.special_tokens else tokenizer.encode
+        sides, cut = [], []
         for side, (prefix, limit) in enumerate(zip((data.prefix, ""), limits, strict=True)):
             room = limit and limit - len(frame.around(tags[side]))
             texts = [pair[side].strip() for pair in pairs]
@@ -294,27 +293,21 @@ class Translation(TextToText):
             pairs = [(source, each) for source, *all_ in records for each in all_]
             return self._framed(tokenizer, data, pairs, limits)[: 2 + self.cuts]
 
-        split = self._open(data, data.train).announced()
-        if not data.special_tokens:
-            what, cure = (
-                f"of the first {_SAMPLE:,} pairs of {split.name}",
-                "set data.special_tokens=true",
-            )
-            note_spelled(tokenizer, itertools.islice(split, _SAMPLE), what, cure)
-        tags = self.tags(tokenizer, self._languages(data))
-        key = (
-            "pairs",
-            tokenizer.digest,
-            data.prefix,
-            data.special_tokens,
-            limits,
-            tags,
-            data.edition,
+        def spelled_markers() -> list[str]:
+            return tokenizer.spelled_markers(map(" ".join, itertools.islice(split, _SAMPLE)))
+
+        split = (
+            self._open(data, data.train).announced() if self.data.pairs else self.open_training()
         )
-        (sources, targets, *marks), fingerprint = tokenised(split, encode, key)
+        if not data.special_tokens:
+            found = self.once(split, ("spelled", tokenizer.digest), spelled_markers)
+            what = f"of the first {_SAMPLE:,} pairs of {split.name}"
+            note_spelled(tokenizer, zip(found), what, "set data.special_tokens=true")
+        settings = ("pairs", self._framing(tokenizer, data), limits)
+        (sources, targets, *marks), fingerprint = tokenised(split, encode, settings, self)
         if marks and (count := len(marks[0].ids)):
             notices.say(f"{count:,} of the pairs are cut to {_row_keys(data)} tokens.")
-        if any(tags):
+        if any(tags := self.tags(tokenizer, self._languages(data))):
             spelled = [" ".join(tokenizer.pieces(tag)) or "nothing" for tag in tags]
             notices.say("{} comes before each source, and {} before each target.".format(*spelled))
         name = split.name + f" ({data.source}-{data.target})" * bool(self.data.pairs)

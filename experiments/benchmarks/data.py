@@ -50,7 +50,7 @@ def start(folder: str, launched: float) -> None:
         "seconds_to_first_batch": round(seconds, 1),
         "peak_megabytes": peak // 1024,
         "target_tokens_per_second": round(tokens / (time.perf_counter() - began), -4),
-        "rows_full": round(task.packing.fullness, 3),
+        "rows_full": round(task.packed[0].packing.fullness, 3),
     }
     print(json.dumps(figures))
 

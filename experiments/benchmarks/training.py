@@ -80,7 +80,7 @@ def prepare(config: aj.Config, folder: Path) -> int:
     else:
         data |= jax.jit(mixture.random_weights)(jax.random.key(config.train.seed))
         data["start"] = tokenizer.start
-        for name, side in zip(("source", "target"), task.sides, strict=True):
+        for name, side in zip(("source", "target"), task.packed[0].sides, strict=True):
             data |= {f"{name}_ids": side.ids, f"{name}_lengths": side.lengths}
     np.savez(folder / "data.npz", **data)
     (folder / "config.toml").write_text(dumps(config))

@@ -11,7 +11,7 @@ import pandas
 import pytest
 
 import attn_jax as aj
-from attn_jax.data import rows
+from attn_jax.data.files import memory
 from attn_jax.models import named_weights
 from attn_jax.tasks.mixture import Mixture
 from tests.helpers import (
@@ -97,7 +97,7 @@ def test_every_task_of_a_mixture_takes_rows(multi_task_config, encoder_data):
 )
 def test_what_is_no_rows_is_refused(data, message):
     with pytest.raises(aj.UserError, match=message):
-        rows.stored(data, tiny().data, as_lines=False)
+        memory.stored(data, tiny().data)
 
 
 @pytest.mark.long

@@ -334,7 +334,7 @@ def test_tags_stay_with_their_words_and_numbers_need_names(model, tmp_path):
     assert labels[labels > 0].tolist() == [2, 1, 1, 3]
     with pytest.raises(aj.UserError, match=r"are numbers.*task\.labels"):
         prepare(model, "tagging", path)
-    with pytest.raises(aj.UserError, match="tag '2' in the sentence at line 1"):
+    with pytest.raises(aj.UserError, match="line 1, has the tag '2'"):
         prepare(model, "tagging", path, "task.labels=O,B-PER")
 
 
@@ -418,7 +418,7 @@ def test_embeddings_are_scored_by_retrieval_or_by_correlation(model, tmp_path):
     )
     expected = stats.spearmanr((first * second).sum(axis=1), truth)[0]
     assert worse.evaluate_file(path, task="alike")["spearman"] == pytest.approx(expected)
-    with pytest.raises(aj.UserError, match=r"a score for each pair.*task\.kind=regression"):
+    with pytest.raises(aj.UserError, match=r"a score for each pair.*task\.kind=.*regression"):
         prepare(model, "contrastive", path)
 
 
