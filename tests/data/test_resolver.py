@@ -89,6 +89,7 @@ def test_a_class_label_gives_its_names_in_their_order(tmp_path, source):
     split = LABELLED.open(data, "train")
     assert list(split) == [("x", "neg"), ("y", ""), ("z", "pos")]
     assert labels_of(split) == ("pos", "neg")
+    assert next(iter(LABELLED.open(data, "train", ("0", "1")))) == ("x", "1")
 
 
 def test_no_label_no_text_and_truth_values(opened):
@@ -216,6 +217,9 @@ def test_a_folder_is_all_of_its_files_or_is_refused(tmp_path):
     for name in "bc":
         write_lines(tmp_path / f"{name}.jsonl", [json.dumps({"text": name})])
     assert (texts(), texts(edition=1)) == (["A.", "b", "c"], ["A."])
+    write_lines(tmp_path / "acid-test.txt", [""])
+    with pytest.raises(aj.UserError, match=r"acid-test\.txt"):
+        texts()
     write_lines(tmp_path / "night-train.txt", ["Night."])
     with pytest.raises(aj.UserError, match=r"a\.txt.*night-train\.txt"):
         texts()
@@ -286,3 +290,12 @@ def test_an_error_in_rows_from_memory_names_the_row():
 def test_what_a_spreadsheet_adds_or_loses_is_not_learned(opened, lines, message):
     with pytest.raises(aj.UserError, match=message):
         list(opened(SCORED, "a.csv", lines))
+
+
+def test_a_column_that_the_target_depends_on_is_never_left_unused(opened):
+    lines = table("instruction,input,output", ["So."], ["No."])
+    with pytest.raises(aj.UserError, match=r"column instruction.*data\.columns=input,output"):
+        opened(PAIRS, "a.csv", lines)
+    assert next(iter(opened(PAIRS, "a.csv", lines, columns=["input", "output"]))) == ("So.", "No.")
+    split = opened(LABELLED, "b.csv", table("text,query,label", ["Why?"], [0, 1]))
+    assert next(iter(split)) == ("Why?", TEXTS[0], "0")

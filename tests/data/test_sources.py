@@ -140,6 +140,7 @@ FILES = {
     "a.jsonl.gz": lambda path, rows: path.write_bytes(gzip.compress(sparse_lines(rows))),
     "a.json": lambda path, rows: path.write_text(json.dumps(rows)),
     "indented.json": lambda path, rows: path.write_text(json.dumps(rows, indent=2)),
+    "pandas.json": lambda path, rows: pd.DataFrame(rows).to_json(path),
     "a.parquet": lambda path, rows: pd.DataFrame(rows).to_parquet(path, index=True),
     "a.arrow": lambda path, rows: pa.feather.write_feather(pa.Table.from_pylist(rows), path),
     "shards": write_shards,

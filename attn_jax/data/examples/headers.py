@@ -106,7 +106,8 @@ def _are_names(cells: list[tuple[str, Column]], numbered: bool) -> bool:
         return False
     known = sum(bool(_NAME.fullmatch(plain_name(cell)) or "_" in cell) for cell, _ in cells)
     sentences = any(_is_sentences(column) for _, column in cells)
-    return known > 1 or (sentences and (known > 0 or numbered))
+    words = numbered and not any(" " in cell for cell, _ in cells)
+    return known > 1 or (sentences and (known > 0 or words))
 
 
 def _is_sentences(column: Column) -> bool:

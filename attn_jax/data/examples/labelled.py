@@ -9,7 +9,7 @@ from typing import Any
 from attn_jax.config import DataConfig
 from attn_jax.data import tfds
 from attn_jax.data.examples.headers import stands_alone
-from attn_jax.data.examples.labels import known_classes, spelled, unlabelled
+from attn_jax.data.examples.labels import known_classes, own_classes, spelled, unlabelled
 from attn_jax.data.examples.resolver import CURE, LABEL_NAMES, Found, named, only, unclaimed
 from attn_jax.data.examples.roles import PAIR_NAMES, Roles
 from attn_jax.data.files.cells import Cell, as_list, as_number
@@ -30,8 +30,9 @@ class _Texts(Roles):
 
     def named_texts(self, table: Table, data: DataConfig) -> list[str]:
         found = super().named_texts(table, data)
-        is_half = len(found) == 1 and not table.former
-        return found + named(table, _SECOND_TEXTS)[: int(is_half)]
+        if len(found) != 1 or table.former:
+            return found
+        return [*named(table, ["query", "question"]), *found, *named(table, _SECOND_TEXTS)][:2]
 
     def rows(self, table: Table, found: Found) -> Iterator[tuple[str, list[Any], list[Cell]]]:
         """The place, the texts and the targets of each."""
@@ -106,7 +107,7 @@ class Labelled(_Texts):
             )
 
     def examples(self, table: Table, found: Found, labels: Sequence[str]) -> Iterator[tuple]:
-        classes = _own_classes(table, found)
+        classes = own_classes(table, found.targets, labels)
         for _, texts, (cell,) in self.rows(table, found):
             yield *texts, spelled(cell, classes)
 
@@ -130,7 +131,7 @@ class Scored(_Texts):
         commas = [value for value in values if re.fullmatch(r"[+-]?\d+,\d+", value)]
         decimal_comma, classes = (
             not all(map(_THOUSANDS.fullmatch, commas)),
-            _own_classes(table, found),
+            own_classes(table, found.targets, labels),
         )
         total, count = 0.0, 0
         for where, texts, (value,) in self.rows(table, found):
@@ -174,7 +175,10 @@ class MultiLabelled(_Texts):
 
     def examples(self, table: Table, found: Found, labels: Sequence[str]) -> Iterator[tuple]:
         names, column = found.targets, table.columns[table.column(found.targets[0])]
-        classes, is_lists = _own_classes(table, found), column.mostly(lambda cell: cell[0] == "[")
+        classes, is_lists = (
+            own_classes(table, found.targets, labels),
+            column.mostly(lambda cell: cell[0] == "["),
+        )
         places = 0 if len(names) > 1 or classes else _marked_places(table, names[0], labels)
         for where, texts, own in self.rows(table, found):
             if is_lists and own == [""] and not table.former:
@@ -197,10 +201,6 @@ class MultiLabelled(_Texts):
                     f"{where}, has {', '.join(map(str, own))[:60]!r} where {wanted} is due."
                 )
             yield *texts, tuple(items)
-
-
-def _own_classes(table: Table, found: Found) -> Sequence[str]:
-    return () if table.former else table.survey.classes.get(found.targets[0], ())
 
 
 def _holds_labels(column: Column, labels: Sequence[str]) -> bool:

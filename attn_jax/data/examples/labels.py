@@ -6,10 +6,9 @@ import unicodedata
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from decimal import Decimal
 
-from attn_jax.config import DataConfig
 from attn_jax.data.cache import remembered
 from attn_jax.data.files.cells import as_cell, as_number
-from attn_jax.data.files.tables import Table
+from attn_jax.data.files.tables import Column, Table
 from attn_jax.data.splits import Split
 from attn_jax.errors import UserError
 
@@ -41,17 +40,15 @@ def spelled(value: object, classes: Sequence[str] = ()) -> str:
     return name.capitalize() if name in ("true", "false", "TRUE", "FALSE") else name
 
 
-def numbered_classes(
-    table: Table, targets: Sequence[str], data: DataConfig, listed: Sequence[str]
-) -> tuple[str, ...]:
-    """What a table's numbers stand for: as the file says, or `data.classes`, or the `listed` labels."""
-    if own := table.survey.classes.get("".join(targets[:1])):
-        return tuple(own)
-    numbers = len(targets) == 1 and any(
-        re.fullmatch(r"[\d\s\[\],;|.+]*\d\S*", value) for value in table.columns[targets[0]].values
-    )
-    are_names = all(as_number(label) is None for label in listed)
-    return data.classes or (tuple(listed) if numbers and are_names else ())
+def own_classes(table: Table, targets: Sequence[str], labels: Sequence[str]) -> Sequence[str]:
+    """The file's names for its numbers, unless the model's `labels` are altogether others."""
+    names = table.survey.classes.get("".join(targets), ())
+    return () if table.former or (labels and not known_classes(names, labels)) else names
+
+
+def holds_numbers(column: Column) -> bool:
+    """Whether some cell is a class's number, or a list of such."""
+    return any(re.fullmatch(r"[\[+]?\d[\d\s\],;|.]*", value) for value in column.values)
 
 
 def unlabelled(names: Collection[str], labels: Sequence[str] = ()) -> set[str]:

@@ -89,6 +89,12 @@ class Pairs(Roles):
         )
 
     def check(self, table: Table, found: Found, data: DataConfig, *, training: bool) -> None:
+        needed = named(table, ["instruction", "context"], found.texts)
+        if needed and training and not (data.columns or table.former):
+            raise UserError(
+                f"The targets of {table.name} may depend on its {table.listing(needed)}. Join that "
+                f"to the sources, or do without it: data.columns={','.join(found.texts)}."
+            )
         by_number = any(map(str.isdecimal, data.columns)) and found.texts != list(
             data.found_columns
         )

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from attn_jax.config import DataConfig
 from attn_jax.data.examples.headers import with_header
-from attn_jax.data.examples.labels import numbered_classes
+from attn_jax.data.examples.labels import holds_numbers, own_classes
 from attn_jax.data.examples.resolver import CURE, Found, resolve, unclaimed
 from attn_jax.data.files.cells import as_number
 from attn_jax.data.files.finding import find_files
@@ -135,12 +135,23 @@ class Roles:
         table = dataclasses.replace(tables[0], shards=tables[1:])
         found = resolve(table, self, data, labels)
         self.check(table, found, data, training=training)
-        classes = numbered_classes(table, found.targets, data, labels if training else ())
+        classes = tuple(own_classes(table, found.targets, labels) or data.classes)
+        if training and len(found.targets) == 1 and holds_numbers(table.columns[found.targets[0]]):
+            are_names = all(as_number(label) is None for label in labels)
+            classes = classes or tuple(labels) * are_names  # task.labels names the numbers
         return Split(
             table.name + f" and {len(files) - 1:,} more file(s)" * (len(files) > 1),
             lambda: (each for shard in tables for each in self.examples(shard, found, labels)),
             list(map(as_path, files)),
-            (type(self).__name__, found, table.header, data.encoding, table.former, classes),
+            (
+                type(self).__name__,
+                found,
+                table.header,
+                data.encoding,
+                table.former,
+                classes,
+                None if training else labels,
+            ),
             [self._note(table, found)],
             texts=len(found.texts),
             found=found,

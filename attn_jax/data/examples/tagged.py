@@ -8,7 +8,7 @@ from typing import Any
 
 from attn_jax.config import DataConfig
 from attn_jax.data.cache import remembered
-from attn_jax.data.examples.labels import spelled
+from attn_jax.data.examples.labels import own_classes, spelled
 from attn_jax.data.examples.resolver import Found, named, only
 from attn_jax.data.examples.roles import Roles
 from attn_jax.data.files.cells import Cell, as_cell, as_list
@@ -67,7 +67,7 @@ class Tagged(Roles):
             )
 
     def examples(self, table: Table, found: Found, labels: Sequence[str]) -> Iterator[Sentence]:
-        classes = () if table.former else table.survey.classes.get(found.targets[0], ())
+        classes = own_classes(table, found.targets, labels)
         rows = _listed if _has_sentences(table, found) else _word_by_word
         for words, tags, where in rows(table, [*found.texts, *found.targets]):
             tags = [spelled(tag, classes) for tag in tags]

@@ -54,8 +54,11 @@ def find_files(
     found = found or [f for name in spellings(split) for f in _files_in(folder / name, suffixes)]
     if split == data.train and is_default:
         usable = [file for file in there if not _is_held_back(file.name, data)]
-        if any_names and not former and set(found) & set(there) and set(usable) - set(found):
-            raise _unclear(folder, sorted({*found, *usable}), split, data)
+        # Among books, `night-train.txt` and `acid-test.txt` may be books too.
+        tests = [] if found or data.test else [f for f in there if _is_named(f.name[1:], ["test"])]
+        doubtful = tests or set(found) & set(there)
+        if any_names and not former and doubtful and set(usable) - set(found):
+            raise _unclear(folder, sorted({*doubtful, *usable}), split, data)
         found = found or usable
     if not found:
         raise missing(folder, spellings(split)[0] + suffixes[0])

@@ -16,7 +16,6 @@ from typing import Any
 
 import numpy as np
 
-from attn_jax import notices
 from attn_jax.config import DataConfig
 from attn_jax.data.cache import private_key
 from attn_jax.data.files.records import ROWS
@@ -41,13 +40,11 @@ def stored(splits: Any, data: DataConfig, *, name: str = "data") -> DataConfig:
         raise UserError(
             f'{name} has no "train". It has {", ".join(map(repr, splits)) or "nothing"}.'
         )
-    if others := [f"{name}[{key!r}]" for key in splits if key not in keys.values()]:
-        if keys["validation"] is None:
-            raise UserError(
-                f"{others[0]} is none of train, validation and test. Leave it out, or say which it "
-                "is with data.validation or data.test."
-            )
-        notices.say(f"Not used: {', '.join(others)}.")
+    if others := [key for key in splits if key not in keys.values()]:
+        raise UserError(
+            f"{name}[{others[0]!r}] is none of train, validation and test. Leave it out, or say "
+            "which it is with data.validation or data.test."
+        )
     check_cache_is_writable(root := cache_folder("rows"))
     with tempfile.TemporaryDirectory(dir=root) as private:
         digests = [

@@ -42,7 +42,7 @@ def read_records(path: PathLike, encoding: str | None) -> Records:
     else:
         filled = ((n, line) for n, line in enumerate(lines, 1) if line.strip())
         rows = ((n, parsed(line, f"{name}, line {n},")) for n, line in filled)
-    return ((f"{name}, line {n}", row) for n, row in rows)
+    return ((f"{name}, line {n}", each) for n, row in rows for each in _by_rows(row))
 
 
 def described(path: PathLike) -> tuple[str, dict[str, list[str]]]:
@@ -84,6 +84,14 @@ def parsed(text: str, where: str) -> Any:
         return without_surrogates(json.loads(text), text)
     except (ValueError, RecursionError) as error:
         raise UserError(f"{where} is not valid JSON: {getattr(error, 'msg', error)}.") from None
+
+
+def _by_rows(value: Any) -> list[Any]:
+    """By default pandas writes one object, with an object for each column, from index to cell."""
+    columns = list(value.values()) if isinstance(value, dict) else []
+    if not columns or not all(isinstance(c, dict) and "".join(c).isdecimal() for c in columns):
+        return [value]
+    return [{name: column.get(index) for name, column in value.items()} for index in columns[0]]
 
 
 def _class_names(feature: Any) -> list[str] | None:

@@ -8,7 +8,7 @@ import statistics
 from collections.abc import Callable, Collection, Iterator, Sequence
 
 from attn_jax.data.files.cells import Cell, as_cell, as_number, flattened, plain_name
-from attn_jax.data.files.records import Records
+from attn_jax.data.files.records import Records, plain_suffix
 from attn_jax.data.files.survey import Survey
 from attn_jax.errors import UserError, suggestion
 
@@ -139,6 +139,7 @@ class Table:
         places = [self.names.index(self.column(name)) for name in columns]
         texts = [place for name, place in zip(columns, places, strict=True) if name not in lists]
         keys, width, needed = self.survey.keys, len(self.names), max(places)
+        strips = self.former and plain_suffix(self.name) == ".csv"
         for number, (where, record) in enumerate(self.read()):
             if keys is not None:
                 cells = dict(flattened(record))
@@ -149,7 +150,7 @@ class Table:
                     )
                 record = list(map(cells.get, keys))
             row = list(map(as_cell, record if isinstance(record, list) else [record]))
-            if self.former and ".csv" in self.name.lower()[-8:]:
+            if strips:
                 row = [str(cell).lstrip(" ") for cell in row]
             # Files that were joined with `cat` repeat their header.
             if number < self.skipped or (row == self.header and not (self.former or keys)):
