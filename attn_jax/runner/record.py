@@ -177,7 +177,3 @@ def update(folder: epath.Path, config: Config) -> None:
     if (record := read(folder)).get("working_folder") != os.getcwd():
         record["working_folder"] = os.getcwd()
         write_whole(folder / RECORD, json.dumps(record, indent=2).encode())
-
-
-def with_former_presets(config: Config, stored: Config) -> Config:
-    return resumed(config, stored)

@@ -103,7 +103,9 @@ class SmallRun:
             hosts.on_first_host(lambda: write_whole(folder / "first", b""))
             if not all(hosts.from_every_host((folder / "first").exists())):
                 raise Failure(f"not all hosts see {out}. Name a bucket or a shared disk.")
-            with contextlib.closing(checkpoints.CheckpointWriter(folder / "steps")) as writer:
+            with contextlib.closing(
+                checkpoints.CheckpointWriter(folder / "steps", Ledger())
+            ) as writer:
                 writer.save(saved.state, Ledger(step=_STEPS))
             restored = checkpoints.read_state(folder / "steps", _STEPS, other.program.state_shapes)
             before, after = (named_weights(hosts.to_host(s)) for s in (saved.state, restored))
