@@ -1,6 +1,8 @@
 """What each command calls, and prints."""
 
+import contextlib
 import dataclasses
+import itertools
 import json
 from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -18,11 +20,14 @@ from attn_jax.data.examples.questions import asked_in
 from attn_jax.data.files.text import read_texts
 from attn_jax.data.glossary import read_glossary
 from attn_jax.errors import UserError
+from attn_jax.inference.predictor import Rehearsed
 from attn_jax.parallel import hosts
 from attn_jax.pipelines.options import Options
 from attn_jax.pipelines.pipeline import Pipeline
 from attn_jax.storage import as_path
 
+Respond = Callable[[Pipeline, list[str], Sequence[int]], Iterable[Any]]
+"""From a model, a group of lines and their numbers, to the results."""
 _COMMON = ("task", "too_long")  # what every method that reads a text takes
 
 
@@ -96,7 +101,7 @@ def report(arguments: Namespace) -> None:
 def translate(arguments: Namespace) -> None:
     listing = arguments.n_best is not None
 
-    def respond(model: Pipeline, lines: list[str], numbers: range) -> Iterator[str]:
+    def respond(model: Pipeline, lines: list[str], numbers: Sequence[int]) -> Iterator[str]:
         found = model.n_best(lines, arguments.n_best if listing else 1, **_options(arguments))
         return (
             f"{number}\t{score:.4f}\t{text}" if listing else text
@@ -108,7 +113,7 @@ def translate(arguments: Namespace) -> None:
 
 
 def generate(arguments: Namespace) -> None:
-    def respond(model: Pipeline, lines: list[str], numbers: range) -> Iterator[str]:
+    def respond(model: Pipeline, lines: list[str], numbers: Sequence[int]) -> Iterator[str]:
         texts = model.generate(lines, keep_special=arguments.keep_special, **_options(arguments))
         return (printing.generated(text, arguments.json) for text in texts)
 
@@ -168,7 +173,7 @@ def predict(arguments: Namespace) -> None:
 
 
 def tag(arguments: Namespace) -> None:
-    def respond(model: Pipeline, lines: list[str], numbers: range) -> Iterator[str]:
+    def respond(model: Pipeline, lines: list[str], numbers: Sequence[int]) -> Iterator[str]:
         texts = [line.split() if arguments.words else line for line in lines]
         found = model.tag(texts, **_pick(arguments, *_COMMON))
         return (printing.entities(each, arguments.json) for each in found)
@@ -193,10 +198,13 @@ def answer(arguments: Namespace) -> None:
 
 
 def embed(arguments: Namespace) -> None:
-    model, options = _load_for_lines(arguments), _pick(arguments, "pooling", "prompt", *_COMMON)
-    with streams.output_vectors(arguments, model.embed([], **options).shape[1]) as write:
-        for lines, numbers in streams.numbered_groups(arguments):
-            write(model.numbered(numbers).embed(lines, **options))
+    def respond(model: Pipeline, lines: list[str], numbers: Sequence[int]) -> Any:
+        return model.embed(lines, **_pick(arguments, "pooling", "prompt", *_COMMON))
+
+    model = _load_for_lines(arguments)
+    with streams.output_vectors(arguments, respond(model, [], []).shape[1]) as write:
+        for vectors in _responses(arguments, model, respond):
+            write(vectors)
 
 
 def fill_mask(arguments: Namespace) -> None:
@@ -206,7 +214,7 @@ def fill_mask(arguments: Namespace) -> None:
         except UserError as error:
             raise UserError(f"line {number}: {error}") from None
 
-    def respond(model: Pipeline, lines: list[str], numbers: range) -> Iterator[str]:
+    def respond(model: Pipeline, lines: list[str], numbers: Sequence[int]) -> Iterator[str]:
         for line, number in zip(lines, numbers, strict=True):
             found = guesses(model, line, number) if line.strip() else []
             yield printing.guesses(found, arguments.json)
@@ -237,24 +245,35 @@ def _load_for_lines(arguments: Namespace) -> Pipeline:
     return _load(arguments)
 
 
-def _filter(
-    arguments: Namespace, respond: Callable[[Pipeline, list[str], range], Iterable[str]]
-) -> None:
-    """A line out for each line in. `respond` gets a group of lines, and their numbers."""
+def _filter(arguments: Namespace, respond: Respond) -> None:
+    """A line out for each line in."""
     model = _load_for_lines(arguments)
     with streams.output_lines(arguments) as write:
-        for lines, numbers in streams.numbered_groups(arguments):
-            write(respond(model.numbered(numbers), lines, numbers))
+        for lines in _responses(arguments, model, respond):
+            write(lines)
+
+
+def _responses(arguments: Namespace, model: Pipeline, respond: Respond) -> Iterator[Any]:
+    """A file's long lines are checked first, so that a refusal of one does not come after hours."""
+    ahead = streams.numbered_groups(arguments) if streams.is_rereadable(arguments.input) else ()
+    surely_fits = model.config.model.max_length // 4  # bytes
+    for lines, numbers in itertools.islice(ahead, 1, None):
+        numbered = zip(numbers, lines, strict=True)
+        if long := {n: line for n, line in numbered if len(line.encode()) > surely_fits}:
+            with contextlib.suppress(Rehearsed):
+                list(respond(model.numbered([*long], rehearses=True), [*long.values()], [*long]))
+    for lines, numbers in streams.numbered_groups(arguments):
+        yield respond(model.numbered(numbers), lines, numbers)
 
 
 def _filter_without_blanks(
     arguments: Namespace,
-    results: Callable[[Pipeline, list[str], Sequence[int]], Iterable[Any]],
+    results: Respond,
     shown: Callable[[Any, bool], str],
 ) -> None:
     """As `_filter`, where a blank line does not go to the model, and its result is None."""
 
-    def respond(model: Pipeline, lines: list[str], numbers: range) -> Iterator[str]:
+    def respond(model: Pipeline, lines: list[str], numbers: Sequence[int]) -> Iterator[str]:
         kept = {n: line for n, line in zip(numbers, lines, strict=True) if line.strip()}
         found = iter(results(model.numbered([*kept]), [*kept.values()], [*kept]))
         return (shown(next(found) if n in kept else None, arguments.json) for n in numbers)

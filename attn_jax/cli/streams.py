@@ -49,6 +49,10 @@ def check_input(arguments: argparse.Namespace) -> None:
         raise UserError("With several hosts, give each the same file as --input.")
 
 
+def is_rereadable(name: str | None) -> bool:
+    return os.path.isfile(os.path.expanduser(named(name) or ""))
+
+
 def is_bulk(name: str | None) -> bool:
     """Whether the input is a local file with enough in it to keep every core busy."""
     try:

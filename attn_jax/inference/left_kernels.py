@@ -21,7 +21,7 @@ from attn_jax.ops.device import device_of
 from attn_jax.ops.products import left_product
 from attn_jax.parallel.rules import place, replicated
 
-_laid_out = weakref.WeakKeyDictionary[Predictor, Any]()
+_laid_out = weakref.WeakKeyDictionary[nnx.Module, Any]()
 
 
 class LeftLinear(nnx.Module):
@@ -39,9 +39,9 @@ def for_steps(predictor: Predictor, rows: int) -> Predictor:
     few = mesh.size == mesh.shape["data"] and rows <= device.left_product_rows * mesh.size
     if not few or count_parameters(model) < device.left_kernels_from:
         return predictor
-    if predictor not in _laid_out:
-        _laid_out[predictor] = with_left_kernels(model, lambda rows: place(rows, replicated(mesh)))
-    return dataclasses.replace(predictor, model=_laid_out[predictor])
+    if model not in _laid_out:
+        _laid_out[model] = with_left_kernels(model, lambda rows: place(rows, replicated(mesh)))
+    return dataclasses.replace(predictor, model=_laid_out[model])
 
 
 def with_left_kernels(model: Any, put: Callable[[np.ndarray], Array]) -> Any:

@@ -21,6 +21,10 @@ from attn_jax.parallel.mesh import whole_rows
 from attn_jax.parallel.rules import batch_sharding, place
 
 
+class Rehearsed(Exception):
+    """A predictor that only rehearses has come to where it would compute."""
+
+
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Predictor:
     """A model with all that it needs to take text. A task is given one to evaluate and to predict."""
@@ -35,6 +39,8 @@ class Predictor:
     """Whether a text that is over its limit may be cut. Else `check_lengths` refuses it."""
     numbers: Sequence[int] = range(1, sys.maxsize)
     """Of the texts that it is given, such as their lines in a file: for messages, and for sampling."""
+    rehearses: bool = False
+    """Whether to raise `Rehearsed` in place of computing, when all checks of the input have passed."""
 
     def check_lengths(
         self, lengths: Iterable[int], limit: int | None = None, *, what: str = "Text"
@@ -134,6 +140,8 @@ def run(
     **static: Any,
 ) -> Any:
     """`program(model, state, *more, **static)`, compiled, for arrays that stay on the devices."""
+    if predictor.rehearses:
+        raise Rehearsed
     with jax.set_mesh(predictor.mesh), true_float32(predictor.config.model.dtype == "float32"):
         function = compiled(program, predictor.mesh, donate, tuple(static.items()))
         return function(predictor.model, state, *more)

@@ -301,9 +301,11 @@ class Pipeline(LoadedModel):
             return inspection.causal_attention(predictor, whole, self._name)
         return inspection.translation_attention(predictor, text, target, request, self._name)
 
-    def numbered(self, lines: Sequence[int]) -> "Pipeline":
+    def numbered(self, lines: Sequence[int], *, rehearses: bool = False) -> "Pipeline":
         """For part of a file: a copy that knows its texts by these lines, in messages and sampling."""
-        predictor = dataclasses.replace(self.predictor, numbers=lines)
+        predictor = dataclasses.replace(
+            self.predictor, numbers=lines, rehearses=rehearses or self.predictor.rehearses
+        )
         return Pipeline(self._mixture, predictor, self._name)
 
     def with_shortlist(self, texts: Iterable[str]) -> "Pipeline":

@@ -1,6 +1,7 @@
 """A model's whole job as programs of `jax.export`, which run without this package."""
 
 import contextlib
+import dataclasses
 import functools
 import io
 import json
@@ -141,6 +142,9 @@ def _written(
     room = output_limit(predictor, request.decode, 1 if continues else width)
     rules, last = rules_for(predictor, request), jnp.take_along_axis(ids, lengths[:, None] - 1, 1)
 
+    if continues:
+        rules = dataclasses.replace(rules, start=last[..., None])  # type: ignore[arg-type]
+
     def start(ids: Array, valid: Bool[Array, "1 width"]) -> Cache:
         if continues:
             ids, valid = (jnp.roll(a, width - valid.sum(), axis=1)[:, :-1] for a in (ids, valid))
@@ -150,8 +154,6 @@ def _written(
         return cache._replace(steps=cache.steps[None])
 
     def step(cache: Cache, tokens: Array) -> tuple[Array, Cache]:
-        if continues:
-            tokens = jnp.where(cache.steps[:, None] == width - 1, last, tokens)
         return _one_by_one(model.step, cache, tokens)
 
     limits = jnp.broadcast_to(

@@ -88,6 +88,17 @@ def test_later_groups_keep_their_line_numbers(command, trained_run, translator, 
         assert "Text 4 has 1,10" in command(name, trained_run, stdin=long, status=2)[1]
 
 
+@pytest.mark.parametrize("name", ["translate", "predict", "embed"])
+def test_a_long_line_late_in_a_file_is_refused_before_any_work(
+    command, trained_run, tmp_path, monkeypatch, name
+):
+    monkeypatch.setattr("attn_jax.cli.streams._GROUP", 2)
+    monkeypatch.setattr("attn_jax.inference.predictor.compiled", None)
+    source = write_lines(tmp_path / "in", [*SOURCES[:3], "dog " * 100, "", "dog " * 1100])
+    out, errors = command(name, trained_run, "--input", source, status=2)
+    assert (out, "Text 6 has" in errors) == ("", True)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

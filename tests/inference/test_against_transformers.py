@@ -11,14 +11,14 @@ from tests.pretrained.test_generative_families import (
     saved_multilingual,
 )
 
-BEAMS = [1, pytest.param(3, marks=pytest.mark.long)]
+pytestmark = pytest.mark.long
 
 
 def searching(beam):
     return {"num_beams": beam, "early_stopping": "never"} if beam > 1 else {}
 
 
-@pytest.mark.parametrize("beam", BEAMS)
+@pytest.mark.parametrize("beam", [1, 3])
 def test_no_ngram_of_a_prompt_is_repeated(tmp_path, beam):
     peer, tokenizer = saved_causal(tmp_path, "llama")
     settings = {"max_new_tokens": 12, **searching(beam)}
@@ -32,7 +32,6 @@ def test_no_ngram_of_a_prompt_is_repeated(tmp_path, beam):
         ]
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("beam", [1, 3])
 @pytest.mark.parametrize("causal", [True, False])
 def test_each_end_token_ends_a_search_after_the_least_length(tmp_path, causal, beam):
@@ -47,8 +46,8 @@ def test_each_end_token_ends_a_search_after_the_least_length(tmp_path, causal, b
         return ids[batch["input_ids"].shape[1] if causal else 1 :]
 
     ends = (
-        *{written(text)[n] for text in PROMPTS for n in (0, 4)},
-        *range(20, 60),
+        *{token for text in PROMPTS for token in written(text)[:5:4]},
+        *range(4, 80),
         ours.tokenizer.end,
     )
     ours.config = replace_keys(ours.config, "decode", end_tokens=ends, min_length=3)
@@ -63,7 +62,6 @@ def test_each_end_token_ends_a_search_after_the_least_length(tmp_path, causal, b
     assert ours.generate(PROMPTS, max_length=10, beam=beam) == texts
 
 
-@pytest.mark.long
 def test_sentinels_stay_in_the_output_of_a_prompt_that_has_one():
     try:
         model = aj.load("google-t5/t5-small")

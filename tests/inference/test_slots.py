@@ -13,7 +13,7 @@ from flax import nnx
 import attn_jax as aj
 from attn_jax.config import Config, MeshConfig
 from attn_jax.decoding import Beam, Greedy, Rules, Sampling, search
-from attn_jax.inference import queues, slots
+from attn_jax.inference import left_kernels, queues, slots
 from attn_jax.inference.predictor import Predictor
 from attn_jax.inference.queues import Search, Sentence, decode_all
 from attn_jax.models import Decoder, Tokens, named_weights, with_weights
@@ -171,3 +171,13 @@ def test_it_compiles_for_gpus_with_no_collective(cards, weights, strategy):
     text = traced_on(mesh, model, strategy).lower().compile({"xla_gpu_autotune_level": 0}).as_text()
     assert " while(" in text
     assert not re.findall(r" (all-\w+|collective-\w+|reduce-scatter)(-start)?\(", text)
+
+
+def test_weights_are_laid_out_once_for_all_calls_on_a_model(monkeypatch):
+    device = aj.ops.device.current_device()
+    eager = dataclasses.replace(device, left_kernels_from=0, left_product_rows=8)
+    monkeypatch.setattr(left_kernels, "device_of", lambda mesh: eager)
+    first = predictor_of(small_model())
+    laid_out = left_kernels.for_steps(first, 1).model
+    assert laid_out is not first.model
+    assert left_kernels.for_steps(dataclasses.replace(first, cuts=True), 1).model is laid_out
