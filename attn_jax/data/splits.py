@@ -1,4 +1,4 @@
-"""Finds the files of a split, and says what a split is to the rest of the package."""
+"""What a split is to the rest of the package."""
 
 import dataclasses
 import functools
@@ -10,9 +10,8 @@ from etils import epath
 
 from attn_jax import notices
 from attn_jax.config import DataConfig
-from attn_jax.data.files.text import COMPRESSED_SUFFIXES, check_rereadable, open_bytes
+from attn_jax.data.files.text import check_rereadable, open_bytes
 from attn_jax.errors import UserError
-from attn_jax.storage import as_path
 
 _VALIDATION_NAMES = ("val", "valid", "validation", "dev")
 _HASHED_UP_TO = 2**26  # bytes. More than this is known by its files' names, sizes and times.
@@ -80,45 +79,3 @@ def spellings(split: str) -> list[str]:
     """The names that a split may go by, its own first."""
     others = _VALIDATION_NAMES if split in _VALIDATION_NAMES else ()
     return list(dict.fromkeys([split, *others]))
-
-
-def data_path(data: DataConfig) -> epath.Path:
-    if data.path is None and data.tfds:
-        raise UserError("This task reads files, and not data.tfds. Set data.path to a folder.")
-    if data.path is None:
-        raise UserError("No data is named. Set data.path to a folder, or data.tfds to a data set.")
-    path = as_path(data.path)
-    if not path.exists():
-        raise UserError(f"data.path: {data.path} does not exist.")
-    return path
-
-
-def find_file(folder: epath.Path, names: Sequence[str]) -> epath.Path | None:
-    """The first of `names` that is in the folder, plain or compressed."""
-    candidates = (folder / (name + end) for name in names for end in ("", *COMPRESSED_SUFFIXES))
-    return next((path for path in candidates if path.exists() and not path.is_dir()), None)
-
-
-def find_split(data: DataConfig, split: str, suffixes: Sequence[str]) -> epath.Path:
-    """The one file of a split. Where `data.path` is a file, it is the training split."""
-    path = data_path(data)
-    if not path.is_dir() and split == data.train:
-        return path
-    if not path.is_dir() and split in _VALIDATION_NAMES and not path.name.startswith("train."):
-        raise MissingSplit(f"{path} is one file. Name another in data.validation, or a folder.")
-    folder = path if path.is_dir() else path.parent
-    names = [name + suffix for name in spellings(split) for suffix in (*suffixes, "")]
-    if (file := find_file(folder, names)) is not None:
-        return file
-    if "/" in split and as_path(split).exists():
-        return as_path(split)
-    raise missing(folder, names[0])
-
-
-def missing(folder: epath.Path, name: str) -> MissingSplit:
-    there = sorted(path.name for path in folder.iterdir())
-    listing = ", ".join(there[:12]) + (", ..." if len(there) > 12 else "")
-    return MissingSplit(
-        f"{folder} has no {name}; it holds {listing or 'nothing'}. The keys data.train, "
-        "data.validation, data.source and data.target choose the files."
-    )

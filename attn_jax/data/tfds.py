@@ -13,7 +13,6 @@ from attn_jax.errors import UserError, first_line, suggestion
 from attn_jax.storage import as_path, cache_folder, is_remote
 
 _READ_AT_ONCE = 4096
-_HASHED_UP_TO = 2**26  # bytes: a validation split is then known on any host
 
 
 def feature_names(name: str) -> tuple[list[str], list[str]]:
@@ -63,12 +62,7 @@ def open_split(name: str, split: str, features: Sequence[str]) -> Split:
     shards = sorted(
         {s for n in parts for s in as_path(builder.data_dir).glob(f"*-{n}.array_record*")}
     )
-    stats = {str(shard): shard.stat() for shard in shards}
-    if shards and sum(stat.length for stat in stats.values()) <= _HASHED_UP_TO:
-        return Split(f"{name} ({found})", read, shards, (found, tuple(features)))
-    # Prepared shards never change, and may be gigabytes in a bucket, so large ones are not hashed.
-    facts = [(shard, stat.length, stat.mtime) for shard, stat in stats.items()]
-    return Split(f"{name} ({found})", read, settings=(found, tuple(features), facts))
+    return Split(f"{name} ({found})", read, shards, (found, tuple(features)))
 
 
 def _library() -> Any:

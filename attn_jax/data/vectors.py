@@ -4,7 +4,7 @@ import numpy as np
 from jaxtyping import Float
 
 from attn_jax import notices
-from attn_jax.data.text import read_lines
+from attn_jax.data.files.text import read_lines
 from attn_jax.data.tokenizers import Tokenizer
 from attn_jax.errors import UserError
 

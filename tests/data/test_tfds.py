@@ -62,4 +62,4 @@ def test_examples_without_a_label_are_left_out(tmp_path, capsys):
     task = Classification("classification", tiny("task.kind=classification", f"data.tfds={name}"))
     task.prepare(aj.data.train_tokenizer(task.texts(), 300))
     assert task.settings.labels == ("0", "1")
-    assert "left out 3 row(s) marked '-1'" in capsys.readouterr().err
+    assert "left out 3 row(s) marked as missing" in capsys.readouterr().err

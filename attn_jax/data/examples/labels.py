@@ -161,7 +161,7 @@ def notes_on(
     if marks := counts.keys() - classes.keys():
         notes.append(
             f"{source}: left out {sum(counts[name] for name in marks):,} row(s) marked "
-            f"{_quoted(marks)}, as unlabelled. task.labels can make a class of such a mark."
+            f"{_quoted(marks)}, which have no label. task.labels can make a class of such a mark."
         )
     respelled = [
         f"{name} as {labels[place]} in {counts[name]:,} row(s)"
@@ -204,4 +204,4 @@ def _are_scores(meanings: Collection[str | Decimal]) -> bool:
 
 
 def _quoted(names: Iterable[str]) -> str:
-    return " or ".join(repr(name) if name else "by an empty cell" for name in sorted(names))
+    return " or ".join(repr(name) if name else "as missing" for name in sorted(names))

@@ -1,1 +1,0 @@
-from attn_jax.data.files.text import *  # noqa: F403
