@@ -62,6 +62,13 @@ def make_parser() -> Parser:
     plan.add_argument("--gpu", metavar="CARDS", help="such as h100-8; none need be attached")
     flags.as_json(plan)
 
+    audit = command(
+        "audit",
+        "Try a config's parts for leaks, NaN and wrong decoding. Exits with 1 on a failure.",
+    )
+    flags.config(audit)
+    flags.as_json(audit)
+
     check = command("check", "Try the devices at hand, on every host. Exits with 1 on a failure.")
     check.add_argument(
         "--out", metavar="FOLDER", help="where to try a checkpoint, local or gs://; nothing stays"

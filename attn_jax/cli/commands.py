@@ -50,6 +50,12 @@ def plan(arguments: Namespace) -> int:
     return 1 if result.fits is False else 0
 
 
+def audit(arguments: Namespace) -> int:
+    result = aj.audit(aj.load_config(arguments.config, *arguments.overrides))  # type: ignore
+    print(json.dumps(dataclasses.asdict(result)) if arguments.json else result)
+    return 0 if result.passed else 1
+
+
 def check(arguments: Namespace) -> int:
     process.give_each_core_a_device(2)
     result = aj.runner.check(out=arguments.out)

@@ -40,7 +40,7 @@ def restrict(
     vocabulary, step = np.arange(logits.shape[-1]), progress.step[:, None, None]
     is_end = np.isin(vocabulary, rules.ends)
     at_limit = step + 1 >= progress.limits[:, None, None]
-    forbidden = np.isin(vocabulary, rules.banned) | (is_end & (step < rules.min_length))
+    forbidden = ((step < rules.min_length) & is_end) | np.isin(vocabulary, rules.banned)
     if rules.blank is not None:
         is_blank = jnp.asarray(np.isin(vocabulary, rules.blank))
         written = jnp.arange(progress.prefixes.shape[-1] - 1) < step

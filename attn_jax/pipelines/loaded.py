@@ -2,8 +2,8 @@
 
 import dataclasses
 import operator
-from collections.abc import Mapping
-from typing import Any, Literal
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, TypeVar, cast
 
 import jax
 
@@ -17,11 +17,18 @@ from attn_jax.pretrained.adapters import Adapters
 from attn_jax.pretrained.folder import StoredModel
 from attn_jax.pretrained.saving import save_files, save_model
 from attn_jax.storage import PathLike
-from attn_jax.tasks import Predictor, Task
-from attn_jax.tasks.base import KINDS, defines
+from attn_jax.tasks import Predictor, Task, jobs
+from attn_jax.tasks.base import KINDS
 from attn_jax.tasks.mixture import Mixture
 
-_JOBS = ("generate", "classify", "tag", "answer", "fill_mask", "predict")
+Job = TypeVar("Job")
+_METHODS: dict[str, type] = {
+    "generate": jobs.Writes,
+    "classify": jobs.Classifies,
+    "tag": jobs.Tags,
+    "answer": jobs.Answers,
+    "fill_mask": jobs.FillsMasks,
+}
 
 
 class LoadedModel:
@@ -131,20 +138,24 @@ class LoadedModel:
             raise UserError(f"An ensemble cannot {action}. Load one of its models.")
         return self.predictor
 
-    def _able(self, method: str) -> dict[str, Task]:
-        return {name: task for name, task in self.tasks.items() if defines(task, method)}
+    def _able(self, job: type) -> dict[str, Task]:
+        return {name: task for name, task in self.tasks.items() if isinstance(task, job)}
 
     def _job(
-        self, method: str, action: str, options: Mapping[str, Any]
-    ) -> tuple[Any, Predictor, dict[str, Any]]:
-        """The task that has this method, the predictor for it, and the options that are left."""
-        rest, able = given(options), self._able(method)
+        self,
+        job: type[Job],
+        action: str,
+        options: Mapping[str, Any],
+        that: Callable[[Task], bool] = lambda task: True,
+    ) -> tuple[Job, Predictor, dict[str, Any]]:
+        """The task that does this job, the predictor for it, and the options that are left."""
+        rest, able = given(options), {n: task for n, task in self._able(job).items() if that(task)}
         name, too_long = rest.pop("task", None), rest.pop("too_long", None)
         if not able:
             kinds = ", ".join(sorted({task.settings.kind for task in self.tasks.values()}))
-            others = [name for name in _JOBS if self._able(name)] + ["embed"] * (
-                not isinstance(self.model, Ensemble | Decoder)
-            )
+            others = [method for method, other in _METHODS.items() if self._able(other)]
+            others += ["predict"] * any(map(jobs.predicts, self.tasks.values()))
+            others += ["embed"] * (not isinstance(self.model, Ensemble | Decoder))
             raise UserError(
                 f"This model cannot {action}: its task is {kinds}. It can {', '.join(others)}."
             )
@@ -152,7 +163,7 @@ class LoadedModel:
             raise UserError(f"Choose a task, with --task or task=: {', '.join(able)}.")
         task = able[name or next(iter(able))]
         cuts = too_long == "cut" or task.cuts
-        return task, dataclasses.replace(self.predictor, cuts=cuts), rest
+        return cast(Job, task), dataclasses.replace(self.predictor, cuts=cuts), rest
 
     def _encoder(self, action: str, options: Mapping[str, Any]) -> Predictor:
         """For a job of the encoder, which all tasks share."""

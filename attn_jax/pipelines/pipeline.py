@@ -1,5 +1,8 @@
 """A loaded model, with a method for each thing that it can do."""
 
+# Protocols are passed to `isinstance`, and never instantiated.
+# mypy: disable-error-code="type-abstract"
+
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal, Unpack
@@ -16,6 +19,7 @@ from attn_jax.pipelines import inputs, inspection
 from attn_jax.pipelines.loaded import LoadedModel
 from attn_jax.pipelines.options import Options, TooLong, refuse_unread
 from attn_jax.storage import PathLike
+from attn_jax.tasks import Task, jobs
 from attn_jax.tasks.answering import Answer
 from attn_jax.tasks.base import Metrics, checked
 from attn_jax.tasks.masked_lm import Guess
@@ -51,7 +55,7 @@ class Pipeline(LoadedModel):
         self, groups: Iterable[list[str]], n: int = 1, **options: Unpack[Options]
     ) -> Iterator[list[list[Candidate]]]:
         """`n_best` of each list of texts as it arrives, for a stream that is too long to hold."""
-        task, predictor, given = self._job("translate", "translate", options)
+        task, predictor, given = self._job(jobs.Translates, "translate", options)
         for texts in inputs.grouped(groups):
             yield task.translate(predictor, texts, n, **given)
             predictor = dataclasses.replace(predictor, numbers=predictor.numbers[len(texts) :])
@@ -71,7 +75,7 @@ class Pipeline(LoadedModel):
             keep_special: Whether the outputs keep theirs. By default they do after span corruption
                 or denoising, or where the prompt has a sentinel, and else as `data.special_tokens` says.
         """
-        task, predictor, given = self._job("generate", "generate", options)
+        task, predictor, given = self._job(jobs.Writes, "generate", options)
         prompts = inputs.listed(prompts, "prompts")
         return task.generate(predictor, prompts, keep_special=keep_special, **given)
 
@@ -93,7 +97,7 @@ class Pipeline(LoadedModel):
         that is as `data.special_tokens` says.
         """
         options = {"prefix": prefix, "to": to, "source": source, "too_long": too_long, "task": task}
-        chosen, predictor, given = self._job("log_probabilities", "score", options)
+        chosen, predictor, given = self._job(jobs.Writes, "score", options)
         pairs = inputs.paired(sources, targets)
         return chosen.log_probabilities(predictor, pairs, special=special, **given)
 
@@ -113,7 +117,7 @@ class Pipeline(LoadedModel):
             tokenize: sacreBLEU's tokenizer.
             metric: By default, the model's `task.metric`.
         """
-        task, predictor, given = self._job("evaluate_pairs", "translate", options)
+        task, predictor, given = self._job(jobs.Translates, "translate", options)
         pairs = inputs.with_references(sources, references)
         scores = task.evaluate_pairs(predictor, pairs, tokenize=tokenize, metric=metric, **given)
         return checked(scores)
@@ -139,7 +143,9 @@ class Pipeline(LoadedModel):
             classes: What its labels 0, 1 and so on stand for.
             no_answer: As for `answer`.
         """
-        task, predictor, given = self._job("evaluate_file", "be evaluated on a file", options)
+        task, predictor, given = self._job(
+            Task, "be evaluated on a file", options, jobs.evaluates_files
+        )
         table = {
             "columns": columns,
             "label": label,
@@ -157,7 +163,7 @@ class Pipeline(LoadedModel):
     ) -> Metrics:
         """The task's measures on a split of the data that it was trained on; by default, validation."""
         options = {"too_long": too_long, "task": task}
-        chosen, predictor, _ = self._job("evaluate", "be evaluated", options)
+        chosen, predictor, _ = self._job(Task, "be evaluated", options, jobs.evaluates)
         return self._mixture.evaluate(chosen, predictor, split)
 
     def predict(
@@ -168,7 +174,8 @@ class Pipeline(LoadedModel):
         task: str | None = None,
     ) -> list[Any]:
         """What the task's own `predict` gives for each text, or pair: a label, say, or a translation."""
-        chosen, predictor, _ = self._job("predict", "predict", {"too_long": too_long, "task": task})
+        options = {"too_long": too_long, "task": task}
+        chosen, predictor, _ = self._job(Task, "predict", options, jobs.predicts)
         texts = inputs.listed(texts, pairs=True)
         if len(found := list(chosen.predict(predictor, texts)) if texts else []) != len(texts):
             raise UserError(
@@ -185,7 +192,7 @@ class Pipeline(LoadedModel):
     ) -> list[Any]:
         """A `Prediction` for each text, or pair of texts; from a multi-label model, `Labels`."""
         chosen, predictor, _ = self._job(
-            "classify", "classify", {"too_long": too_long, "task": task}
+            jobs.Classifies, "classify", {"too_long": too_long, "task": task}
         )
         return chosen.classify(predictor, inputs.listed(texts, pairs=True))
 
@@ -196,7 +203,7 @@ class Pipeline(LoadedModel):
         if top_k < 1:
             raise UserError(f"top_k must be at least 1, not {top_k}.")
         options = {"too_long": too_long, "task": task}
-        chosen, predictor, _ = self._job("fill_mask", "fill masks", options)
+        chosen, predictor, _ = self._job(jobs.FillsMasks, "fill masks", options)
         return chosen.fill_mask(predictor, inputs.one_text(text, "text"), top_k)
 
     def tag(
@@ -207,7 +214,7 @@ class Pipeline(LoadedModel):
         task: str | None = None,
     ) -> list[list[Entity]]:
         """The entities of each text, however long. A text is a string, or a list of words."""
-        chosen, predictor, _ = self._job("tag", "tag", {"too_long": too_long, "task": task})
+        chosen, predictor, _ = self._job(jobs.Tags, "tag", {"too_long": too_long, "task": task})
         return chosen.tag(predictor, inputs.texts_or_words(texts))
 
     def answer(
@@ -225,7 +232,9 @@ class Pipeline(LoadedModel):
             contexts: One for each question, or a single string for all.
             no_answer: Whether an empty answer may be given; by default, if it was trained to.
         """
-        chosen, predictor, _ = self._job("answer", "answer", {"too_long": too_long, "task": task})
+        chosen, predictor, _ = self._job(
+            jobs.Answers, "answer", {"too_long": too_long, "task": task}
+        )
         questions = inputs.listed(questions, "questions")
         contexts = [contexts] * len(questions) if isinstance(contexts, str) else contexts
         pairs = inputs.paired(questions, contexts, "contexts", first="questions")
@@ -261,8 +270,8 @@ class Pipeline(LoadedModel):
                 f"This model's recipe for embedding cannot be followed. {why} "
                 'pooling="mean" or "first" pools its encoder, which gives other vectors than its own.'
             )
-        if pooling == "model" and self._able("embed"):
-            chosen, predictor, _ = self._job("embed", "embed", options)
+        if pooling == "model" and self._able(jobs.Embeds):
+            chosen, predictor, _ = self._job(jobs.Embeds, "embed", options)
             return chosen.embed(predictor, texts, prompt=prompt)
         if prompt is not None:
             raise UserError(
@@ -292,7 +301,7 @@ class Pipeline(LoadedModel):
         if not isinstance(text, str):
             raise UserError("Give this model one text, and the other as its target.")
         self._single("show its attention")
-        task, predictor, given = self._job("request", "translate", options)
+        task, predictor, given = self._job(jobs.Writes, "translate", options)
         if target is not None or isinstance(self.model, Decoder):
             refuse_unread(options, ("prefix", "to", "source"), "Here the model writes nothing")
         request = task.request(self.tokenizer, **given)

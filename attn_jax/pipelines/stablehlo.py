@@ -27,7 +27,7 @@ from attn_jax.parallel.mesh import abstract_mesh
 from attn_jax.pretrained.exporting import chosen_task
 from attn_jax.pretrained.vocabularies import tokenizer_files
 from attn_jax.tasks import Task
-from attn_jax.tasks.base import defines
+from attn_jax.tasks.jobs import HasOutputs, Writes
 
 _WIDTHS = (32, 128, 512)
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
@@ -38,9 +38,9 @@ def files(
 ) -> dict[str, bytes]:
     """A program for each of a few widths, their weights, the tokenizer, and `settings.json`."""
     tokenizer, config = predictor.tokenizer, predictor.config
-    task: Any = tasks[chosen_task(config, name)]
+    task = tasks[chosen_task(config, name)]
     job: Callable[..., Any]
-    if defines(task, "request"):
+    if isinstance(task, Writes):
         if len(task.data.pairs) > 1:
             raise UserError("A program translates in one direction, and this model has several.")
         request = task.request(tokenizer, sample=False)
@@ -125,10 +125,10 @@ def _one_by_one(function: Callable[..., Any], *rows: Any) -> Any:
     return jax.vmap(of_one)(*rows)
 
 
-def _encoded(task: Any, model: Any, ids: Array, mask: Array, types: Array) -> Array:
+def _encoded(task: Task, model: Any, ids: Array, mask: Array, types: Array) -> Array:
     def outputs(ids: Array, mask: Array, types: Array) -> Array:
         tokens = Tokens.padded(ids, mask != 0, types=types)
-        return task.outputs(model, tokens) if hasattr(task, "outputs") else model.encode(tokens)
+        return task.outputs(model, tokens) if isinstance(task, HasOutputs) else model.encode(tokens)
 
     return _one_by_one(outputs, ids, mask, types)
 

@@ -19,7 +19,7 @@ from attn_jax.pipelines.own_data import is_surely_own, with_own_data
 from attn_jax.pretrained import folder as model_folder
 from attn_jax.runner import record
 from attn_jax.storage import write_whole
-from attn_jax.tasks.base import Metrics, defines, texts_of
+from attn_jax.tasks.base import Metrics, Task, texts_of
 from attn_jax.tasks.mixture import Mixture
 
 Digests = list[str | None]
@@ -42,7 +42,7 @@ def scores_of(run: epath.Path, split: str | None = None) -> Scores:
         mixture = _mixture(run)  # whose task may be a user's, which this process does not know
         tasks = mixture.tasks.values()
         kept = kept_scores(run, split, data=digests(mixture, split))
-        if kept and all(defines(task, "digest") for task in tasks):
+        if kept and all(type(task).digest is not Task.digest for task in tasks):
             return kept
         if not all(is_surely_own(task.data) for task in tasks):
             _check_is_own(run, mixture)
