@@ -121,9 +121,6 @@ class Task:
     def check_split(self, split: str) -> None:
         """Raises now, even before `prepare`, what `evaluate` would: `MissingSplit` if it is not there."""
 
-    def check_lengths(self, tokenizer: Tokenizer, split: str) -> None:
-        """Raises now if `evaluate` would have to cut a text of the split."""
-
     def head(self, rngs: nnx.Rngs) -> nnx.Module | None:
         """The task's own layers. They become `model.heads[self.name]`."""
         return None
@@ -207,13 +204,6 @@ def task_class(kind: str) -> type[Task]:
             "your own, first import the code that registers it: in a command, with --import FILE."
         )
     return KINDS[kind]
-
-
-def defines(task: Task, method: str) -> bool:
-    """Whether the task can do this, by a method of its own."""
-    if method == "evaluate_file" and defines(task, "evaluate"):
-        return True
-    return getattr(type(task), method, None) not in (None, getattr(Task, method, None))
 
 
 def refuse_options(task: Task, options: Mapping[str, Any]) -> None:

@@ -34,7 +34,6 @@ from attn_jax.tasks.base import (
     Metrics,
     Task,
     checked,
-    defines,
     is_built_in,
     task_class,
 )
@@ -273,7 +272,7 @@ class Mixture:
 
         def check(split: str) -> None:
             task.check_split(split)
-            if rows_grow(task.data):
+            if isinstance(task, ReadingTask) and rows_grow(task.data):
                 task.check_lengths(tokenizer, split)
 
         if task.data.test is not None:
@@ -292,7 +291,7 @@ class Mixture:
 
 def _for_own_data(task: Task, predictor: Predictor) -> Predictor:
     """A text that no check refused before training is cut: it must not end the run midway."""
-    refused = rows_grow(task.data) and defines(task, "check_lengths")
+    refused = isinstance(task, ReadingTask) and rows_grow(task.data)
     return predictor if refused else dataclasses.replace(predictor, cuts=True)
 
 

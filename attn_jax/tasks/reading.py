@@ -5,6 +5,7 @@ from typing import Any, ClassVar, TypeVar
 
 from attn_jax import notices
 from attn_jax.config import Config, DataConfig
+from attn_jax.data import Tokenizer
 from attn_jax.data.cache import remembered
 from attn_jax.data.examples import Roles
 from attn_jax.data.splits import Split
@@ -51,6 +52,9 @@ class ReadingTask(Task):
 
     def check_split(self, split: str) -> None:
         self.check_examples(self.open(split))
+
+    def check_lengths(self, tokenizer: Tokenizer, split: str) -> None:
+        """Raises now if `evaluate` would have to cut a text of the split."""
 
     def evaluate(self, predictor: Predictor, split: str, *, quick: bool = False) -> Metrics:
         self.check_examples(opened := self.open(split))
