@@ -300,7 +300,8 @@ def _as_found(config: Config, tasks: Collection[Task]) -> Config:
     for task in tasks:
         if not config.tasks:
             config = filled_in(config, data=task.data)
-        elif task.data != (task.settings.data or config.data):
+        # A stored run of the first edition is refused if its tasks gain keys that they did not have.
+        elif task.settings.data or (task.data != config.data and config.data.edition > 1):
             task.settings = dataclasses.replace(task.settings, data=task.data)
     splits = {task.single_sentences for task in tasks if isinstance(task, Translation)}
     if config.decode.split_sentences is None and len(splits) == 1:

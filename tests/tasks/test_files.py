@@ -9,10 +9,12 @@ import numpy as np
 import pytest
 
 import attn_jax as aj
+from attn_jax.config.loading import dumps, loads
 from attn_jax.data import load_tokenizer
 from attn_jax.data.splits import Split
 from attn_jax.parallel import make_mesh
 from attn_jax.pipelines import Pipeline
+from attn_jax.runner import record
 from attn_jax.tasks import register_task
 from attn_jax.tasks.base import KINDS
 from attn_jax.tasks.mixture import Mixture
@@ -177,3 +179,22 @@ def test_a_column_that_the_task_would_need_is_never_unused(
 def test_an_entity_is_one_in_every_scheme(truth, guess, expected):
     scores = _entity_scores([truth.split()], [guess.split()])
     assert {name: scores[name] for name in scores if name.startswith("f1")} == expected
+
+
+@pytest.mark.parametrize("edition", [1, 2])
+def test_tasks_that_share_their_data_keys_resume_with_what_each_found(tokenizer, tmp_path, edition):
+    path = table(tmp_path / "a.csv", text=TEXTS, label=[0, 1] * 6)
+    keys = ("tasks.a.kind=classification", "tasks.b.kind=regression", f"data.path={path}")
+    stored = (
+        tiny(*keys, "data.edition=1")
+        if edition == 1
+        else Mixture(tiny(*keys)).prepared(tokenizer).config
+    )
+    stored = loads(
+        dumps(Mixture(stored).with_model(vocab_size=tokenizer.size).config).encode(), "run"
+    )
+    moved = shutil.move(path, tmp_path / "b.csv")
+    again = Mixture(record.resumed(tiny(*keys, f"data.path={moved}"), stored)).prepared(tokenizer)
+    changes = record.changes(stored, again.config, tmp_path, prepared=True)
+    assert all("data.path" in change for change in changes)
+    assert [task.data.found_labels for task in again.tasks.values()] == [("label",)] * 2
