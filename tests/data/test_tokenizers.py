@@ -98,10 +98,11 @@ def test_special_tokens_are_kept_as_transformers_decodes_them(tmp_path):
 
 
 def test_only_the_separator_is_read_as_a_special_token(tmp_path):
-    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "cats", "purr", "[", "]", "cls"]
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "cats", "purr", "[", "]", "cls", "[MASK]"]
     path = write_lines(tmp_path / "a.json", [json.dumps(tokenizer_json.word_piece(words))])
     found = load_tokenizer(path).encode_separated(["Cats[SEP]purr [CLS]", "", "[SEP]"])
     assert found == [[4, 3, 5, 6, 8, 7], [], [3]]
+    assert load_tokenizer(path).encode_masked("Cats [SEP] [MASK] purr") == [4, 3, 9, 5]
 
 
 @pytest.mark.parametrize("header", [[], ["3 2"]], ids=["GloVe", "word2vec"])

@@ -155,8 +155,9 @@ def test_beams_perplexity_and_limits_of_a_causal_model(tmp_path):
         total / len(" ".join(TEXTS).split()), rel=1e-5
     )
     full = tokenizer.decode(tokenizer(" ".join(CORPUS))["input_ids"][:126])
-    with pytest.warns(UserWarning, match="line 3 has .* only its last"):
-        short, nearly_full, _ = ours.generate(["The", full, full * 2], max_length=9)
+    with pytest.raises(aj.UserError, match="too_long"):
+        ours.generate(["The", full, full * 2], max_length=9)
+    short, nearly_full, _ = ours.generate(["The", full, full * 2], max_length=9, too_long="cut")
     assert short == peer_continuation(peer, tokenizer, "The", max_new_tokens=9)
     assert nearly_full == peer_continuation(peer, tokenizer, full, max_new_tokens=3)
 

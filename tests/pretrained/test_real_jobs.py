@@ -10,9 +10,8 @@ from numpy.testing import assert_allclose
 import attn_jax as aj
 from attn_jax.config import DataConfig
 from attn_jax.data import read_lines
-from attn_jax.data.questions import file_questions
+from attn_jax.data.examples import QUESTIONS, TAGGED
 from attn_jax.data.spans import locate
-from attn_jax.data.tagged import file_tagged
 from attn_jax.tasks.measures import answer_scores
 from tests.helpers import shared, torch, transformers
 from tests.pretrained.oracle import masked_lm_logits, open_peer, sentence_transformers, tokens_of
@@ -33,7 +32,7 @@ def load(name):
 
 
 def questions():
-    return list(file_questions(shared("xquad") / "xquad.en.json.gz", DataConfig()))
+    return list(QUESTIONS.open_file(shared("xquad") / "xquad.en.json.gz", DataConfig()))
 
 
 def paragraphs():
@@ -41,7 +40,9 @@ def paragraphs():
 
 
 def tweets():
-    return [" ".join(each[0]) for each in file_tagged(shared("wnut17") / "dev.conll", DataConfig())]
+    return [
+        " ".join(each[0]) for each in TAGGED.open_file(shared("wnut17") / "dev.conll", DataConfig())
+    ]
 
 
 def test_entities_are_those_of_the_pipeline():

@@ -116,8 +116,8 @@ class Tokenizer(abc.ABC):
             return None
         before, after = parts
         # After a word, so that `after` is split as it would be in the middle of a text.
-        head, word, tail = self.encode([before.rstrip(), "a", f"a{after}"])
-        tail = tail[len(word) :] if tail[: len(word)] == word else self.encode([after])[0]
+        head, word, tail = self.encode_separated([before.rstrip(), "a", f"a{after}"])
+        tail = tail[len(word) :] if tail[: len(word)] == word else self.encode_separated([after])[0]
         return [*head, self.mask, *tail]
 
     def fits(self, vocab_size: int) -> bool:
