@@ -59,7 +59,8 @@ def paired_bootstrap(
     )
     if baseline == outputs:
         return 1.0  # sacreBLEU counts only strictly larger differences, and would say 0.001
-    systems, metrics = [("a", baseline), ("b", outputs)], {"BLEU": _metric(references, tokenize)[1]}
+    systems: list[tuple[str, Sequence[str]]] = [("a", baseline), ("b", outputs)]
+    metrics = {"BLEU": _metric(references, tokenize)[1]}
     results: Any = PairedTest(systems, metrics, [references], test_type="bs")()[1]
     return float(results["BLEU"][1].p_value)
 

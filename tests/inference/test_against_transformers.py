@@ -1,5 +1,6 @@
-"""The rules of a search, against `generate` of Transformers, on tiny random models."""
+"""The rules of a search, against `generate` of Transformers, and embeddings against theirs."""
 
+import numpy as np
 import pytest
 
 import attn_jax as aj
@@ -12,6 +13,13 @@ from tests.pretrained.test_generative_families import (
 )
 
 pytestmark = pytest.mark.long
+
+
+def published(name):
+    try:
+        return aj.load(name)
+    except aj.UserError:
+        pytest.skip(f"needs {name}")
 
 
 def searching(beam):
@@ -63,12 +71,20 @@ def test_each_end_token_ends_a_search_after_the_least_length(tmp_path, causal, b
 
 
 def test_sentinels_stay_in_the_output_of_a_prompt_that_has_one():
-    try:
-        model = aj.load("google-t5/t5-small")
-    except aj.UserError:
-        pytest.skip("needs google-t5/t5-small")
+    model = published("google-t5/t5-small")
     prompt = "The <extra_id_0> walks in <extra_id_1> park"
     (kept,) = model.generate(prompt, max_length=8)
     assert kept.startswith("<extra_id_0>")
     assert "<extra_id_1>" in kept
     assert "<" not in model.generate(prompt, max_length=8, keep_special=False)[0]
+
+
+def test_a_title_and_an_abstract_are_embedded_as_sentence_transformers_does():
+    peer, name = (
+        pytest.importorskip("sentence_transformers"),
+        "sentence-transformers/all-MiniLM-L6-v2",
+    )
+    texts = ["Cats[SEP]They purr.", "Cats purr. " * 200]
+    found = published(name).embed(texts)
+    expected = peer.SentenceTransformer(name, device="cpu").encode(texts)
+    np.testing.assert_allclose(found, expected, atol=1e-4)

@@ -16,7 +16,7 @@ from attn_jax.inference.generation import Output
 from attn_jax.models import named_weights
 from attn_jax.parallel import make_mesh
 from attn_jax.tasks.mixture import Mixture
-from tests.helpers import tiny
+from tests.helpers import tiny, write_lines
 
 LIMIT = 32
 LONG, PARAGRAPH = " ".join(["dog"] * 40), "A dog sleeps. A cat sings."
@@ -160,3 +160,21 @@ def test_what_cannot_be_followed_is_refused_unless_the_call_does_without_it():
     with pytest.raises(aj.UserError, match=r"typical_p=0\.5"):
         model.translate("cat")
     assert (model.embed(["cat", LONG], pooling="mean", too_long="cut") == plain).all()
+
+
+@pytest.mark.parametrize(("source", "splits"), [("A dog sleeps.", True), (PARAGRAPH, False)])
+def test_a_run_learns_from_its_data_whether_to_split(tmp_path, source, splits):
+    write_lines(tmp_path / "train.tsv", [f"{source}\tdog"] * 20)
+    mixture = Mixture(tiny(f"data.path={tmp_path}")).prepared(TOKENIZER)
+    assert mixture.config.decode.split_sentences is splits
+    (task,) = mixture.tasks.values()
+    assert bool(task.request(TOKENIZER).split_in) == splits
+
+
+def test_the_export_of_several_tasks_asks_for_one(command, tmp_path):
+    tasks = ("tasks.german.kind=translation", "tasks.gaps.kind=denoising")
+    untrained(*tasks).save(tmp_path / "both")
+    arguments = ("export", tmp_path / "both", "--out", tmp_path / "hf", "--format", "huggingface")
+    assert "--task" in command(*arguments, status=2)[1]
+    command(*arguments, "--task", "german")
+    assert (tmp_path / "hf" / "config.json").exists()
