@@ -229,8 +229,8 @@ def test_a_run_goes_on_with_the_classes_and_columns_that_it_began_with(tmp_path)
     columns = "data.columns=id,tweet"
     aj.train(config_for(data, "train.steps=2", "task.labels=-,0,1,1.0", columns), run)
     with pytest.raises(aj.UserError, match=r"data\.columns and data\.label"):
-        aj.train(config_for(data, "train.steps=4"), run)
-    aj.train(config_for(data, "train.steps=4", "data.columns=1,2"), run)
+        aj.train(config_for(data, "train.steps=4", "data.columns=tweet"), run)
+    aj.train(config_for(data, "train.steps=4"), run)
     assert losses_of(run)[-1][0] == 4
     assert aj.load(run).config.task.labels == ("-", "0", "1", "1.0")
 

@@ -22,7 +22,7 @@ from attn_jax.data.examples import (
 from attn_jax.data.examples.labels import classes_of, count_labels, find_labels, notes_on
 from attn_jax.data.files import memory
 from attn_jax.data.tags import entities, mark_entities
-from tests.helpers import generated, write_lines
+from tests.helpers import generated, tiny, write_lines
 
 SENTENCES = generated("train", 12)
 TEXTS = [source.replace(",", "") for source, _ in SENTENCES]
@@ -299,3 +299,17 @@ def test_a_column_that_the_target_depends_on_is_never_left_unused(opened):
     assert next(iter(opened(PAIRS, "a.csv", lines, columns=["input", "output"]))) == ("So.", "No.")
     split = opened(LABELLED, "b.csv", table("text,query,label", ["Why?"], [0, 1]))
     assert next(iter(split)) == ("Why?", TEXTS[0], "0")
+
+
+@pytest.mark.long
+def test_an_export_scores_the_column_that_was_trained_on(tmp_path):
+    training = write_lines(tmp_path / "a.csv", table("text,topic,stars", [1, 2], [1, 2, 3]))
+    config = tiny(
+        "task.kind=classification", f"data.path={training}", "data.label=3", "train.steps=1"
+    )
+    model = aj.load(aj.train(config, tmp_path / "run"))
+    expected = model.evaluate_file(training)
+    model.export(tmp_path / "export")
+    training.unlink()
+    swapped = write_lines(tmp_path / "b.csv", table("text,stars,topic", [1, 2, 3], [1, 2]))
+    assert aj.load(tmp_path / "export").evaluate_file(swapped) == expected

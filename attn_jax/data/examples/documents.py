@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 from jaxtyping import Int
@@ -72,23 +71,16 @@ class Documents(Roles):
                     return _lines_in_memory(file, data), True
             if _is_plain(file, data.encoding):
                 return read_texts(file, encoding=data.encoding), True
-            return iter(table([file])), False
+            return (text for (text,) in table([file])), False
 
-        name = str(files[0]) + f" and {len(files) - 1:,} more file(s)" * (len(files) > 1)
-        kinds = [plain_suffix(file) in TABLE_SUFFIXES for file in files]
-        first = (
-            table([files[kinds.index(True)]]) if any(kinds) else Split(name, list[Any]().__iter__)
-        )
+        tables = (table([file]) for file in files if plain_suffix(file) in TABLE_SUFFIXES)
+        first = next(tables, Split(str(files[0]), lambda: iter(())))
+        kinds = [suffix for suffix in map(plain_suffix, files) if suffix in TABLE_SUFFIXES]
         return Split(
-            first.name if len(files) == 1 else name,
+            first.name + f" and {len(files) - 1:,} more file(s)" * (len(files) > 1),
             lambda: self._records(map(part, files)),
             list(map(as_path, files)),
-            (
-                self.by_lines,
-                data.encoding,
-                former,
-                any(kinds) and (first.found, data.columns, kinds),
-            ),
+            (self.by_lines, data.encoding, former, kinds and (kinds, first.found, data.columns)),
             first.notes if first.found[0] != ["1"] else (),
             found=first.found,
         )
@@ -109,12 +101,12 @@ class Documents(Roles):
                 "running text, from one column. Join them into a column named text."
             )
 
-    def examples(self, table: Table, found: Found, labels: Sequence[str]) -> Iterator[str]:
+    def examples(self, table: Table, found: Found, labels: Sequence[str]) -> Iterator[tuple]:
         for where, (cell,) in table.select(found.texts, lists=found.texts, required=True):
             texts = cell if isinstance(cell, list) else [cell]
             if len(texts) != 1 or not isinstance(texts[0], str):
                 raise UserError(f"{where}, has {str(cell)[:40]} where a text is due.")
-            yield texts[0]
+            yield tuple(texts)
 
     def _records(self, parts: Iterator[Part]) -> Iterator[tuple]:
         for index, (texts, are_lines) in enumerate(parts):

@@ -37,22 +37,13 @@ def with_header(
         raise UserError(f"{table.name} has no rows.")
     if keys is not None:
         return dataclasses.replace(table, header=None if _are_places(keys) else keys)
-    # A title fills one cell at most. So does pandas' header of an index and one column.
-    full = (
-        n
-        for n in rows
-        if sum(map(bool, top[n])) > 1 or (top[n][1:] and not top[n][0] and top[n][-1])
-    )
-    first, own = next(full, rows[0]), set(map(plain_name, names))
-    for place in rows[: 0 if table.former else _MOST_TITLES]:
-        if len(own & set(map(plain_name, top[place]))) > 1 and place > first:
-            first = place if own.isdisjoint(map(plain_name, top[first])) else first
+    own = set(map(plain_name, names))
+    known = [len(own.intersection(map(plain_name, row))) for row in top]
+    first = next((place for place in rows if _is_full(top[place])), rows[0])
+    if not (known[first] or table.former):  # a title may fill two cells too
+        first = next((place for place in rows[:_MOST_TITLES] if known[place] > 1), first)
     row, headed = top[first], dataclasses.replace(table, header=top[first], skipped=first + 1)
-    if (
-        _are_places(row)
-        and not table.former
-        and not all(c.is_flags for c in headed.columns.values())
-    ):
+    if _are_places(row) and not table.former:
         return dataclasses.replace(table, skipped=first + 1)
     below = dataclasses.replace(headed, header=[str(n + 1) for n in range(len(row))]).columns
     cells = [(cell, column) for cell, column in zip(row, below.values(), strict=True) if cell]
@@ -84,6 +75,11 @@ def stands_alone(cell: str, column: Column) -> bool:
     return repeats and cell not in column.values and not unlabelled([cell])
 
 
+def _is_full(row: list[str]) -> bool:
+    """A title fills one cell at most, though so does pandas' header of an index and one column."""
+    return sum(map(bool, row)) > 1 or bool(row[-1] and not row[0])
+
+
 def _are_places(row: list[str]) -> bool:
     """Whether it is what pandas calls columns that have no names."""
     cells = row[not row[0] :] if row else []
@@ -111,7 +107,5 @@ def _are_names(cells: list[tuple[str, Column]], numbered: bool) -> bool:
 
 
 def _is_sentences(column: Column) -> bool:
-    names = sum(
-        could_be_name(cell) or (" " not in cell and cell.isascii()) for cell in column.cells
-    )
+    names = sum(could_be_name(c) or (" " not in c and c.isascii()) for c in column.cells)
     return 4 * names < len(column.cells)

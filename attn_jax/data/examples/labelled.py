@@ -1,6 +1,7 @@
 """Texts, or pairs of texts, with a label, a number, or any number of labels."""
 
 import dataclasses
+import itertools
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -97,10 +98,8 @@ class Labelled(_Texts):
 
     def check(self, table: Table, found: Found, data: DataConfig, *, training: bool) -> None:
         first, *rest = table.columns[found.targets[0]].cells or [""]
-        is_plain = training and not (
-            table.header or table.survey.keys or table.former or data.label
-        )
-        if is_plain and stands_alone(first, Column(rest, frozenset(rest))):
+        is_guessed = not (table.header or table.survey.keys or table.former or data.label)
+        if training and is_guessed and stands_alone(first, Column(rest, frozenset(rest))):
             raise UserError(
                 f"{table.name} seems to have a header of unusual names, with {first[:60]!r}. {CURE} "
                 "If that row is an example, check its label: no other has it."
@@ -129,10 +128,8 @@ class Scored(_Texts):
     def examples(self, table: Table, found: Found, labels: Sequence[str]) -> Iterator[tuple]:
         values = table.columns[table.column(found.targets[0])].values
         commas = [value for value in values if re.fullmatch(r"[+-]?\d+,\d+", value)]
-        decimal_comma, classes = (
-            not all(map(_THOUSANDS.fullmatch, commas)),
-            own_classes(table, found.targets, labels),
-        )
+        decimal_comma = not all(map(_THOUSANDS.fullmatch, commas))
+        classes = own_classes(table, found.targets, labels)
         total, count = 0.0, 0
         for where, texts, (value,) in self.rows(table, found):
             cell = str(value).strip()
@@ -175,32 +172,19 @@ class MultiLabelled(_Texts):
 
     def examples(self, table: Table, found: Found, labels: Sequence[str]) -> Iterator[tuple]:
         names, column = found.targets, table.columns[table.column(found.targets[0])]
-        classes, is_lists = (
-            own_classes(table, found.targets, labels),
-            column.mostly(lambda cell: cell[0] == "["),
-        )
-        places = 0 if len(names) > 1 or classes else _marked_places(table, names[0], labels)
+        classes = own_classes(table, found.targets, labels)
+        is_lists = column.mostly(lambda cell: cell[0] == "[") and not table.former
+        marked = names if names[1:] else [] if classes else _marked_places(table, names[0], labels)
         for where, texts, own in self.rows(table, found):
-            if is_lists and own == [""] and not table.former:
+            if is_lists and own == [""]:
                 yield *texts, None
                 continue
-            items = list(map(spelled, own)) if len(names) > 1 else _items(own[0], classes)
-            wanted = "a list of labels"
-            if items is not None and (places or len(names) > 1):
-                flags = [FLAGS.get(item.lower() or "0") for item in items]
-                marked = list(map(str, range(places))) or names
-                whole, wanted = (
-                    None not in flags and len(flags) == len(marked),
-                    "a 0 or a 1 for each label",
-                )
-                items = (
-                    [n for n, flag in zip(marked, flags, strict=True) if flag] if whole else None
-                )
-            if items is None:
-                raise UserError(
-                    f"{where}, has {', '.join(map(str, own))[:60]!r} where {wanted} is due."
-                )
-            yield *texts, tuple(items)
+            items = list(map(spelled, own)) if names[1:] else _items(own[0], classes)
+            flags = [FLAGS.get(item.lower() or "0") for item in items or ()]
+            if items is None or (marked and None in flags):
+                wanted = "a 0 or a 1 for each label" if marked else "a list of labels"
+                raise UserError(f"{where}, has {str(own)[1:-1][:60]} where {wanted} is due.")
+            yield *texts, tuple(itertools.compress(marked, flags) if marked else items)
 
 
 def _holds_labels(column: Column, labels: Sequence[str]) -> bool:
@@ -214,8 +198,8 @@ def _has_numbers(column: Column) -> bool:
     return 2 * sum(numbers) >= len(numbers) > 0
 
 
-def _marked_places(table: Table, name: str, labels: Sequence[str]) -> int:
-    """The length of lists such as [0, 1, 0], which mark a label by its place. Else 0.
+def _marked_places(table: Table, name: str, labels: Sequence[str]) -> list[str]:
+    """The places of lists such as [0, 1, 0], which mark a label by its place. Else none.
 
     In lists of many lengths, or with other numbers, [0, 1] names the first two labels.
     """
@@ -226,10 +210,11 @@ def _marked_places(table: Table, name: str, labels: Sequence[str]) -> int:
         items = _items(cell) or []
         lengths.add(len(items))
         if len(lengths) > 1 or not all(item.lower() in FLAGS for item in items):
-            return 0
+            return []
         repeats |= len(set(items)) < len(items)
     length = max(lengths, default=0)
-    return length if repeats or (length == 2 and len(labels) <= 2 and not table.former) else 0
+    are_two = length == 2 and len(labels) <= 2 and not table.former
+    return list(map(str, range(length))) if repeats or are_two else []
 
 
 def _is_total(texts: list[str], number: float, total: float) -> bool:

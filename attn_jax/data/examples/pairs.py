@@ -173,9 +173,10 @@ def file_pairs(source: PathLike, target: PathLike, *, encoding: str | None = Non
 def _texts(cell: Cell, where: str) -> list[str]:
     """A list of single words is no list of sentences, nor of references."""
     texts = as_list(cell) if cell[:1] == "[" or isinstance(cell, list) else None
-    is_texts = texts is not None and all(isinstance(text, str) for text in texts)
-    if is_texts and (len(texts) < 2 or any(t.split()[1:] or len(t.encode()) >= 24 for t in texts)):
-        return [text.strip() for text in texts if text.strip()]
+    if texts is not None and all(isinstance(text, str) for text in texts):
+        are_words = all(len(text.split()) < 2 and len(text.encode()) < 24 for text in texts)
+        if len(texts) < 2 or not are_words:
+            return [text.strip() for text in texts if text.strip()]
     if isinstance(cell, list):
         raise list_refused(cell, where)
     return [cell]

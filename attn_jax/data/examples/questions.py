@@ -76,7 +76,7 @@ class Questions(Roles):
             )
             given = cells[2] if given is None else given
             if starts and cells[3] != "":
-                given = {"text": given, "answer_start": start[0] or cells[3]}
+                given = [{"text": given, "answer_start": start[0] or cells[3]}]
             answers = _answers(given, where)
             texts, places = zip(*answers, strict=True) if answers else ((), ())
             yield Question(question.strip(), context, texts, places, where)

@@ -12,7 +12,7 @@ from attn_jax.data.examples.labels import holds_numbers, own_classes
 from attn_jax.data.examples.resolver import CURE, Found, resolve, unclaimed
 from attn_jax.data.files.cells import as_number
 from attn_jax.data.files.finding import find_files
-from attn_jax.data.files.records import TABLE_SUFFIXES, Records, read_records
+from attn_jax.data.files.records import TABLE_SUFFIXES, Records, plain_suffix, read_records
 from attn_jax.data.files.survey import survey
 from attn_jax.data.files.tables import Table
 from attn_jax.data.splits import Split
@@ -63,13 +63,8 @@ class Roles:
         alike = len({columns[n].is_words or columns[n].could_be_labels for n in rest}) == 1
         if len(rest) in self.counts and (len(rest) == min(self.counts) or alike):
             return rest
-        choices = (
-            f"it could be in {table.listing(rest, 'or')}" if rest else f"it has {table.listing()}"
-        )
         cure = CURE if self.target_names else "Name or number them, as in data.columns=1,2."
-        raise UserError(
-            f"It is not clear which columns of {table.name} are the text: {choices}. {cure}"
-        )
+        raise UserError(f"The text of {table.name} could be in {table.listing(rest, 'or')}. {cure}")
 
     def check(self, table: Table, found: Found, data: DataConfig, *, training: bool) -> None:
         """Refuses a table that these columns would misread."""
@@ -139,19 +134,12 @@ class Roles:
         if training and len(found.targets) == 1 and holds_numbers(table.columns[found.targets[0]]):
             are_names = all(as_number(label) is None for label in labels)
             classes = classes or tuple(labels) * are_names  # task.labels names the numbers
+        layout = (type(self).__name__, plain_suffix(files[0]), table.header, found, classes)
         return Split(
             table.name + f" and {len(files) - 1:,} more file(s)" * (len(files) > 1),
             lambda: (each for shard in tables for each in self.examples(shard, found, labels)),
             list(map(as_path, files)),
-            (
-                type(self).__name__,
-                found,
-                table.header,
-                data.encoding,
-                table.former,
-                classes,
-                None if training else labels,
-            ),
+            (*layout, data.encoding, table.former, None if training else labels),
             [self._note(table, found)],
             texts=len(found.texts),
             found=found,

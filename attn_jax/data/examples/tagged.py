@@ -50,13 +50,8 @@ class Tagged(Roles):
 
     def guess_texts(self, table: Table, targets: list[str]) -> list[str]:
         rest = [name for name in table.names if name not in targets]
-        return [
-            rest[
-                len(rest) > 1
-                and len(table.names) > 2
-                and is_numbering(table.columns[rest[0]].cells)
-            ]
-        ]
+        numbered = len(table.names) > 2 and is_numbering(table.columns[rest[0]].cells)
+        return (rest[1:2] if numbered else []) or rest[:1]
 
     def check(self, table: Table, found: Found, data: DataConfig, *, training: bool) -> None:
         sentences = table.columns[found.texts[0]].mostly(lambda cell: cell.count(" ") > 1)

@@ -30,13 +30,7 @@ _NOT_TEXT = {
     b"PAR1\x15": "a Parquet file, where lines of text are due. Name it .parquet, if it is a table",
 }
 # UTF-32 first: its little-endian mark starts with UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF8: "utf-8",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-}
+_MARKED = ("utf-32-le", "utf-32-be", "utf-8", "utf-16-le", "utf-16-be")
 _ENCODING_OPTION = "--encoding (or data.encoding in a config)"
 
 
@@ -108,7 +102,7 @@ def _line_groups(stream: Any, name: str, encoding: str | None, longest: int) -> 
 
 
 def _trimmed(lines: list[str]) -> list[str]:
-    # Files that were joined with `cat` have byte-order marks at the start of later lines too.
+    # A byte-order mark starts the file, and later lines too where files were joined with `cat`.
     return [line.rstrip("\r").lstrip("\ufeff") for line in lines]
 
 
@@ -130,14 +124,14 @@ def _chunks(stream: Any, name: str) -> Iterator[bytes]:
 def _decoded(chunks: Iterator[bytes], encoding: str | None) -> Iterator[tuple[str, str | None]]:
     """Pieces of text. The last may come with what is wrong with the bytes after it."""
     first = next(chunks, b"")
-    mark = next((mark for mark in _MARKS if first.startswith(mark)), b"")
-    encoding = _MARKS.get(mark, encoding or "utf-8")
+    marked = (name for name in _MARKED if first.startswith("\ufeff".encode(name)))
+    encoding = next(marked, encoding or "utf-8")
     try:
         "".encode(encoding)
         decoder = codecs.getincrementaldecoder(encoding)()
     except LookupError:
         raise UserError(f"Unknown encoding {encoding!r}. Try utf-8, cp1252 or utf-16.") from None
-    for chunk in itertools.chain([first.removeprefix(mark)], chunks, [None]):
+    for chunk in itertools.chain([first], chunks, [None]):
         problem = None
         try:
             text = decoder.decode(chunk or b"", final=chunk is None)
