@@ -124,7 +124,7 @@ def _f1_scores(
     labels: Sequence[str], right: np.ndarray, due: np.ndarray, given: np.ndarray
 ) -> Metrics:
     """A bare `f1` is the mean over many labels, or of two that of the one that means yes, if any."""
-    each, occurs = measures.f1(right, due, given).tolist(), np.flatnonzero(due + given)
+    each, occurs = measures.f1(right, due, given).tolist(), np.flatnonzero(due + given).tolist()
     scores = {"macro_f1": float(np.mean([each[n] for n in occurs]))}
     positive = [n for n, label in enumerate(labels) if _POSITIVE.fullmatch(label)]
     if len(labels) > 2:

@@ -258,7 +258,7 @@ class Translation(ReadingTask, TextToText):
 
         def check() -> None:
             *sides, _ = self._framed(tokenizer, data, list(split), (None, None))
-            lengths = np.maximum(*(list(map(len, side)) for side in sides))
+            lengths = np.max([list(map(len, side)) for side in sides], axis=0)
             check_within(lengths, limit, split.name, "pairs")
 
         self.once(split, ("lengths", self._framing(tokenizer, data), limit), check)

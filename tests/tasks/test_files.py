@@ -102,6 +102,20 @@ def test_numbers_stand_for_named_classes_only_as_the_user_says(tokenizer, tmp_pa
     assert told.config.data.classes == ("pos", "neg")
 
 
+@pytest.mark.parametrize("too_long", ["cut", "skip"])
+def test_a_model_cuts_a_text_only_if_its_training_did(tokenizer, tmp_path, too_long):
+    test_rows.write(tmp_path / "train.jsonl", "classification", 5)
+    test_rows.write(tmp_path / "val.jsonl", "classification", 90)
+    keys = (f"data.too_long={too_long}", "model.max_length=32")
+    model, texts = untrained(tokenizer, "classification", tmp_path, *keys), [test_rows.words(90)]
+    assert model.evaluate_split()["sentences"] == 8
+    if too_long == "cut":
+        assert model.classify(texts) == model.classify([test_rows.words(30)])
+    else:
+        with pytest.raises(aj.UserError, match="Text 1 has 92 tokens"):
+            model.classify(texts)
+
+
 @pytest.mark.parametrize("kind", ROWS)
 def test_a_second_start_parses_nothing(tokenizer, tmp_path, monkeypatch, kind):
     first = prepared(tokenizer, kind, write_splits(tmp_path, kind))
