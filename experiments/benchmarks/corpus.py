@@ -26,7 +26,8 @@ _MEASURED = """
 import sys
 from attn_jax.cli import main
 from experiments.benchmarks import common
-main(sys.argv[1:])
+if status := main(sys.argv[1:]):
+    sys.exit(status)
 print(common.peak_megabytes())
 """
 

@@ -61,7 +61,7 @@ def main() -> None:
         for suffix in (".csv", ".jsonl", ".parquet"):
             for rows in (arguments.rows, 10 * arguments.rows):
                 write_table(table := folder / f"table{suffix}", lines, rows)
-                keys = ("task.kind=classification", f"data.path={table}", given)
+                keys = ("task.kind=classification", f"data.path={table}", "data.test=none", given)
                 results[f"{rows} rows of {suffix}"] = prepare(cache, "demo", *keys)
     common.report(results, "pyarrow", "sentencepiece")
 

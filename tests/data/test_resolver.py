@@ -302,14 +302,14 @@ def test_a_column_that_the_target_depends_on_is_never_left_unused(opened):
 
 
 @pytest.mark.long
-def test_an_export_scores_the_column_that_was_trained_on(tmp_path):
+def test_an_export_scores_the_column_that_was_trained_on(tmp_path, command):
     training = write_lines(tmp_path / "a.csv", table("text,topic,stars", [1, 2], [1, 2, 3]))
     config = tiny(
         "task.kind=classification", f"data.path={training}", "data.label=3", "train.steps=1"
     )
     model = aj.load(aj.train(config, tmp_path / "run"))
     expected = model.evaluate_file(training)
-    model.export(tmp_path / "export")
+    command("export", tmp_path / "run", "--out", tmp_path / "export")
     training.unlink()
     swapped = write_lines(tmp_path / "b.csv", table("text,stars,topic", [1, 2, 3], [1, 2]))
     assert aj.load(tmp_path / "export").evaluate_file(swapped) == expected
