@@ -105,8 +105,15 @@ def test_a_newer_format_asks_for_an_upgrade(command):
         assert "Upgrade it" in command(*arguments, status=2)[1]
 
 
+def strip_this_machine(run):
+    shutil.rmtree(run / "tensorboard")  # its names hold the host's
+    for note in [*run.rglob("commit_success.txt"), *run.rglob("*.json")]:
+        text = note.read_text(encoding="utf-8").replace(f"{Path.cwd()}/", "")
+        note.write_text(text.replace(str(Path.cwd()), "."), encoding="utf-8")
+
+
 def write_fixture(folder):
-    folder.mkdir()
+    folder.mkdir(exist_ok=True)
     with contextlib.chdir(folder):
         write_corpus(Path("data"))
         Path("study.toml").write_text(STUDY.lstrip())
@@ -117,9 +124,7 @@ def write_fixture(folder):
         expected["bleu"] = [row.values["bleu"] for row in rows]
         for optimizer in ("adam", "muon"):
             run = Path("study", optimizer, "seed-0")
-            shutil.rmtree(run / "tensorboard")  # its names hold the host's
-            for note in run.rglob("commit_success.txt"):
-                note.write_text(note.read_text().replace(f"{Path.cwd()}/", ""))
+            strip_this_machine(run)
             expected[optimizer] = resumed_loss(shutil.copytree(run, "resumed"))
             shutil.rmtree("resumed")
         Path("expected.json").write_text(

@@ -19,6 +19,7 @@ from attn_jax.config.loading import FORMAT
 from attn_jax.data import load_tokenizer, train_tokenizer
 from attn_jax.tasks.mixture import Mixture
 from tests.helpers import TINY, generated, log_of, write_corpus, write_lines
+from tests.promises.test_stored import strip_this_machine
 from tests.promises.test_stored_tasks import nearly
 
 HERE = Path(__file__).parent
@@ -38,7 +39,8 @@ def stored(request, tmp_path, monkeypatch):
 
 def rows_of(name):
     """The fingerprint that a run resumes by, and a sum over some rows of a later epoch."""
-    config = aj.load_config(*ROWS[name], *TINY)
+    edition = aj.load_config("run/config.toml").data.edition
+    config = aj.load_config(*ROWS[name], *TINY, f"data.edition={edition}")
     mixture = Mixture(config).prepared(load_tokenizer("base"))
     (task,) = mixture.tasks.values()
     arrays = jax.tree.leaves(task.batch(np.arange(2000, 2008)))
@@ -82,9 +84,8 @@ def write_fixture(folder):
         )
         aj.load(aj.train(first, "first")).save("base")
         aj.train(aj.load_config(*keys, "init=base", "lora.rank=2"), "run")
-        Path("spm").unlink(), shutil.rmtree("first"), shutil.rmtree("run/tensorboard")
-        for note in [*Path("run").rglob("commit_success.txt"), Path("run/base.json")]:
-            note.write_text(note.read_text().replace(f"{Path.cwd()}/", ""))
+        Path("spm").unlink(), shutil.rmtree("first")
+        strip_this_machine(Path("run"))
         shutil.copytree("run", "kept")
         expected = {name: rows_of(name) for name in ROWS} | {"adapted": adapted()}
         shutil.rmtree("run"), Path("kept").rename("run")

@@ -20,6 +20,7 @@ from attn_jax.config.loading import FORMAT
 from attn_jax.data import Sequences, load_tokenizer
 from attn_jax.data.masking import MaskedText
 from tests.helpers import generated, log_of, write_corpus, write_lines
+from tests.promises.test_stored import strip_this_machine
 
 HERE = Path(__file__).parent
 RUNS = ("bert", "classifier", "multi-task")
@@ -166,7 +167,7 @@ def write_runs():
 
 
 def write_fixture(folder):
-    folder.mkdir()
+    folder.mkdir(parents=True)
     with contextlib.chdir(folder):
         write_data()
         write_imports()
@@ -179,9 +180,7 @@ def write_fixture(folder):
             "masked_batch": masked_batch(),
         }
         for run in map(Path, RUNS):
-            shutil.rmtree(run / "tensorboard")  # its names hold the host's
-            for note in run.rglob("commit_success.txt"):
-                note.write_text(note.read_text().replace(f"{Path.cwd()}/", ""))
+            strip_this_machine(run)
             expected["going_on"][run.name] = going_on(shutil.copytree(run, "resumed"))
             shutil.rmtree("resumed")
         Path("expected.json").write_text(

@@ -25,7 +25,7 @@ def test_a_run_in_a_bucket_resumes_past_a_torn_save_and_translates(store, tiny_r
             name.startswith("run/checkpoints/12/") and name.endswith("commit_success.txt")
         ) or name == "run/model.safetensors":
             del store.objects[name]
-    assert "Resuming from step 8" in run(*train)[1]
+    assert "Resuming from step 8" in run(*train, "train.average=1")[1]
 
     log = [json.loads(line) for line in store.objects["run/metrics.jsonl"][1].splitlines()]
     assert [(line["step"], line["loss"], line["target_tokens"]) for line in log] == losses_of(
