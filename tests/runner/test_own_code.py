@@ -145,13 +145,14 @@ def test_an_epoch_sees_each_row_once(corpus):
     assert 3 * 300 <= pairs < 3 * 300 + 256 // 4
 
 
-def test_long_examples_are_left_out_or_cut(corpus):
+def test_rows_grow_unless_long_examples_are_to_be_left_out_or_cut(corpus):
     def pairs_in_an_epoch(*settings):
         mixture = Mixture(tiny(f"data.path={corpus}", "data.row_length=10", *settings))
         task = mixture.prepared(mixture.make_tokenizer()).tasks["translation"]
         return jax.tree.leaves(task.batch(np.arange(task.rows_per_epoch())))[1].max(axis=-1).sum()
 
-    assert pairs_in_an_epoch() < pairs_in_an_epoch("data.too_long=cut") == 300
+    assert pairs_in_an_epoch("data.too_long=skip") < pairs_in_an_epoch("data.too_long=cut") == 300
+    assert pairs_in_an_epoch() == 300
 
 
 COUNTING = (
