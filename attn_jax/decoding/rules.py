@@ -67,6 +67,10 @@ def _repeats(
     recent = jnp.take_along_axis(prefixes, step + 2 - n + jnp.arange(n - 1), axis=-1)[..., None, :]
     seen = (ngrams[..., :-1] == recent).all(axis=-1) & (starts + n - 1 <= step)
     seen &= ngrams[..., 0] >= 0  # and not the padding before a prompt
-    rows, beams = jnp.indices((*prefixes.shape[:2], 1), sparse=True)[:2]
+    # Not `jnp.indices`, which refuses the symbolic batch of a StableHLO export.
+    rows, beams = (
+        jnp.arange(prefixes.shape[0])[:, None, None],
+        jnp.arange(prefixes.shape[1])[:, None],
+    )
     none = jnp.zeros((*prefixes.shape[:2], vocab), bool)
     return none.at[rows, beams, jnp.where(seen, ngrams[..., -1], vocab)].set(True, mode="drop")
