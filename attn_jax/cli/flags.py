@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from attn_jax.config import presets
+from attn_jax.config.loading import presets
 
 Parser = argparse.ArgumentParser
 

@@ -1,6 +1,6 @@
 """Experiments as nested frozen dataclasses, written as TOML."""
 
-from attn_jax.config.loading import load_config, presets
+from attn_jax.config.loading import load_config
 from attn_jax.config.model import ModelConfig
 from attn_jax.config.schema import (
     Config,
@@ -28,5 +28,4 @@ __all__ = [
     "TokenizerConfig",
     "TrainConfig",
     "load_config",
-    "presets",
 ]

@@ -8,11 +8,14 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from attn_jax.config import EmbedConfig
-from attn_jax.data import Rows, Sequences, Tokenizer, unicode_forms
+from attn_jax.data import Tokenizer, unicode_forms
 from attn_jax.data.masking import second_text
+from attn_jax.data.packing import Rows
+from attn_jax.data.sequences import Sequences
 from attn_jax.errors import UserError
 from attn_jax.inference.batches import places_in
-from attn_jax.models import EmbeddingHead, Encoder, Tokens
+from attn_jax.models import Encoder, Tokens
+from attn_jax.models.heads import EmbeddingHead
 
 
 class Framed(NamedTuple):

@@ -17,26 +17,35 @@ from attn_jax.ops.products import einsum
 
 def pool(
     x: Float[Array, "batch length width"],
-    segments: Int[Array, "batch length"],
+    tokens: Tokens,
     count: int,
+    way: str = "mean",
     *,
     query: Float[Array, " width"] | None = None,
-    first: bool = False,
 ) -> Float[Array, "batch count width"]:
     """One vector for each of a row's first `count` sequences.
 
-    It is the sequence's `first` token, its mean weighted by attention from `query`, or its mean.
+    The `way` is one of `embed.pooling`, or "attention", which weights the tokens by a `query`.
     """
-    numbers = jnp.arange(1, count + 1)
-    if first:
-        starts = (segments[:, None, :] == numbers[:, None]).argmax(axis=-1)
-        return jnp.take_along_axis(x, starts[..., None], axis=1)
-    # A zero query attends to all tokens alike, which is the mean.
-    queries = jnp.zeros((count, 1, x.shape[-1]), x.dtype) + (0 if query is None else query)
-    tokens, mask = x[:, :, None], ops.segment_mask(numbers, segments)
-    return ops.attention(queries.astype(x.dtype), tokens, tokens, mask, backend="reference")[
-        :, :, 0
-    ]
+    numbers, segments = jnp.arange(1, count + 1), tokens.segments
+    if query is not None:
+        queries, each = (
+            jnp.broadcast_to(query.astype(x.dtype), (count, 1, len(query))),
+            x[:, :, None],
+        )
+        mask = ops.segment_mask(numbers, segments)
+        return ops.attention(queries, each, each, mask, backend="reference")[:, :, 0]
+    own = segments[:, None, :] == numbers[:, None]
+    if way == "max":
+        largest = jax.vmap(lambda row, ids: jax.ops.segment_max(row, ids - 1, count))(x, segments)
+        return jnp.where(own.any(axis=-1, keepdims=True), largest, 0)
+    if way in ("first", "last"):
+        places = (own if way == "first" else own.cumsum(axis=-1)).argmax(axis=-1)
+        return jnp.take_along_axis(x, places[..., None], axis=1) * own.any(axis=-1, keepdims=True)
+    shares = own * (tokens.positions[:, None] + 1.0 if way == "weighted_mean" else 1.0)
+    total = jnp.maximum(shares.sum(axis=-1, keepdims=True), 1)
+    shares /= jnp.sqrt(total) if way == "sqrt_mean" else total
+    return einsum("bcl,bld->bcd", shares.astype(x.dtype), x)
 
 
 class ClassificationHead(nnx.Module):
@@ -65,7 +74,7 @@ class ClassificationHead(nnx.Module):
     ) -> Float[Array, "batch count classes"]:
         """The logits of each of a row's first `count` sequences."""
         query = None if self.query is None else self.query[...]
-        pooled = pool(x, tokens.segments, count, query=query, first=self.pooling == "first")
+        pooled = pool(x, tokens, count, self.pooling, query=query)
         hidden = ACTIVATIONS[self.activation](self.pooler(pooled))
         hidden = hidden if self.norm is None else self.norm(hidden)
         return self.classifier(ops.dropout(hidden, self.rate, key).astype(jnp.float32))
@@ -113,26 +122,14 @@ class EmbeddingHead(nnx.Module):
         skipped: Int[Array, "batch 1"] | int = 0,
     ) -> Float[Array, "batch count width"]:
         """Of each of a row's first `count` sequences, without its first `skipped` tokens."""
-        segments = jnp.where(tokens.positions >= skipped, tokens.segments, 0)
-        x = x.astype(jnp.float32)
-        x = jnp.concatenate(
-            [_pooled(x, segments, tokens.positions, count, way) for way in self.pooling], axis=-1
+        tokens = tokens._replace(
+            segments=jnp.where(tokens.positions >= skipped, tokens.segments, 0)
         )
+        x = x.astype(jnp.float32)
+        x = jnp.concatenate([pool(x, tokens, count, way) for way in self.pooling], axis=-1)
         for layer, activation in zip(self.dense, self.activations, strict=True):
             x = layer(x) if activation == "identity" else ACTIVATIONS[activation](layer(x))
         return unit_length(x) if self.normalize else x
-
-
-def _pooled(x: Array, segments: Array, positions: Array, count: int, way: str) -> Array:
-    own = segments[:, None, :] == jnp.arange(1, count + 1)[:, None]
-    if way == "max":
-        largest = jax.vmap(lambda row, ids: jax.ops.segment_max(row, ids - 1, count))(x, segments)
-        return jnp.where(own.any(axis=-1, keepdims=True), largest, 0)
-    ranks, sizes = own.cumsum(axis=-1), own.sum(axis=-1, keepdims=True)
-    ways = {"first": ranks == 1, "last": ranks == sizes, "weighted_mean": positions[:, None] + 1}
-    shares = (own * ways.get(way, 1)).astype(x.dtype)
-    total = jnp.maximum(shares.sum(axis=-1, keepdims=True), 1)
-    return einsum("bcl,bld->bcd", shares / (jnp.sqrt(total) if way == "sqrt_mean" else total), x)
 
 
 def unit_length(x: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:

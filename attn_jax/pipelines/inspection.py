@@ -7,8 +7,9 @@ from collections.abc import Iterable, Sequence
 import jax
 import numpy as np
 
-from attn_jax.data import Rows, Sequences
+from attn_jax.data.packing import Rows
 from attn_jax.data.sentences import join_sentences
+from attn_jax.data.sequences import Sequences
 from attn_jax.data.tokenizers.base import start_token
 from attn_jax.errors import UserError, suggestion
 from attn_jax.inference.batches import bucket, without_nan

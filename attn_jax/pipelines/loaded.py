@@ -8,9 +8,10 @@ from typing import Any, Literal, TypeVar, cast
 import jax
 
 from attn_jax.errors import UserError
-from attn_jax.models import Decoder, Encoder, named_weights, weight_axes, with_weights
+from attn_jax.models import Decoder, Encoder, named_weights, with_weights
 from attn_jax.models.ensemble import Ensemble
 from attn_jax.models.narrow import format_of
+from attn_jax.models.weights import weight_axes
 from attn_jax.parallel import hosts, weight_shardings
 from attn_jax.pipelines.options import given
 from attn_jax.pretrained.adapters import Adapters

@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 from attn_jax import notices
 from attn_jax.config import Config, LoraConfig, MeshConfig, ModelConfig
 from attn_jax.config.schema import replace_keys
-from attn_jax.data import load_tokenizer
+from attn_jax.data.tokenizers import load_tokenizer
 from attn_jax.data.tokenizers.base import start_token
 from attn_jax.errors import UserError, suggestion
 from attn_jax.inference.predictor import Predictor

@@ -11,7 +11,8 @@ from etils import epath
 
 from attn_jax.config import Config
 from attn_jax.config.loading import dumps, loads
-from attn_jax.data import Tokenizer, load_tokenizer
+from attn_jax.data import Tokenizer
+from attn_jax.data.tokenizers import load_tokenizer
 from attn_jax.errors import UserError
 from attn_jax.storage import PathLike, as_path, is_remote, local_copy, write_whole
 

@@ -13,7 +13,7 @@ import jax
 from attn_jax import notices
 from attn_jax.config import Config
 from attn_jax.config.schema import replace_keys
-from attn_jax.data import load_tokenizer
+from attn_jax.data.tokenizers import load_tokenizer
 from attn_jax.errors import UserError, is_out_of_memory
 from attn_jax.estimates.compiled import COLLECTIVES
 from attn_jax.models import count_parameters

@@ -16,12 +16,13 @@ from jax.sharding import Mesh
 from attn_jax import notices
 from attn_jax.config import Config, DataConfig, TaskConfig
 from attn_jax.config.schema import filled_in
-from attn_jax.data import Tokenizer, load_tokenizer
+from attn_jax.data import Tokenizer
 from attn_jax.data.files import memory
+from attn_jax.data.tokenizers import load_tokenizer
 from attn_jax.errors import UserError
 from attn_jax.metrics_file import Line, read_metrics
-from attn_jax.models import count_parameters, named_weights, scanning, weight_axes
-from attn_jax.models.weights import Weights
+from attn_jax.models import count_parameters, named_weights, scanning
+from attn_jax.models.weights import Weights, weight_axes
 from attn_jax.ops.device import device_of
 from attn_jax.parallel import connect, hosts, launchers, machine, make_mesh
 from attn_jax.parallel.chips import CHIPS

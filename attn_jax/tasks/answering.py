@@ -26,8 +26,9 @@ from attn_jax.errors import UserError
 from attn_jax.inference.batches import places_in
 from attn_jax.inference.encoding import Framed, fill_tokens
 from attn_jax.inference.predictor import Predictor
-from attn_jax.models import Encoder, TokenHead, Tokens
+from attn_jax.models import Encoder, Tokens
 from attn_jax.models.embeddings import AnyArray
+from attn_jax.models.heads import TokenHead
 from attn_jax.storage import PathLike
 from attn_jax.tasks import measures
 from attn_jax.tasks.base import Heads, Metrics, blank_tokens, register_task

@@ -22,9 +22,9 @@ from attn_jax.errors import UserError, suggestion
 from attn_jax.inference.batches import places_in
 from attn_jax.inference.encoding import Framed, encode_texts
 from attn_jax.inference.predictor import Predictor
-from attn_jax.models import EmbeddingHead, Encoder, Tokens
+from attn_jax.models import Encoder, Tokens
 from attn_jax.models.embeddings import AnyArray
-from attn_jax.models.heads import unit_length
+from attn_jax.models.heads import EmbeddingHead, unit_length
 from attn_jax.ops.products import einsum
 from attn_jax.tasks import measures
 from attn_jax.tasks.base import Headless, Heads, Metrics, register_task

@@ -8,8 +8,10 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from attn_jax import notices
-from attn_jax.data import Packing, Rows, Sequences, Tokenizer
+from attn_jax.data import Tokenizer
 from attn_jax.data.cache import tokenised
+from attn_jax.data.packing import Packing, Rows
+from attn_jax.data.sequences import Sequences
 from attn_jax.data.splits import Split
 from attn_jax.errors import UserError
 from attn_jax.inference.batches import places_in

@@ -20,9 +20,10 @@ from jaxtyping import PRNGKeyArray
 from attn_jax import notices
 from attn_jax.config import Config, DataConfig, TrainConfig
 from attn_jax.config.schema import filled_in, named_tasks, replace_keys, with_tasks
-from attn_jax.data import Tokenizer, load_tokenizer, train_tokenizer
+from attn_jax.data import Tokenizer
 from attn_jax.data.cache import code_digest
 from attn_jax.data.splits import MissingSplit
+from attn_jax.data.tokenizers import load_tokenizer, train_tokenizer
 from attn_jax.errors import UserError
 from attn_jax.inference.batches import NotANumber
 from attn_jax.inference.predictor import Predictor

@@ -15,8 +15,9 @@ from attn_jax.data.examples import MULTI_LABELLED
 from attn_jax.data.splits import Split
 from attn_jax.inference.batches import places_in
 from attn_jax.inference.predictor import Predictor
-from attn_jax.models import ClassificationHead, Encoder, Tokens
+from attn_jax.models import Encoder, Tokens
 from attn_jax.models.embeddings import AnyArray
+from attn_jax.models.heads import ClassificationHead
 from attn_jax.tasks import measures
 from attn_jax.tasks.base import Metrics, blank_tokens, register_task
 from attn_jax.tasks.encoder_task import (

@@ -18,7 +18,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from attn_jax.data import read_lines
+from attn_jax.data.files.text import read_lines
 from experiments.benchmarks import common
 
 _SHARD = 10**7

@@ -27,7 +27,7 @@ def ours(folder: str, bulk: bool, variant: str = "float32") -> Translate:
     # "auto" is as Transformers below: bfloat16 on a GPU.
     model = aj.load(folder, dtype="auto", weights=weights)
     if variant == "shortlist":
-        model = model.with_shortlist(aj.data.read_lines(f"{folder}/shortlist"))
+        model = model.with_shortlist(aj.data.files.text.read_lines(f"{folder}/shortlist"))
     return lambda texts, beam: model.translate(
         texts, beam=beam, max_length=MAX_LENGTH, length_penalty=1
     )

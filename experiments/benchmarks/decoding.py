@@ -21,7 +21,7 @@ import sacrebleu
 from tokenizers import Tokenizer
 
 import attn_jax as aj
-from attn_jax.data import read_lines
+from attn_jax.data.files.text import read_lines
 from attn_jax.data.tokenizers.base import start_token
 from attn_jax.models import named_weights
 from attn_jax.pipelines import Pipeline

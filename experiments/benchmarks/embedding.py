@@ -17,7 +17,7 @@ from pathlib import Path
 
 import common
 
-from attn_jax.data import read_lines
+from attn_jax.data.files.text import read_lines
 
 MODEL, SENTENCES, ROUNDS = "sentence-transformers/all-MiniLM-L6-v2", 10_000, 2
 SIDES = ("command", "library", "peer-32", "peer-128")

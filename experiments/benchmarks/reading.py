@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet
 
-from attn_jax.data import read_lines
+from attn_jax.data.files.text import read_lines
 from experiments.benchmarks import common
 from experiments.benchmarks.corpus import prepare
 

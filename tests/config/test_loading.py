@@ -5,8 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import attn_jax as aj
-from attn_jax.config import presets
-from attn_jax.config.loading import dumps, loads
+from attn_jax.config.loading import dumps, loads, presets
 from attn_jax.config.study import load_study
 from tests.helpers import ROOT
 

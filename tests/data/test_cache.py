@@ -23,7 +23,7 @@ TEXTS = [source for source, _ in generated("train", 30)]
 
 @pytest.fixture(scope="module")
 def tokenizer():
-    return aj.data.train_tokenizer(TEXTS, 320)
+    return aj.data.tokenizers.train_tokenizer(TEXTS, 320)
 
 
 @pytest.fixture(autouse=True)

@@ -2,9 +2,9 @@ import pytest
 
 import attn_jax as aj
 from attn_jax.config import DataConfig
-from attn_jax.data import read_lines
 from attn_jax.data.examples import LABELLED, LINES, PAIRS
 from attn_jax.data.examples.pairs import file_pairs
+from attn_jax.data.files.text import read_lines
 from tests.helpers import write_lines
 
 SEGMENT = '<seg id="1">A dog, a "cat".</seg>'

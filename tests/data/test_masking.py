@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
 
-from attn_jax.data import Sequences, train_tokenizer
 from attn_jax.data.masking import IS_NEXT, MaskedText
+from attn_jax.data.sequences import Sequences
+from attn_jax.data.tokenizers import train_tokenizer
 from tests.helpers import generated
 
 TOKENIZER = train_tokenizer([text for pair in generated("train", 200) for text in pair], 600)

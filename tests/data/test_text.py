@@ -9,9 +9,8 @@ from hypothesis import strategies as st
 
 import attn_jax as aj
 from attn_jax.config import DataConfig
-from attn_jax.data import read_lines
 from attn_jax.data.examples import PAIRS
-from attn_jax.data.files.text import line_groups
+from attn_jax.data.files.text import line_groups, read_lines
 from tests.helpers import write_lines
 
 LINES = st.lists(

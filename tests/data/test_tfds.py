@@ -60,6 +60,6 @@ def test_examples_without_a_label_are_left_out(tmp_path, capsys):
     records = [{"text": en, "label": n % 3 - 1} for n, (en, _) in enumerate(generated("train", 9))]
     name = prepared(tmp_path, features, {"train": records})
     task = Classification("classification", tiny("task.kind=classification", f"data.tfds={name}"))
-    task.prepare(aj.data.train_tokenizer(task.texts(), 300))
+    task.prepare(aj.data.tokenizers.train_tokenizer(task.texts(), 300))
     assert task.settings.labels == ("0", "1")
     assert "left out 3 row(s) marked as missing" in capsys.readouterr().err

@@ -2,7 +2,7 @@ import unicodedata
 
 import pytest
 
-from attn_jax.data import train_tokenizer
+from attn_jax.data.tokenizers import train_tokenizer
 from attn_jax.data.unicode_forms import as_known
 from tests.helpers import generated
 

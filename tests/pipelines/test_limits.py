@@ -9,7 +9,7 @@ import tokenizers
 
 import attn_jax as aj
 from attn_jax.config.schema import replace_keys
-from attn_jax.data import train_tokenizer
+from attn_jax.data.tokenizers import train_tokenizer
 from attn_jax.inference import continuing
 from attn_jax.inference.encoding import encode_texts
 from attn_jax.inference.generation import Output

@@ -4,7 +4,7 @@ import huggingface_hub
 import pytest
 
 import attn_jax as aj
-from attn_jax.data import read_lines
+from attn_jax.data.files.text import read_lines
 from tests.helpers import shared, transformers, write_lines
 from tests.pretrained.oracle import assert_same_logits, open_peer, peer_outputs
 from tests.pretrained.test_generative_families import assert_same_tokenizer_settings

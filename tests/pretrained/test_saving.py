@@ -14,7 +14,7 @@ import sentencepiece
 
 import attn_jax as aj
 from attn_jax.config.schema import replace_keys
-from attn_jax.data import load_tokenizer
+from attn_jax.data.tokenizers import load_tokenizer
 from attn_jax.models import named_weights
 from tests.helpers import generated, tiny, transformers, write_lines
 

@@ -18,7 +18,7 @@ import pytest
 
 import attn_jax as aj
 from attn_jax.config.loading import dumps, loads
-from attn_jax.data import load_tokenizer
+from attn_jax.data.tokenizers import load_tokenizer
 from attn_jax.runner import record
 from attn_jax.tasks.mixture import Mixture
 

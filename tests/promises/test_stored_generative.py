@@ -16,7 +16,7 @@ import pytest
 
 import attn_jax as aj
 from attn_jax.config.loading import FORMAT
-from attn_jax.data import load_tokenizer, train_tokenizer
+from attn_jax.data.tokenizers import load_tokenizer, train_tokenizer
 from attn_jax.tasks.mixture import Mixture
 from tests.helpers import TINY, generated, log_of, write_corpus, write_lines
 from tests.promises.test_stored import strip_this_machine

@@ -3,7 +3,8 @@
 import numpy as np
 from flax import nnx
 
-from attn_jax.models import Tokens, pool, weight
+from attn_jax.models import Tokens, weight
+from attn_jax.models.heads import pool
 from attn_jax.tasks import Loss, Task, places_in, register_task
 
 LENGTH = 24
@@ -18,7 +19,7 @@ class Counter(nnx.Module):
 
 
 def guesses(model, tokens, *, name, key=None):
-    pooled = pool(model.encode(tokens, key=key), tokens.segments, places_in(tokens.ids.shape[-1]))
+    pooled = pool(model.encode(tokens, key=key), tokens, places_in(tokens.ids.shape[-1]))
     return model.heads[name](pooled)
 
 

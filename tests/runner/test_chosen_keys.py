@@ -11,7 +11,7 @@ import attn_jax as aj
 from attn_jax.config import Config, DecodeConfig, ModelConfig, TaskConfig, TrainConfig
 from attn_jax.config.loading import dumps, loads
 from attn_jax.config.schema import replace_keys
-from attn_jax.data import load_tokenizer
+from attn_jax.data.tokenizers import load_tokenizer
 from attn_jax.models import named_weights
 from attn_jax.pipelines import Pipeline
 from attn_jax.runner import record, unread, warm_start

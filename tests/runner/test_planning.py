@@ -54,7 +54,7 @@ def test_encoder_tasks_are_planned_without_data(preset):
 
 
 @pytest.mark.usefixtures("no_compiler")
-@pytest.mark.parametrize("preset", aj.config.presets())
+@pytest.mark.parametrize("preset", aj.config.loading.presets())
 @pytest.mark.long
 def test_the_step_of_each_preset_lowers_for_a_v5e_slice(preset):
     text, backends = lowered_for("v5e-16", aj.load_config(preset))

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import attn_jax as aj
-from attn_jax.data import load_tokenizer
+from attn_jax.data.tokenizers import load_tokenizer
 from attn_jax.tasks import Task, register_task
 from attn_jax.tasks.classification import Classification
 from attn_jax.tasks.mixture import Mixture

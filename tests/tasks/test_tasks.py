@@ -61,9 +61,10 @@ def test_a_batch_with_no_chosen_token_has_loss_zero(encoder_data):
 
 def test_pooling_keeps_packed_texts_apart():
     x, segments = jnp.arange(5.0).reshape(1, 5, 1), jnp.array([[1, 1, 2, 2, 0]])
-    assert pool(x, segments, 2).ravel().tolist() == [0.5, 2.5]
-    assert pool(x, segments, 2, first=True).ravel().tolist() == [0, 2]
-    assert pool(x, segments, 2, query=jnp.array([50.0])).ravel().tolist() == [1, 3]
+    tokens = aj.models.Tokens(segments, segments, jnp.array([[0, 1, 0, 1, 0]]))
+    assert pool(x, tokens, 2).ravel().tolist() == [0.5, 2.5]
+    assert pool(x, tokens, 2, "first").ravel().tolist() == [0, 2]
+    assert pool(x, tokens, 2, query=jnp.array([50.0])).ravel().tolist() == [1, 3]
 
 
 def test_accuracy_and_f1_are_those_of_the_predictions(multi_task_run, tmp_path):
