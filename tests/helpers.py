@@ -14,7 +14,7 @@ from flax import nnx
 
 import attn_jax as aj
 from attn_jax.config import ModelConfig
-from attn_jax.data import grammar
+from attn_jax.data.corpora import grammar
 from attn_jax.models import Transformer, named_weights, with_weights
 from attn_jax.parallel.cards import has_compiler
 from attn_jax.pretrained.folder import read_tensors

@@ -15,10 +15,10 @@ from attn_jax.cli import printing, process, streams
 from attn_jax.cli.plan_text import plan_text
 from attn_jax.config import MeshConfig
 from attn_jax.config.study import load_study
+from attn_jax.data.examples.glossary import read_glossary
 from attn_jax.data.examples.pairs import file_pairs
 from attn_jax.data.examples.questions import asked_in
 from attn_jax.data.files.text import read_texts
-from attn_jax.data.glossary import read_glossary
 from attn_jax.errors import UserError
 from attn_jax.inference.predictor import Rehearsed
 from attn_jax.parallel import hosts

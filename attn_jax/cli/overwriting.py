@@ -14,7 +14,7 @@ from etils import epath
 from attn_jax.cli import streams
 from attn_jax.config import DataConfig
 from attn_jax.config.schema import named_tasks
-from attn_jax.data import directions
+from attn_jax.data.examples import directions
 from attn_jax.data.examples.tagged import Tagged
 from attn_jax.data.files.finding import find_files
 from attn_jax.errors import UserError

@@ -12,8 +12,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from attn_jax.data.batching.sequences import in_chunks
 from attn_jax.data.files.text import PACKERS, line_groups, open_bytes, read_texts
-from attn_jax.data.sequences import in_chunks
 from attn_jax.errors import UserError
 from attn_jax.parallel import hosts
 from attn_jax.storage import as_path, is_remote, replacing

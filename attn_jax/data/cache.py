@@ -23,8 +23,8 @@ import filelock
 import numpy as np
 
 from attn_jax import notices
-from attn_jax.data.sequences import Sequences
-from attn_jax.data.splits import Split
+from attn_jax.data.batching.sequences import Sequences
+from attn_jax.data.files.splits import Split
 from attn_jax.data.tokenizers import Tokenizer
 from attn_jax.errors import UserError
 from attn_jax.storage import (

@@ -7,8 +7,8 @@ import numpy as np
 from jax.sharding import Mesh
 from numpy.typing import ArrayLike
 
-from attn_jax.data.packing import Packing, Rows
-from attn_jax.data.sequences import Sequences
+from attn_jax.data.batching.packing import Packing, Rows
+from attn_jax.data.batching.sequences import Sequences
 from attn_jax.errors import UserError
 from attn_jax.ops.device import device_of
 from attn_jax.parallel.mesh import whole_rows

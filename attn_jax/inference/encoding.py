@@ -8,10 +8,11 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from attn_jax.config import EmbedConfig
-from attn_jax.data import Tokenizer, unicode_forms
-from attn_jax.data.masking import second_text
-from attn_jax.data.packing import Rows
-from attn_jax.data.sequences import Sequences
+from attn_jax.data import Tokenizer
+from attn_jax.data.batching.masking import second_text
+from attn_jax.data.batching.packing import Rows
+from attn_jax.data.batching.sequences import Sequences
+from attn_jax.data.tokenizers import unicode_forms
 from attn_jax.errors import UserError
 from attn_jax.inference.batches import places_in
 from attn_jax.models import Encoder, Tokens

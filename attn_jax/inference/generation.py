@@ -12,8 +12,8 @@ import numpy as np
 
 from attn_jax.config import DecodeConfig
 from attn_jax.data import Tokenizer
-from attn_jax.data.directions import Tags
-from attn_jax.data.glossary import Glossary
+from attn_jax.data.examples.directions import Tags
+from attn_jax.data.examples.glossary import Glossary
 from attn_jax.data.tokenizers.base import start_token
 from attn_jax.decoding import Beam, Greedy, Rules, Sampling
 from attn_jax.decoding.constrained import Constrained

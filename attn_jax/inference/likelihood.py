@@ -9,8 +9,8 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from attn_jax import ops
-from attn_jax.data.packing import Rows
-from attn_jax.data.sequences import Sequences
+from attn_jax.data.batching.packing import Rows
+from attn_jax.data.batching.sequences import Sequences
 from attn_jax.data.tokenizers.base import start_token
 from attn_jax.inference.batches import per_example, places_in
 from attn_jax.inference.generation import Request

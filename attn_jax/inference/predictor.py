@@ -12,8 +12,8 @@ from jax.sharding import Mesh, PartitionSpec
 
 from attn_jax.config import Config
 from attn_jax.data import Tokenizer
-from attn_jax.data.packing import Rows
-from attn_jax.data.sequences import Sequences
+from attn_jax.data.batching.packing import Rows
+from attn_jax.data.batching.sequences import Sequences
 from attn_jax.errors import UserError
 from attn_jax.inference.batches import computed_ahead, per_example, without_nan
 from attn_jax.inference.encoding import Framed, encode_texts, fill_tokens

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from attn_jax.data.packing import Rows
-from attn_jax.data.sequences import Sequences
+from attn_jax.data.batching.packing import Rows
+from attn_jax.data.batching.sequences import Sequences
 from attn_jax.decoding import Hypotheses, Rules
 from attn_jax.decoding.loop import Strategy
 from attn_jax.errors import UserError

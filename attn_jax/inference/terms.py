@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Sequence
 
 from attn_jax.data import Tokenizer
-from attn_jax.data.glossary import UNSPACED
+from attn_jax.data.examples.glossary import UNSPACED
 from attn_jax.decoding.constrained import Constrained
 from attn_jax.errors import UserError
 from attn_jax.inference.generation import Output, Request, generate

@@ -7,8 +7,9 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from attn_jax.data import Tokenizer, unicode_forms
-from attn_jax.data.sentences import join_sentences, split_sentences
+from attn_jax.data import Tokenizer
+from attn_jax.data.tokenizers import unicode_forms
+from attn_jax.data.tokenizers.sentences import join_sentences, split_sentences
 from attn_jax.errors import UserError
 from attn_jax.inference.generation import Output, Request, end_tokens
 from attn_jax.inference.predictor import Predictor

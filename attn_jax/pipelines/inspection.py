@@ -7,10 +7,10 @@ from collections.abc import Iterable, Sequence
 import jax
 import numpy as np
 
-from attn_jax.data.packing import Rows
-from attn_jax.data.sentences import join_sentences
-from attn_jax.data.sequences import Sequences
+from attn_jax.data.batching.packing import Rows
+from attn_jax.data.batching.sequences import Sequences
 from attn_jax.data.tokenizers.base import start_token
+from attn_jax.data.tokenizers.sentences import join_sentences
 from attn_jax.errors import UserError, suggestion
 from attn_jax.inference.batches import bucket, without_nan
 from attn_jax.inference.continuing import encode_prompts

@@ -10,7 +10,7 @@ from typing import Any, Literal, Unpack
 import numpy as np
 from jaxtyping import Float
 
-from attn_jax.data.sequences import in_chunks
+from attn_jax.data.batching.sequences import in_chunks
 from attn_jax.errors import UserError
 from attn_jax.inference.encoding import pooled
 from attn_jax.inference.translating import Candidate

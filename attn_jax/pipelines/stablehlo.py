@@ -15,7 +15,7 @@ from jax.sharding import AbstractDevice
 from jaxtyping import Array, Bool, Int
 
 from attn_jax.config import Config, MeshConfig
-from attn_jax.data.directions import Tags
+from attn_jax.data.examples.directions import Tags
 from attn_jax.data.tokenizers.base import Frame
 from attn_jax.decoding import search
 from attn_jax.errors import UserError

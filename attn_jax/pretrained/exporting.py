@@ -11,7 +11,7 @@ from etils import epath
 from attn_jax.config import Config, DataConfig, ModelConfig, TaskConfig
 from attn_jax.config.checks import Trait, keys_with
 from attn_jax.config.schema import named_tasks
-from attn_jax.data.directions import Tags, own_tags, tags_for
+from attn_jax.data.examples.directions import Tags, own_tags, tags_for
 from attn_jax.data.tokenizers.base import Frame, Tokenizer, start_token
 from attn_jax.errors import UserError
 from attn_jax.models.weights import Axes

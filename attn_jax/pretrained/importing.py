@@ -10,7 +10,7 @@ import numpy as np
 
 from attn_jax.config import Config, DataConfig, DecodeConfig, ModelConfig, TaskConfig
 from attn_jax.data import Tokenizer
-from attn_jax.data.directions import is_multilingual, own_tags
+from attn_jax.data.examples.directions import is_multilingual, own_tags
 from attn_jax.errors import UserError
 from attn_jax.models import named_weights
 from attn_jax.pretrained import settings

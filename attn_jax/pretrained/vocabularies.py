@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from attn_jax.data import Tokenizer
-from attn_jax.data.directions import Tags, own_tags
+from attn_jax.data.examples.directions import Tags, own_tags
 from attn_jax.data.files.text import read_lines
 from attn_jax.data.tokenizers import Frame, load_tokenizer
 from attn_jax.data.tokenizers.hugging_face import JsonTokenizer

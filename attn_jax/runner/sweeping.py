@@ -16,7 +16,7 @@ from attn_jax import notices
 from attn_jax.config import Config
 from attn_jax.config.schema import replace_keys, with_origin
 from attn_jax.config.study import Variant, load_study, refuse
-from attn_jax.data.splits import MissingSplit
+from attn_jax.data.files.splits import MissingSplit
 from attn_jax.data.tokenizers import load_tokenizer
 from attn_jax.errors import OUT_OF_MEMORY, UserError, is_out_of_memory
 from attn_jax.inference import predictor

@@ -14,7 +14,7 @@ from attn_jax.config import Config, ModelConfig, TaskConfig, TokenizerConfig
 from attn_jax.config.checks import Trait, default_of, hints, keys_with
 from attn_jax.config.schema import filled_in, named_tasks, with_tasks
 from attn_jax.data import Tokenizer
-from attn_jax.data.vectors import with_vectors
+from attn_jax.data.tokenizers.vectors import with_vectors
 from attn_jax.errors import UserError
 from attn_jax.models import lora, named_weights
 from attn_jax.models.weights import Weights

@@ -1,6 +1,6 @@
 """What a model learns: translation, a kind of pre-training, an encoder's job, or a task of your own."""
 
-from attn_jax.data.splits import MissingSplit
+from attn_jax.data.files.splits import MissingSplit
 from attn_jax.inference.batches import places_in
 from attn_jax.inference.predictor import Predictor
 from attn_jax.tasks import (  # noqa: F401  (they register themselves)

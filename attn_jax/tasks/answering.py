@@ -19,9 +19,9 @@ from attn_jax.data import Tokenizer
 from attn_jax.data.cache import tokenised
 from attn_jax.data.examples import QUESTIONS
 from attn_jax.data.examples.questions import Question
-from attn_jax.data.spans import Located, Word, locate
-from attn_jax.data.splits import Split
-from attn_jax.data.windows import windows
+from attn_jax.data.examples.spans import Located, Word, locate
+from attn_jax.data.examples.windows import windows
+from attn_jax.data.files.splits import Split
 from attn_jax.errors import UserError
 from attn_jax.inference.batches import places_in
 from attn_jax.inference.encoding import Framed, fill_tokens

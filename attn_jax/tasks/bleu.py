@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from attn_jax.data.unicode_forms import canonical
+from attn_jax.data.tokenizers.unicode_forms import canonical
 from attn_jax.errors import UserError, suggestion
 
 TOKENIZERS = ("13a", "none", "intl", "zh", "char", "ja-mecab", "ko-mecab")

@@ -14,7 +14,7 @@ from attn_jax import ops
 from attn_jax.config import TaskConfig
 from attn_jax.data import Tokenizer
 from attn_jax.data.examples import LABELLED
-from attn_jax.data.splits import Split
+from attn_jax.data.files.splits import Split
 from attn_jax.inference.batches import places_in
 from attn_jax.inference.predictor import Predictor
 from attn_jax.models import Encoder, Tokens

@@ -17,7 +17,7 @@ from attn_jax.config import TaskConfig
 from attn_jax.data import Tokenizer
 from attn_jax.data.cache import tokenised
 from attn_jax.data.examples import TEXT_PAIRS
-from attn_jax.data.splits import Split
+from attn_jax.data.files.splits import Split
 from attn_jax.errors import UserError, suggestion
 from attn_jax.inference.batches import places_in
 from attn_jax.inference.encoding import Framed, encode_texts

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Bool
 
 from attn_jax.data import Tokenizer
-from attn_jax.data.noising import Noised, infill
+from attn_jax.data.batching.noising import Noised, infill
 from attn_jax.errors import UserError
 from attn_jax.tasks.base import Heads, register_task
 from attn_jax.tasks.noised_text import NoisedText

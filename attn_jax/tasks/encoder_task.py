@@ -9,10 +9,10 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from attn_jax import notices
 from attn_jax.data import Tokenizer
+from attn_jax.data.batching.packing import Packing, Rows
+from attn_jax.data.batching.sequences import Sequences
 from attn_jax.data.cache import tokenised
-from attn_jax.data.packing import Packing, Rows
-from attn_jax.data.sequences import Sequences
-from attn_jax.data.splits import Split
+from attn_jax.data.files.splits import Split
 from attn_jax.errors import UserError
 from attn_jax.inference.batches import places_in
 from attn_jax.inference.encoding import encode_texts, fill_tokens

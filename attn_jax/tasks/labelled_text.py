@@ -12,7 +12,7 @@ from attn_jax.data.examples.labels import (
     note_on_lone,
     notes_on,
 )
-from attn_jax.data.splits import Split
+from attn_jax.data.files.splits import Split
 from attn_jax.tasks.encoder_task import TEXT_HEADS, TextTask
 
 

@@ -7,7 +7,7 @@ from jaxtyping import Int
 
 from attn_jax import notices
 from attn_jax.config import Config, DataConfig
-from attn_jax.data.packing import Packing
+from attn_jax.data.batching.packing import Packing
 from attn_jax.errors import UserError
 
 _LONGEST_ROW = 2**15 - 128  # `data.row_length` is below 2**15

@@ -13,12 +13,12 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from attn_jax import notices, ops
 from attn_jax.config import TaskConfig
 from attn_jax.data import Tokenizer
+from attn_jax.data.batching.masking import MaskedRows, MaskedText, document_edges
+from attn_jax.data.batching.sequences import Sequences
 from attn_jax.data.cache import token_dtype, tokenised
 from attn_jax.data.examples import LINES
 from attn_jax.data.examples.documents import is_held_out
-from attn_jax.data.masking import MaskedRows, MaskedText, document_edges
-from attn_jax.data.sequences import Sequences
-from attn_jax.data.splits import Split
+from attn_jax.data.files.splits import Split
 from attn_jax.errors import UserError
 from attn_jax.inference.batches import batches, bucket, without_nan
 from attn_jax.inference.predictor import Predictor

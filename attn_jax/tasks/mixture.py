@@ -22,7 +22,7 @@ from attn_jax.config import Config, DataConfig, TrainConfig
 from attn_jax.config.schema import filled_in, named_tasks, replace_keys, with_tasks
 from attn_jax.data import Tokenizer
 from attn_jax.data.cache import code_digest
-from attn_jax.data.splits import MissingSplit
+from attn_jax.data.files.splits import MissingSplit
 from attn_jax.data.tokenizers import load_tokenizer, train_tokenizer
 from attn_jax.errors import UserError
 from attn_jax.inference.batches import NotANumber

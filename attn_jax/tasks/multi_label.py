@@ -12,7 +12,7 @@ from jaxtyping import Bool, PRNGKeyArray
 from attn_jax.config import TaskConfig
 from attn_jax.data import Tokenizer
 from attn_jax.data.examples import MULTI_LABELLED
-from attn_jax.data.splits import Split
+from attn_jax.data.files.splits import Split
 from attn_jax.inference.batches import places_in
 from attn_jax.inference.predictor import Predictor
 from attn_jax.models import Encoder, Tokens

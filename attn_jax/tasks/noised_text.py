@@ -9,9 +9,9 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from attn_jax import ops
 from attn_jax.config import TaskConfig
 from attn_jax.data import Tokenizer
-from attn_jax.data.noising import Noised
-from attn_jax.data.packing import Rows
-from attn_jax.data.sequences import Sequences
+from attn_jax.data.batching.noising import Noised
+from attn_jax.data.batching.packing import Rows
+from attn_jax.data.batching.sequences import Sequences
 from attn_jax.data.tokenizers.base import start_token
 from attn_jax.inference.batches import bucket
 from attn_jax.inference.likelihood import Batch, pair_batch

@@ -8,7 +8,7 @@ from attn_jax.config import Config, DataConfig
 from attn_jax.data import Tokenizer
 from attn_jax.data.cache import remembered
 from attn_jax.data.examples import Roles
-from attn_jax.data.splits import Split
+from attn_jax.data.files.splits import Split
 from attn_jax.errors import UserError
 from attn_jax.inference.predictor import Predictor
 from attn_jax.storage import PathLike

@@ -12,7 +12,7 @@ from jaxtyping import Float, PRNGKeyArray
 from attn_jax.config import TaskConfig
 from attn_jax.data import Tokenizer
 from attn_jax.data.examples import SCORED
-from attn_jax.data.splits import Split
+from attn_jax.data.files.splits import Split
 from attn_jax.errors import UserError
 from attn_jax.inference.batches import places_in
 from attn_jax.inference.predictor import Predictor

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from attn_jax.data.unicode_forms import canonical
+from attn_jax.data.tokenizers.unicode_forms import canonical
 from attn_jax.tasks.bleu import UNSPACED
 
 _KINDS = ("rouge1", "rouge2", "rougeL")

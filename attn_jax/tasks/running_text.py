@@ -8,10 +8,10 @@ from jaxtyping import Float, Int
 
 from attn_jax import notices
 from attn_jax.data import Tokenizer
+from attn_jax.data.batching.sampling import window_starts
 from attn_jax.data.examples import DOCUMENTS
 from attn_jax.data.examples.documents import is_held_out, lines_of, token_stream
-from attn_jax.data.sampling import window_starts
-from attn_jax.data.splits import Split
+from attn_jax.data.files.splits import Split
 from attn_jax.errors import UserError
 from attn_jax.inference.predictor import Predictor
 from attn_jax.tasks.base import Metrics

@@ -6,7 +6,7 @@ from typing import ClassVar
 import numpy as np
 
 from attn_jax.data import Tokenizer
-from attn_jax.data.noising import Noised, corrupt_spans, span_counts
+from attn_jax.data.batching.noising import Noised, corrupt_spans, span_counts
 from attn_jax.data.tokenizers.base import SENTINEL
 from attn_jax.errors import UserError
 from attn_jax.tasks.base import Heads, register_task

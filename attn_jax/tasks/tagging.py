@@ -17,12 +17,12 @@ from attn_jax.data import Tokenizer
 from attn_jax.data.cache import tokenised
 from attn_jax.data.examples import TAGGED
 from attn_jax.data.examples.labels import check_count, count_labels, known_classes, note_on_lone
+from attn_jax.data.examples.spans import Located, locate
 from attn_jax.data.examples.tagged import Sentence
+from attn_jax.data.examples.windows import Window, windows
 from attn_jax.data.files.cells import as_number
-from attn_jax.data.spans import Located, locate
-from attn_jax.data.splits import Split
-from attn_jax.data.tags import entities, mark_entities
-from attn_jax.data.windows import Window, windows
+from attn_jax.data.files.splits import Split
+from attn_jax.data.files.tags import entities, mark_entities
 from attn_jax.errors import UserError
 from attn_jax.inference.encoding import Framed
 from attn_jax.inference.predictor import Predictor

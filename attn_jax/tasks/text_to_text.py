@@ -6,8 +6,8 @@ from typing import Any
 
 from attn_jax import notices
 from attn_jax.data import Tokenizer
-from attn_jax.data.directions import Tags
-from attn_jax.data.sentences import split_sentences
+from attn_jax.data.examples.directions import Tags
+from attn_jax.data.tokenizers.sentences import split_sentences
 from attn_jax.errors import UserError
 from attn_jax.inference.generation import Request, search_request
 from attn_jax.inference.likelihood import log_probabilities

@@ -13,15 +13,16 @@ from jaxtyping import PRNGKeyArray
 
 from attn_jax import notices, ops
 from attn_jax.config import DataConfig, TaskConfig
-from attn_jax.data import Tokenizer, directions, unicode_forms
+from attn_jax.data import Tokenizer
+from attn_jax.data.batching.packing import Packing
+from attn_jax.data.batching.sampling import Turns
+from attn_jax.data.batching.sequences import Sequences
 from attn_jax.data.cache import tokenised
-from attn_jax.data.directions import Tags
-from attn_jax.data.examples import PAIRS
+from attn_jax.data.examples import PAIRS, directions
+from attn_jax.data.examples.directions import Tags
+from attn_jax.data.files.splits import Split
 from attn_jax.data.languages import language_of
-from attn_jax.data.packing import Packing
-from attn_jax.data.sampling import Turns
-from attn_jax.data.sequences import Sequences
-from attn_jax.data.splits import Split
+from attn_jax.data.tokenizers import unicode_forms
 from attn_jax.data.tokenizers.base import start_token
 from attn_jax.errors import UserError, suggestion
 from attn_jax.inference.generation import Request

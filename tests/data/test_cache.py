@@ -12,7 +12,7 @@ from attn_jax.config import DataConfig
 from attn_jax.data import cache
 from attn_jax.data.examples import LABELLED
 from attn_jax.data.files import memory, text
-from attn_jax.data.splits import Split
+from attn_jax.data.files.splits import Split
 from attn_jax.tasks.base import task_class
 from attn_jax.tasks.classification import Classification
 from tests.data.test_sources import FILES, random_table

@@ -12,7 +12,7 @@ from attn_jax.config import DataConfig
 from attn_jax.data import cache, examples
 from attn_jax.data.examples import PAIRS
 from attn_jax.data.examples.documents import token_stream
-from attn_jax.data.splits import MissingSplit
+from attn_jax.data.files.splits import MissingSplit
 from attn_jax.data.tokenizers import train_tokenizer
 from tests.helpers import generated, write_lines
 

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from attn_jax.data.masking import IS_NEXT, MaskedText
-from attn_jax.data.sequences import Sequences
+from attn_jax.data.batching.masking import IS_NEXT, MaskedText
+from attn_jax.data.batching.sequences import Sequences
 from attn_jax.data.tokenizers import train_tokenizer
 from tests.helpers import generated
 

@@ -6,7 +6,7 @@ import threading
 import pytest
 
 import attn_jax as aj
-from attn_jax.data import multi30k
+from attn_jax.data.corpora import multi30k
 from tests.helpers import shared
 
 SUMS = {"train.en.gz": hashlib.sha256(b"right").hexdigest()}

@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from attn_jax.data.noising import corrupt_spans, infill
-from attn_jax.data.sampling import Turns, shuffled, window_starts
+from attn_jax.data.batching.noising import corrupt_spans, infill
+from attn_jax.data.batching.sampling import Turns, shuffled, window_starts
 
 SENTINELS, MASK = range(-1, -700, -1), -1
 noises = given(st.integers(1, 600), st.floats(0.01, 0.89), st.floats(1, 20), st.integers(0, 2**32))

@@ -2,8 +2,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from attn_jax.data.packing import Packing
-from attn_jax.data.sequences import Sequences
+from attn_jax.data.batching.packing import Packing
+from attn_jax.data.batching.sequences import Sequences
 
 PAIRS = st.lists(st.tuples(st.integers(0, 20), st.integers(0, 20)), max_size=80)
 

@@ -21,7 +21,7 @@ from attn_jax.data.examples import (
 )
 from attn_jax.data.examples.labels import classes_of, count_labels, find_labels, notes_on
 from attn_jax.data.files import memory
-from attn_jax.data.tags import entities, mark_entities
+from attn_jax.data.files.tags import entities, mark_entities
 from tests.helpers import generated, tiny, write_lines
 
 SENTENCES = generated("train", 12)

@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 import attn_jax as aj
 from attn_jax.config import DataConfig
 from attn_jax.data.examples import TAGGED
-from attn_jax.data.spans import locate
-from attn_jax.data.tags import entities, mark_entities
+from attn_jax.data.examples.spans import locate
+from attn_jax.data.examples.windows import windows
+from attn_jax.data.files.tags import entities, mark_entities
 from attn_jax.data.tokenizers import train_tokenizer
 from attn_jax.data.tokenizers.hugging_face import JsonTokenizer
-from attn_jax.data.windows import windows
 from attn_jax.pretrained import tokenizer_json
 from tests.helpers import shared, write_lines
 from tests.pretrained.oracle import seqeval

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import attn_jax as aj
 from attn_jax.data.tokenizers import Frame, load_tokenizer, train_tokenizer
-from attn_jax.data.vectors import with_vectors
+from attn_jax.data.tokenizers.vectors import with_vectors
 from attn_jax.pretrained import tokenizer_json
 from tests.helpers import generated, transformers, write_lines
 

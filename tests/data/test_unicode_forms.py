@@ -3,7 +3,7 @@ import unicodedata
 import pytest
 
 from attn_jax.data.tokenizers import train_tokenizer
-from attn_jax.data.unicode_forms import as_known
+from attn_jax.data.tokenizers.unicode_forms import as_known
 from tests.helpers import generated
 
 TEXTS = [f"Die {n} Bären hören schöne Töne" for n in range(20)]

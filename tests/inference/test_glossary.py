@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import attn_jax as aj
-from attn_jax.data.glossary import Glossary, read_glossary
+from attn_jax.data.examples.glossary import Glossary, read_glossary
 from attn_jax.decoding import Rules
 from attn_jax.decoding.constrained import Constrained
 from attn_jax.decoding.loop import one_token

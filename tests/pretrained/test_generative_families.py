@@ -11,7 +11,7 @@ import tokenizers
 from numpy.testing import assert_allclose
 
 import attn_jax as aj
-from attn_jax.data.directions import tags_for
+from attn_jax.data.examples.directions import tags_for
 from attn_jax.models import Tokens
 from tests.helpers import _Oracle, generated, torch, transformers, write_lines
 from tests.pretrained.oracle import assert_same_logits, open_peer, peer_class

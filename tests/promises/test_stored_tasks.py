@@ -17,8 +17,8 @@ import pytest
 
 import attn_jax as aj
 from attn_jax.config.loading import FORMAT
-from attn_jax.data.masking import MaskedText
-from attn_jax.data.sequences import Sequences
+from attn_jax.data.batching.masking import MaskedText
+from attn_jax.data.batching.sequences import Sequences
 from attn_jax.data.tokenizers import load_tokenizer
 from tests.helpers import generated, log_of, write_corpus, write_lines
 from tests.promises.test_stored import strip_this_machine

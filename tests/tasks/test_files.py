@@ -10,7 +10,7 @@ import pytest
 
 import attn_jax as aj
 from attn_jax.config.loading import dumps, loads
-from attn_jax.data.splits import Split
+from attn_jax.data.files.splits import Split
 from attn_jax.data.tokenizers import load_tokenizer
 from attn_jax.parallel import make_mesh
 from attn_jax.pipelines import Pipeline

@@ -14,7 +14,7 @@ from numpy.testing import assert_allclose
 from scipy import special, stats
 
 import attn_jax as aj
-from attn_jax.data.sequences import Sequences
+from attn_jax.data.batching.sequences import Sequences
 from attn_jax.inference.batches import per_example
 from attn_jax.tasks.measures import answer_scores
 from attn_jax.tasks.mixture import Mixture

@@ -9,8 +9,8 @@ import numpy as np
 from jaxtyping import Int
 
 from attn_jax.config import DataConfig
-from attn_jax.data import tfds
 from attn_jax.data.cache import token_dtype, tokenised
+from attn_jax.data.corpora import tfds
 from attn_jax.data.examples.resolver import Found, named, unclaimed
 from attn_jax.data.examples.roles import Roles
 from attn_jax.data.files.finding import find_files
@@ -22,9 +22,9 @@ from attn_jax.data.files.records import (
     read_records,
     sampled_lines,
 )
+from attn_jax.data.files.splits import MissingSplit, Split
 from attn_jax.data.files.tables import Table
 from attn_jax.data.files.text import read_texts
-from attn_jax.data.splits import MissingSplit, Split
 from attn_jax.data.tokenizers import Tokenizer
 from attn_jax.errors import UserError
 from attn_jax.storage import PathLike, as_path

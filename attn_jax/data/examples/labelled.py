@@ -8,15 +8,15 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from attn_jax.config import DataConfig
-from attn_jax.data import tfds
+from attn_jax.data.corpora import tfds
 from attn_jax.data.examples.headers import stands_alone
 from attn_jax.data.examples.labels import known_classes, own_classes, spelled, unlabelled
 from attn_jax.data.examples.resolver import CURE, LABEL_NAMES, Found, named, only, unclaimed
 from attn_jax.data.examples.roles import PAIR_NAMES, Roles
 from attn_jax.data.files.cells import Cell, as_list, as_number
 from attn_jax.data.files.conll import looks_tagged
+from attn_jax.data.files.splits import Split
 from attn_jax.data.files.tables import FLAGS, Column, Table
-from attn_jax.data.splits import Split
 from attn_jax.errors import UserError
 from attn_jax.storage import PathLike
 

@@ -8,8 +8,8 @@ from decimal import Decimal
 
 from attn_jax.data.cache import remembered
 from attn_jax.data.files.cells import as_cell, as_number
+from attn_jax.data.files.splits import Split
 from attn_jax.data.files.tables import Column, Table
-from attn_jax.data.splits import Split
 from attn_jax.errors import UserError
 
 _MOST_LABELS = 10_000

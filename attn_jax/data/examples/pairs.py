@@ -5,15 +5,16 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from attn_jax.config import DataConfig
-from attn_jax.data import grammar, languages, multi30k, tfds
+from attn_jax.data import languages
+from attn_jax.data.corpora import grammar, multi30k, tfds
 from attn_jax.data.examples.resolver import Found, named
 from attn_jax.data.examples.roles import Roles
 from attn_jax.data.files.cells import Cell, as_list
 from attn_jax.data.files.finding import data_path, find_file, is_pattern, missing
 from attn_jax.data.files.records import TABLE_SUFFIXES
+from attn_jax.data.files.splits import MissingSplit, Split, spellings
 from attn_jax.data.files.tables import Table, list_refused
 from attn_jax.data.files.text import read_texts
-from attn_jax.data.splits import MissingSplit, Split, spellings
 from attn_jax.errors import UserError
 from attn_jax.storage import PathLike, as_path
 

@@ -13,9 +13,9 @@ from attn_jax.data.examples.resolver import CURE, Found, resolve, unclaimed
 from attn_jax.data.files.cells import as_number
 from attn_jax.data.files.finding import find_files
 from attn_jax.data.files.records import TABLE_SUFFIXES, Records, plain_suffix, read_records
+from attn_jax.data.files.splits import Split
 from attn_jax.data.files.survey import survey
 from attn_jax.data.files.tables import Table
-from attn_jax.data.splits import Split
 from attn_jax.errors import UserError
 from attn_jax.storage import PathLike, as_path, is_remote
 

@@ -14,9 +14,9 @@ from attn_jax.data.examples.roles import Roles
 from attn_jax.data.files.cells import Cell, as_cell, as_list
 from attn_jax.data.files.conll import is_numbering, read_words
 from attn_jax.data.files.records import TABLE_SUFFIXES
+from attn_jax.data.files.splits import Split
 from attn_jax.data.files.tables import Table
-from attn_jax.data.splits import Split
-from attn_jax.data.tags import has_prefix
+from attn_jax.data.files.tags import has_prefix
 from attn_jax.errors import UserError
 
 _SENTENCE_NAMES = ("sentence #", "sentence_id", "sentence_idx", "sent_id", "sentence")

@@ -14,7 +14,7 @@ from attn_jax.data.files.records import (
     read_records,
     sampled_lines,
 )
-from attn_jax.data.tags import has_prefix
+from attn_jax.data.files.tags import has_prefix
 from attn_jax.storage import PathLike
 
 _CONLL_U = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")

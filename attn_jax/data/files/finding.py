@@ -8,8 +8,8 @@ from etils import epath
 
 from attn_jax.config import DataConfig
 from attn_jax.data.files.records import plain_suffix
+from attn_jax.data.files.splits import MissingSplit, spellings
 from attn_jax.data.files.text import COMPRESSED_SUFFIXES
-from attn_jax.data.splits import MissingSplit, spellings
 from attn_jax.errors import UserError
 from attn_jax.storage import as_path, is_remote
 

@@ -19,7 +19,7 @@ import numpy as np
 from attn_jax.config import DataConfig
 from attn_jax.data.cache import private_key
 from attn_jax.data.files.records import ROWS
-from attn_jax.data.splits import spellings
+from attn_jax.data.files.splits import spellings
 from attn_jax.errors import UserError
 from attn_jax.storage import cache_folder, check_cache_is_writable, replacing
 

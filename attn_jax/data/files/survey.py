@@ -9,7 +9,7 @@ from typing import Any
 from attn_jax.data.cache import remembered
 from attn_jax.data.files.cells import as_cell, flattened
 from attn_jax.data.files.records import Records, described
-from attn_jax.data.splits import Split
+from attn_jax.data.files.splits import Split
 from attn_jax.errors import UserError
 from attn_jax.storage import PathLike, as_path
 

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from attn_jax.config import DataConfig
+from attn_jax.data.files.splits import spellings
 from attn_jax.data.languages import may_mean
-from attn_jax.data.splits import spellings
 from attn_jax.data.tokenizers import Tokenizer
 from attn_jax.errors import UserError, suggestion
 from attn_jax.storage import as_path

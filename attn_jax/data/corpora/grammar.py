@@ -4,7 +4,7 @@ import functools
 import random
 from typing import NamedTuple
 
-from attn_jax.data.splits import MissingSplit, Split, spellings
+from attn_jax.data.files.splits import MissingSplit, Split, spellings
 from attn_jax.errors import UserError
 
 NOMINATIVE, ACCUSATIVE, DATIVE = range(3)

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from attn_jax.data.packing import Packing, Rows
-from attn_jax.data.sampling import uniform
-from attn_jax.data.sequences import Sequences
+from attn_jax.data.batching.packing import Packing, Rows
+from attn_jax.data.batching.sampling import uniform
+from attn_jax.data.batching.sequences import Sequences
 from attn_jax.data.tokenizers import Tokenizer
 
 CHOSEN, MASKED, RANDOM = 0.15, 0.8, 0.1

@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Int
 from numpy.typing import ArrayLike
 
-from attn_jax.data.sequences import Sequences
+from attn_jax.data.batching.sequences import Sequences
 
 _DISTINCT_LENGTHS = 255  # a side; longer examples are planned in coarser units
 

@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from attn_jax.data import tfds_preparing
-from attn_jax.data.splits import MissingSplit, Split, spellings
+from attn_jax.data.corpora import tfds_preparing
+from attn_jax.data.files.splits import MissingSplit, Split, spellings
 from attn_jax.errors import UserError, first_line, suggestion
 from attn_jax.storage import as_path, cache_folder, is_remote
 

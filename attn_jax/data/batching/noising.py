@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Int
 
-from attn_jax.data.sampling import uniform
+from attn_jax.data.batching.sampling import uniform
 
 Ids = Int[np.ndarray, " tokens"]
 
