@@ -20,10 +20,10 @@ from attn_jax.pipelines.loaded import LoadedModel
 from attn_jax.pipelines.options import Options, TooLong, refuse_unread
 from attn_jax.storage import PathLike
 from attn_jax.tasks import Task, jobs
-from attn_jax.tasks.answering import Answer
 from attn_jax.tasks.base import Metrics, checked
-from attn_jax.tasks.masked_lm import Guess
-from attn_jax.tasks.tagging import Entity
+from attn_jax.tasks.encoder.answering import Answer
+from attn_jax.tasks.encoder.masked_lm import Guess
+from attn_jax.tasks.encoder.tagging import Entity
 from attn_jax.viz import Attention
 
 

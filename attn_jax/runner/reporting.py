@@ -17,7 +17,7 @@ from attn_jax.pretrained import folder as model_folder
 from attn_jax.runner import record, scoring, study_folder
 from attn_jax.runner.study_folder import Entry
 from attn_jax.storage import PathLike, as_path
-from attn_jax.tasks import bleu
+from attn_jax.tasks.metrics import bleu
 from attn_jax.tasks.mixture import Mixture
 from attn_jax.viz.report import Report, Row, Sample
 

@@ -11,11 +11,11 @@ from attn_jax.inference.generation import Request
 from attn_jax.inference.predictor import Predictor
 from attn_jax.inference.translating import Candidate
 from attn_jax.models import Encoder, Tokens
-from attn_jax.tasks.answering import Answer
 from attn_jax.tasks.base import Metrics, Task
-from attn_jax.tasks.masked_lm import Guess
-from attn_jax.tasks.tagging import Entity
-from attn_jax.tasks.text_to_text import Pairs
+from attn_jax.tasks.encoder.answering import Answer
+from attn_jax.tasks.encoder.masked_lm import Guess
+from attn_jax.tasks.encoder.tagging import Entity
+from attn_jax.tasks.encoder_decoder.text_to_text import Pairs
 
 
 @runtime_checkable

@@ -38,10 +38,10 @@ from attn_jax.tasks.base import (
     is_built_in,
     task_class,
 )
+from attn_jax.tasks.encoder_decoder.translation import Translation
 from attn_jax.tasks.keys import check_keys
 from attn_jax.tasks.lengths import rows_grow
 from attn_jax.tasks.reading import ReadingTask
-from attn_jax.tasks.translation import Translation
 from attn_jax.training.feed import Feed, Source
 from attn_jax.training.gradients import Loss, Objective
 

@@ -25,7 +25,7 @@ import attn_jax as aj
 from attn_jax.config.loading import dumps
 from attn_jax.parallel import make_mesh
 from attn_jax.runner.flops import model_flops
-from attn_jax.tasks.masked_lm import MaskedLM
+from attn_jax.tasks.encoder.masked_lm import MaskedLM
 from attn_jax.tasks.mixture import Mixture
 from attn_jax.training.optimizer import learning_rate
 from experiments.benchmarks import common

@@ -14,7 +14,7 @@ from attn_jax.data.examples import LABELLED
 from attn_jax.data.files import memory, text
 from attn_jax.data.files.splits import Split
 from attn_jax.tasks.base import task_class
-from attn_jax.tasks.classification import Classification
+from attn_jax.tasks.encoder.classification import Classification
 from tests.data.test_sources import FILES, random_table
 from tests.helpers import generated, tiny, write_lines
 

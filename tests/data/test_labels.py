@@ -7,7 +7,7 @@ import pytest
 import attn_jax as aj
 from attn_jax.config import DataConfig
 from attn_jax.data.examples import LABELLED
-from attn_jax.tasks.classification import Classification
+from attn_jax.tasks.encoder.classification import Classification
 from tests.helpers import generated, losses_of, shared, tiny, write_lines
 
 TEXTS = [source for source, _ in generated("train", 30)]

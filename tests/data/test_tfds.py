@@ -4,7 +4,7 @@ import tensorflow_datasets as tfds
 import attn_jax as aj
 from attn_jax.config import DataConfig
 from attn_jax.data.examples import LABELLED, LINES, PAIRS
-from attn_jax.tasks.classification import Classification
+from attn_jax.tasks.encoder.classification import Classification
 from tests.helpers import generated, losses_of, shared, tiny
 
 

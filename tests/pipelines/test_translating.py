@@ -6,7 +6,7 @@ import pytest
 
 import attn_jax as aj
 from attn_jax.config.schema import replace_keys
-from attn_jax.tasks.bleu import corpus_scores
+from attn_jax.tasks.metrics.bleu import corpus_scores
 from tests.helpers import generated
 
 SOURCES, REFERENCES = map(list, zip(*generated("test", 12), strict=True))

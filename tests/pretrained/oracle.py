@@ -5,7 +5,7 @@ import numpy as np
 from numpy.testing import assert_allclose
 
 from attn_jax.models import Tokens
-from attn_jax.tasks.encoder_task import token_logits
+from attn_jax.tasks.encoder.base import token_logits
 from tests.helpers import _Oracle, torch, transformers
 
 sentence_transformers, seqeval = _Oracle("sentence_transformers"), _Oracle("seqeval.metrics")

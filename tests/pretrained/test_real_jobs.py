@@ -12,7 +12,7 @@ from attn_jax.config import DataConfig
 from attn_jax.data.examples import QUESTIONS, TAGGED
 from attn_jax.data.examples.spans import locate
 from attn_jax.data.files.text import read_lines
-from attn_jax.tasks.measures import answer_scores
+from attn_jax.tasks.metrics.measures import answer_scores
 from tests.helpers import shared, torch, transformers
 from tests.pretrained.oracle import masked_lm_logits, open_peer, sentence_transformers, tokens_of
 from tests.pretrained.test_generative_families import assert_same_causal

@@ -9,7 +9,7 @@ import pytest
 from etils import epath
 
 import attn_jax as aj
-from attn_jax.tasks.translation import Translation
+from attn_jax.tasks.encoder_decoder.translation import Translation
 from attn_jax.training import checkpoints
 from attn_jax.training.ledger import Ledger
 from attn_jax.training.step import State

@@ -12,7 +12,7 @@ import pytest
 import attn_jax as aj
 from attn_jax.cli import compilation_cache
 from attn_jax.pretrained import folder as model_folder
-from attn_jax.tasks.translation import Translation
+from attn_jax.tasks.encoder_decoder.translation import Translation
 from attn_jax.training import checkpoints
 from tests.helpers import (
     TINY,

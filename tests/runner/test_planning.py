@@ -128,7 +128,7 @@ def test_a_model_that_is_too_large_for_a_chip_exits_with_1():
 def test_a_batch_that_does_not_fit_gets_a_remedy_that_does(monkeypatch):
     monkeypatch.setattr("attn_jax.runner.planning._capacity", lambda mesh: 8_000_000)
     # As on an accelerator, which takes a batch whole.
-    monkeypatch.setattr("attn_jax.tasks.translation.Translation.separable", False)
+    monkeypatch.setattr("attn_jax.tasks.encoder_decoder.translation.Translation.separable", False)
     large = ("train.batch_tokens=8192",)
     plan = aj.runner.plan(tiny(*large))
     assert not plan.fits

@@ -12,7 +12,7 @@ from attn_jax.models import named_weights
 from attn_jax.parallel.chips import CHIPS, Chip
 from attn_jax.runner.lock import locked
 from attn_jax.tasks import Loss, register_task
-from attn_jax.tasks.translation import Translation
+from attn_jax.tasks.encoder_decoder.translation import Translation
 from attn_jax.training.checkpoints import saved_steps
 from tests.helpers import (
     TINY,

@@ -5,8 +5,8 @@ import pytest
 import sacrebleu
 
 import attn_jax as aj
-from attn_jax.tasks import rouge
-from attn_jax.tasks.bleu import corpus_scores, paired_bootstrap
+from attn_jax.tasks.metrics import rouge
+from attn_jax.tasks.metrics.bleu import corpus_scores, paired_bootstrap
 
 PAIRS = {
     "ja-mecab": ("私は毎朝公園で犬と走ります。", "私は毎朝公園で猫と走ります。"),

@@ -17,8 +17,8 @@ from attn_jax.pipelines import Pipeline
 from attn_jax.runner import record
 from attn_jax.tasks import register_task
 from attn_jax.tasks.base import KINDS
+from attn_jax.tasks.encoder.tagging import _entity_scores
 from attn_jax.tasks.mixture import Mixture
-from attn_jax.tasks.tagging import _entity_scores
 from tests.helpers import ROOT, generated, tiny, write_lines
 from tests.tasks import test_rows
 

@@ -13,7 +13,7 @@ import attn_jax as aj
 from attn_jax.config import ModelConfig
 from attn_jax.models import Decoder, MultiHeadAttention, Tokens, named_weights
 from attn_jax.pretrained.folder import read_tensors, write_tensors
-from attn_jax.tasks import rouge
+from attn_jax.tasks.metrics import rouge
 from attn_jax.tasks.mixture import Mixture
 from tests.helpers import (
     TINY,

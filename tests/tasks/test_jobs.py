@@ -16,7 +16,7 @@ from scipy import special, stats
 import attn_jax as aj
 from attn_jax.data.batching.sequences import Sequences
 from attn_jax.inference.batches import per_example
-from attn_jax.tasks.measures import answer_scores
+from attn_jax.tasks.metrics.measures import answer_scores
 from attn_jax.tasks.mixture import Mixture
 from tests.helpers import assert_same_weights, finish, losses_of, start, write_lines
 from tests.pretrained.oracle import seqeval, sklearn

@@ -8,7 +8,7 @@ import pytest
 import attn_jax as aj
 from attn_jax.data.tokenizers import load_tokenizer
 from attn_jax.tasks import Task, register_task
-from attn_jax.tasks.classification import Classification
+from attn_jax.tasks.encoder.classification import Classification
 from attn_jax.tasks.mixture import Mixture
 from tests.helpers import ROOT, tiny, write_lines
 

@@ -12,9 +12,9 @@ from attn_jax.data import Tokenizer
 from attn_jax.data.batching.noising import Noised, infill
 from attn_jax.errors import UserError
 from attn_jax.tasks.base import Heads, register_task
-from attn_jax.tasks.noised_text import NoisedText
+from attn_jax.tasks.encoder_decoder.noised_text import NoisedText
+from attn_jax.tasks.encoder_decoder.translation import Translation
 from attn_jax.tasks.running_text import WRITING_KEYS
-from attn_jax.tasks.translation import Translation
 
 _RATE = 0.3
 _SENTENCE_END = re.compile(r"""\W*([.!?。！？؟।]["'”’)]*\s*|\n\s*)""")

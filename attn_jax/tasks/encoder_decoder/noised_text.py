@@ -19,8 +19,8 @@ from attn_jax.inference.predictor import Predictor
 from attn_jax.models import Transformer
 from attn_jax.ops.device import device_of
 from attn_jax.tasks.base import Metrics, blank_tokens
+from attn_jax.tasks.encoder_decoder.text_to_text import TextToText
 from attn_jax.tasks.running_text import RunningText
-from attn_jax.tasks.text_to_text import TextToText
 from attn_jax.training.gradients import Loss
 
 

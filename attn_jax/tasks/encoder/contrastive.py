@@ -26,10 +26,10 @@ from attn_jax.models import Encoder, Tokens
 from attn_jax.models.embeddings import AnyArray
 from attn_jax.models.heads import EmbeddingHead, unit_length
 from attn_jax.ops.products import einsum
-from attn_jax.tasks import measures
 from attn_jax.tasks.base import Headless, Heads, Metrics, register_task
-from attn_jax.tasks.encoder_task import EncoderTask, held_places
+from attn_jax.tasks.encoder.base import EncoderTask, held_places
 from attn_jax.tasks.lengths import check_within, rows_grow
+from attn_jax.tasks.metrics import measures
 from attn_jax.training.gradients import Loss
 
 _GROUP = 8192  # texts that are tokenised at once, which bounds the memory beside the result

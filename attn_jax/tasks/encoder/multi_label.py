@@ -18,9 +18,8 @@ from attn_jax.inference.predictor import Predictor
 from attn_jax.models import Encoder, Tokens
 from attn_jax.models.embeddings import AnyArray
 from attn_jax.models.heads import ClassificationHead
-from attn_jax.tasks import measures
 from attn_jax.tasks.base import Metrics, blank_tokens, register_task
-from attn_jax.tasks.encoder_task import (
+from attn_jax.tasks.encoder.base import (
     LABEL_KEYS,
     TEXT_KEYS,
     held_places,
@@ -28,7 +27,8 @@ from attn_jax.tasks.encoder_task import (
     text_logits,
     text_outputs,
 )
-from attn_jax.tasks.labelled_text import LabelledText
+from attn_jax.tasks.encoder.labelled_text import LabelledText
+from attn_jax.tasks.metrics import measures
 from attn_jax.training.gradients import Loss
 
 _PROBLEM = "multi_label_classification"

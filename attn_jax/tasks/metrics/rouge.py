@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from attn_jax.data.tokenizers.unicode_forms import canonical
-from attn_jax.tasks.bleu import UNSPACED
+from attn_jax.tasks.metrics.bleu import UNSPACED
 
 _KINDS = ("rouge1", "rouge2", "rougeL")
 _ENGLISH = 0.998  # the least share of ASCII among the references' letters

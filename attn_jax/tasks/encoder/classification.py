@@ -20,20 +20,20 @@ from attn_jax.inference.predictor import Predictor
 from attn_jax.models import Encoder, Tokens
 from attn_jax.models.embeddings import AnyArray
 from attn_jax.models.heads import ClassificationHead
-from attn_jax.tasks import measures
 from attn_jax.tasks.base import (
     Metrics,
     blank_tokens,
     register_task,
 )
-from attn_jax.tasks.encoder_task import (
+from attn_jax.tasks.encoder.base import (
     LABEL_KEYS,
     TEXT_KEYS,
     label_names,
     text_logits,
     text_outputs,
 )
-from attn_jax.tasks.labelled_text import LabelledText
+from attn_jax.tasks.encoder.labelled_text import LabelledText
+from attn_jax.tasks.metrics import measures
 from attn_jax.training.gradients import Loss
 
 _POSITIVE = re.compile(r"\+?1(\.0)?|\+|label_1|true|yes|pos(itive)?", re.IGNORECASE)

@@ -30,10 +30,10 @@ from attn_jax.models import Encoder, Tokens
 from attn_jax.models.embeddings import AnyArray
 from attn_jax.models.heads import TokenHead
 from attn_jax.storage import PathLike
-from attn_jax.tasks import measures
 from attn_jax.tasks.base import Heads, Metrics, blank_tokens, register_task
-from attn_jax.tasks.encoder_task import EncoderTask, token_heads, token_logits
+from attn_jax.tasks.encoder.base import EncoderTask, token_heads, token_logits
 from attn_jax.tasks.lengths import check_within, grown, rows_grow
+from attn_jax.tasks.metrics import measures
 from attn_jax.training.gradients import Loss
 
 _BERTS_WINDOW = 384

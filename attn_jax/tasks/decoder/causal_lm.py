@@ -18,8 +18,8 @@ from attn_jax.inference.predictor import Predictor
 from attn_jax.models import Decoder, Tokens
 from attn_jax.models.embeddings import AnyArray
 from attn_jax.tasks.base import Heads, Metrics, blank_tokens, register_task
+from attn_jax.tasks.encoder_decoder.text_to_text import note_spelled
 from attn_jax.tasks.running_text import WRITING_KEYS, RunningText
-from attn_jax.tasks.text_to_text import note_spelled
 from attn_jax.training.gradients import Loss
 
 _SCORED_AT_ONCE = 4096  # windows

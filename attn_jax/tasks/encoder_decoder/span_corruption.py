@@ -10,9 +10,9 @@ from attn_jax.data.batching.noising import Noised, corrupt_spans, span_counts
 from attn_jax.data.tokenizers.base import SENTINEL
 from attn_jax.errors import UserError
 from attn_jax.tasks.base import Heads, register_task
-from attn_jax.tasks.noised_text import NoisedText
+from attn_jax.tasks.encoder_decoder.noised_text import NoisedText
+from attn_jax.tasks.encoder_decoder.translation import Translation
 from attn_jax.tasks.running_text import WRITING_KEYS
-from attn_jax.tasks.translation import Translation
 
 _RATE, _SENTINELS = 0.15, 100
 _LONGEST_FRAME = 2  # tokens around a text

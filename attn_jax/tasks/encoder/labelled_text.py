@@ -13,7 +13,7 @@ from attn_jax.data.examples.labels import (
     notes_on,
 )
 from attn_jax.data.files.splits import Split
-from attn_jax.tasks.encoder_task import TEXT_HEADS, TextTask
+from attn_jax.tasks.encoder.base import TEXT_HEADS, TextTask
 
 
 class LabelledText(TextTask):

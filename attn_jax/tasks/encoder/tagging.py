@@ -29,15 +29,15 @@ from attn_jax.inference.predictor import Predictor
 from attn_jax.models import Encoder, Tokens
 from attn_jax.models.embeddings import AnyArray
 from attn_jax.models.heads import TokenHead
-from attn_jax.tasks import measures
 from attn_jax.tasks.base import Heads, Metrics, blank_tokens, register_task
-from attn_jax.tasks.encoder_task import (
+from attn_jax.tasks.encoder.base import (
     LABEL_KEYS,
     EncoderTask,
     label_names,
     token_heads,
     token_logits,
 )
+from attn_jax.tasks.metrics import measures
 from attn_jax.training.gradients import Loss
 
 

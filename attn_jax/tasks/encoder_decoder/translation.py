@@ -32,7 +32,6 @@ from attn_jax.inference.translating import Candidate, translate
 from attn_jax.models import Transformer
 from attn_jax.ops.losses import symmetric_divergence
 from attn_jax.storage import PathLike
-from attn_jax.tasks import bleu, rouge
 from attn_jax.tasks.base import (
     Heads,
     Metrics,
@@ -41,9 +40,10 @@ from attn_jax.tasks.base import (
     refuse_options,
     register_task,
 )
+from attn_jax.tasks.encoder_decoder.text_to_text import Pairs, TextToText, note_spelled
 from attn_jax.tasks.lengths import check_within, grown, report_packing, row_limit, rows_grow
+from attn_jax.tasks.metrics import bleu, rouge
 from attn_jax.tasks.reading import ReadingTask
-from attn_jax.tasks.text_to_text import Pairs, TextToText, note_spelled
 from attn_jax.training.gradients import Loss
 
 _SAMPLE, _SENTENCE_SAMPLE = 20_000, 1000

@@ -19,9 +19,8 @@ from attn_jax.inference.predictor import Predictor
 from attn_jax.models import Encoder, Tokens
 from attn_jax.models.embeddings import AnyArray
 from attn_jax.models.heads import ClassificationHead
-from attn_jax.tasks import measures
 from attn_jax.tasks.base import Heads, Metrics, blank_tokens, register_task
-from attn_jax.tasks.encoder_task import (
+from attn_jax.tasks.encoder.base import (
     TEXT_HEADS,
     TEXT_KEYS,
     TextTask,
@@ -29,6 +28,7 @@ from attn_jax.tasks.encoder_task import (
     text_logits,
     text_outputs,
 )
+from attn_jax.tasks.metrics import measures
 from attn_jax.training.gradients import Loss
 
 

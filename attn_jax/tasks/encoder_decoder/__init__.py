@@ -1,0 +1,1 @@
+"""The tasks that read one text and write another."""

@@ -1,0 +1,1 @@
+"""Scores from outputs and references, which know no model."""
