@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 from attn_jax.config.schema import MAX_BEAM
 from attn_jax.decoding.progress import Hypotheses, Progress, appended, is_among
 from attn_jax.errors import UserError
-from attn_jax.ops.folded import top_k
+from attn_jax.ops.fast.folded import top_k
 
 
 @dataclasses.dataclass(frozen=True)

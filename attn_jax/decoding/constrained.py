@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from attn_jax.decoding.beam import Beam, Candidates, likeliest, settle, take
 from attn_jax.decoding.progress import Progress, appended
-from attn_jax.ops.folded import top_k
+from attn_jax.ops.fast.folded import top_k
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

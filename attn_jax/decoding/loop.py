@@ -14,7 +14,7 @@ from attn_jax.decoding.constrained import Constrained
 from attn_jax.decoding.progress import Hypotheses, Progress, begin
 from attn_jax.decoding.rules import Rules, restrict
 from attn_jax.decoding.single_path import Greedy, Sampling
-from attn_jax.ops.folded import logsumexp
+from attn_jax.ops.fast.folded import logsumexp
 
 Strategy = Greedy | Sampling | Beam
 Step = Callable[[Any, Int[Array, "batch beams"]], tuple[Float[Array, "batch beams vocab"], Any]]

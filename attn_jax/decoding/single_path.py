@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int
 
 from attn_jax.decoding.progress import Hypotheses, Progress, appended, is_among
 from attn_jax.errors import UserError
-from attn_jax.ops.folded import top_k
+from attn_jax.ops.fast.folded import top_k
 
 # Past these, logits over the temperature would leave the range of float32.
 _COLDEST, _HOTTEST = 1e-10, 1e20

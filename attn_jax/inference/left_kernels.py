@@ -18,7 +18,7 @@ from attn_jax.inference.predictor import Predictor
 from attn_jax.models import Linear, count_parameters
 from attn_jax.models.ensemble import Ensemble
 from attn_jax.ops.device import device_of
-from attn_jax.ops.products import left_product
+from attn_jax.ops.fast.products import left_product
 from attn_jax.parallel.rules import place, replicated
 
 _laid_out = weakref.WeakKeyDictionary[nnx.Module, Any]()

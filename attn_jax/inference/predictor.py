@@ -17,7 +17,7 @@ from attn_jax.data.batching.sequences import Sequences
 from attn_jax.errors import UserError
 from attn_jax.inference.batches import computed_ahead, per_example, without_nan
 from attn_jax.inference.encoding import Framed, encode_texts, fill_tokens
-from attn_jax.ops.products import true_float32
+from attn_jax.ops.fast.products import true_float32
 from attn_jax.parallel.compiling import compiler_options
 from attn_jax.parallel.mesh import whole_rows
 from attn_jax.parallel.rules import batch_sharding, place

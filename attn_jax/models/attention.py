@@ -24,8 +24,9 @@ from attn_jax.models.registry import (
     weights_of,
 )
 from attn_jax.ops.layout import constrain
-from attn_jax.ops.masks import At, as_mask
+from attn_jax.ops.masks import as_mask
 from attn_jax.ops.positions import alibi_slopes
+from attn_jax.ops.views import At
 
 Variant = TypeVar("Variant", bound=Callable[..., Any])
 Role = Literal["encoder", "decoder", "cross"]

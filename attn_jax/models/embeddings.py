@@ -11,8 +11,9 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from attn_jax import ops
 from attn_jax.config import ModelConfig
 from attn_jax.models.layers import Norm, random_weights
-from attn_jax.ops import layout, products
+from attn_jax.ops import layout
 from attn_jax.ops.device import current_device
+from attn_jax.ops.fast import products
 from attn_jax.ops.positions import fairseq_positions
 
 if TYPE_CHECKING:  # a batch holds NumPy arrays on the host, and JAX arrays on the device

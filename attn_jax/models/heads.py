@@ -12,7 +12,7 @@ from attn_jax.config import EmbedConfig, ModelConfig, TaskConfig
 from attn_jax.models.embeddings import Tokens
 from attn_jax.models.layers import ACTIVATIONS, Linear, Norm
 from attn_jax.models.weights import weight
-from attn_jax.ops.products import einsum
+from attn_jax.ops.fast.products import einsum
 
 
 def pool(

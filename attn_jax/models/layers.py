@@ -11,8 +11,8 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from attn_jax import ops
 from attn_jax.config import ModelConfig
 from attn_jax.models.weights import Axes, weight
+from attn_jax.ops.fast.products import affine, normalised
 from attn_jax.ops.layout import constrain
-from attn_jax.ops.products import affine, normalised
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "relu": jax.nn.relu,

@@ -13,7 +13,7 @@ from attn_jax.config import LoraConfig
 from attn_jax.errors import UserError, suggestion
 from attn_jax.models.layers import Linear, random_weights
 from attn_jax.models.weights import Weights, weight
-from attn_jax.ops.products import affine
+from attn_jax.ops.fast.products import affine
 
 DOWN, UP = ".lora_down", ".lora_up"
 """How the names of an adapter's two matrices end."""

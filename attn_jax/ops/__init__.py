@@ -3,15 +3,7 @@
 from attn_jax.ops.attention import attention, attention_weights
 from attn_jax.ops.dropout import dropout
 from attn_jax.ops.losses import cross_entropy
-from attn_jax.ops.masks import (
-    At,
-    Mask,
-    causal_mask,
-    mask_from,
-    padding_mask,
-    segment_mask,
-    window_mask,
-)
+from attn_jax.ops.masks import Mask, causal_mask, mask_from, padding_mask, segment_mask, window_mask
 from attn_jax.ops.multi_head import attention_pool, join_heads, multi_head_attention, split_heads
 from attn_jax.ops.norms import layer_norm, rms_norm
 from attn_jax.ops.positions import (
@@ -21,6 +13,7 @@ from attn_jax.ops.positions import (
     sinusoidal_positions,
 )
 from attn_jax.ops.schedules import paper_schedule
+from attn_jax.ops.views import At
 
 __all__ = [
     "At",

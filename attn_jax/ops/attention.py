@@ -8,8 +8,8 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from attn_jax.ops import backends
 from attn_jax.ops.backends import reference
+from attn_jax.ops.backends.fitting import broadcasts_to, fit_mask, with_positions, without_padding
 from attn_jax.ops.backends.problem import Problem, Score
-from attn_jax.ops.fitting import broadcasts_to, fit_mask, with_positions, without_padding
 from attn_jax.ops.masks import Mask, as_mask
 
 Positions = tuple[Int[ArrayLike, "*batch query"], Int[ArrayLike, "*batch key"]]

@@ -4,8 +4,8 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
 from attn_jax.ops.attention import attention
+from attn_jax.ops.fast.products import matmul
 from attn_jax.ops.masks import Mask
-from attn_jax.ops.products import matmul
 
 
 def split_heads(x: Float[Array, "*batch width"], heads: int) -> Float[Array, "*batch heads dim"]:

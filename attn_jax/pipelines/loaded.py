@@ -10,7 +10,7 @@ import jax
 from attn_jax.errors import UserError
 from attn_jax.models import Decoder, Encoder, named_weights, with_weights
 from attn_jax.models.ensemble import Ensemble
-from attn_jax.models.narrow import format_of
+from attn_jax.models.low_precision import format_of
 from attn_jax.models.weights import weight_axes
 from attn_jax.parallel import hosts, weight_shardings
 from attn_jax.pipelines.options import given

@@ -18,7 +18,7 @@ from attn_jax.config import ModelConfig
 from attn_jax.models.embeddings import activation_dtype
 from attn_jax.models.weights import Weights
 from attn_jax.ops.device import device_of
-from attn_jax.ops.products import true_float32
+from attn_jax.ops.fast.products import true_float32
 from attn_jax.parallel import hosts
 from attn_jax.parallel.compiling import compiler_options
 from attn_jax.parallel.mesh import AnyMesh

@@ -17,7 +17,7 @@ from attn_jax.errors import MEMORY_ADVICE, UserError, first_line
 from attn_jax.models.weights import Axes, Weights
 from attn_jax.ops import backends
 from attn_jax.ops.device import device_of
-from attn_jax.ops.products import true_float32
+from attn_jax.ops.fast.products import true_float32
 from attn_jax.parallel.chips import GIB, memory_bytes
 from attn_jax.parallel.compiling import compiler_options, overlap_options
 from attn_jax.parallel.mesh import AnyMesh

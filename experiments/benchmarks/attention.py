@@ -21,7 +21,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import attn_jax as aj
 from attn_jax.cli.process import keep_freed_memory
-from attn_jax.ops.masks import At
+from attn_jax.ops.views import At
 from experiments.benchmarks import common
 
 HEADS, WIDTH, RADIUS = 8, 64, 128

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 from attn_jax.decoding import Beam, Greedy, Rules, Sampling, search
 from attn_jax.decoding.loop import one_token
 from attn_jax.decoding.progress import begin
-from attn_jax.ops.folded import logsumexp, top_k
+from attn_jax.ops.fast.folded import logsumexp, top_k
 
 VOCAB, END, LENGTH = 3, 0, 4
 RULES = Rules(start=0, end=END)

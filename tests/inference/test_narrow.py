@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import attn_jax as aj
-from attn_jax.models.narrow import NarrowMatrix, narrowed
+from attn_jax.models.low_precision import NarrowMatrix, narrowed
 from tests.helpers import generated, small_model
 
 SOURCES, REFERENCES = map(list, zip(*generated("test", 12), strict=True))

@@ -17,7 +17,7 @@ from attn_jax.inference import left_kernels, queues, slots
 from attn_jax.inference.predictor import Predictor
 from attn_jax.inference.queues import Search, Sentence, decode_all
 from attn_jax.models import Decoder, Tokens, named_weights, with_weights
-from attn_jax.models.narrow import narrowed
+from attn_jax.models.low_precision import narrowed
 from attn_jax.parallel import make_mesh
 from attn_jax.parallel.cards import Cards
 from attn_jax.parallel.mesh import abstract_mesh

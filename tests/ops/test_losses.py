@@ -5,9 +5,9 @@ import pytest
 from numpy.testing import assert_allclose
 
 from attn_jax import ops
-from attn_jax.ops.chunked_loss import projected_cross_entropy
+from attn_jax.ops.fast.chunked_loss import projected_cross_entropy
+from attn_jax.ops.fast.low_precision_loss import narrow_cross_entropy
 from attn_jax.ops.losses import symmetric_divergence
-from attn_jax.ops.narrow_loss import narrow_cross_entropy
 from tests.helpers import torch
 
 rng = np.random.default_rng(0)

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import attn_jax as aj
 from attn_jax.models import Tokens
-from attn_jax.ops.chunked_loss import projected_cross_entropy
+from attn_jax.ops.fast.chunked_loss import projected_cross_entropy
 from tests.helpers import small_model, torch
 
 VALID = np.arange(128) < 100

@@ -9,7 +9,7 @@ from jax.sharding import AbstractDevice, AbstractMesh
 
 import attn_jax as aj
 from attn_jax.models import Tokens
-from attn_jax.ops.narrow_norm import narrow_norm
+from attn_jax.ops.fast.low_precision_norm import narrow_norm
 from tests.helpers import small_model
 
 DEVICES = {

@@ -12,11 +12,11 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from attn_jax.ops.backends import online_softmax, reference
+from attn_jax.ops.backends.closures import without_closure
 from attn_jax.ops.backends.problem import Problem, Result, Shard
 from attn_jax.ops.backends.tiling import Tiling, allows_any, tiles_for
-from attn_jax.ops.closures import without_closure
 from attn_jax.ops.dropout import dropout_at
-from attn_jax.ops.masks import block_of, block_view, render
+from attn_jax.ops.views import block_of, block_view, render
 
 UNDERSTANDS = reference.UNDERSTANDS
 

@@ -14,10 +14,10 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Bool, Float, Int
 
+from attn_jax.ops.backends.loops import fold
+from attn_jax.ops.fast.products import einsum
 from attn_jax.ops.linear_map import linear_map
-from attn_jax.ops.loops import fold
-from attn_jax.ops.masks import block_of
-from attn_jax.ops.products import einsum
+from attn_jax.ops.views import block_of
 
 
 class Inputs(NamedTuple):

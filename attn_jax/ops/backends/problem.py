@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from attn_jax.ops.masks import At, Mask, View, allowed_at, parts, whole_view
+from attn_jax.ops.masks import Mask, parts
+from attn_jax.ops.views import At, View, allowed_at, whole_view
 
 Score = Callable[[Float[Array, "..."], At], Float[Array, "..."]]
 Result = tuple[Float[Array, "*batch query heads d_v"], Float[Array, "*batch heads query"] | None]

@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from attn_jax.ops.backends.finite_gradients import with_finite_gradients
 from attn_jax.ops.backends.problem import Problem, Result, Shard
 from attn_jax.ops.device import current_device
 from attn_jax.ops.dropout import dropout, dropout_at
-from attn_jax.ops.finite_gradients import with_finite_gradients
+from attn_jax.ops.fast.products import einsum, swapped
 from attn_jax.ops.linear_map import linear_map
-from attn_jax.ops.masks import At, View, render, whole_view
-from attn_jax.ops.products import einsum, swapped
+from attn_jax.ops.views import At, View, render, whole_view
 
 MASK_FIELDS = {"causal", "window", "offset", "valid", "segments", "arrays"}
 MASK_FIELDS |= {"predicates", "either", "excluded"}

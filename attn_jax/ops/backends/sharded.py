@@ -10,12 +10,13 @@ from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
 from attn_jax.ops.backends import blockwise, reference
+from attn_jax.ops.backends.closures import closed_over, with_stand_ins
+from attn_jax.ops.backends.placement import placed_like
 from attn_jax.ops.backends.problem import Problem, Result, Shard
 from attn_jax.ops.backends.splits import Axes, Split, split_of
 from attn_jax.ops.backends.tiling import tiles_for
-from attn_jax.ops.closures import closed_over, with_stand_ins
-from attn_jax.ops.masks import At, Mask, map_parts, parts
-from attn_jax.ops.placement import placed_like
+from attn_jax.ops.masks import Mask, map_parts, parts
+from attn_jax.ops.views import At
 
 # These depend on where in the whole a shard lies, which a kernel is not told.
 _PLACED = {"predicates", "score", "dropout"}

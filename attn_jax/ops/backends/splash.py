@@ -8,7 +8,7 @@ from jaxtyping import Array
 from attn_jax.ops import layout
 from attn_jax.ops.backends.problem import Problem, Result
 from attn_jax.ops.device import current_device
-from attn_jax.ops.products import in_true_float32, precision
+from attn_jax.ops.fast.products import in_true_float32, precision
 
 UNDERSTANDS = {"causal", "window", "offset", "valid", "segments"}
 LANES = 128

@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
+from attn_jax.ops.backends.closures import closed_over
 from attn_jax.ops.backends.problem import Problem
-from attn_jax.ops.closures import closed_over
 from attn_jax.ops.device import current_device
-from attn_jax.ops.masks import Mask, block_view, render, whole_view
+from attn_jax.ops.masks import Mask
+from attn_jax.ops.views import block_view, render, whole_view
 
 BLOCK = 128
 """The side of the smallest tile."""

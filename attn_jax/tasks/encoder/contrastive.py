@@ -25,7 +25,7 @@ from attn_jax.inference.predictor import Predictor
 from attn_jax.models import Encoder, Tokens
 from attn_jax.models.embeddings import AnyArray
 from attn_jax.models.heads import EmbeddingHead, unit_length
-from attn_jax.ops.products import einsum
+from attn_jax.ops.fast.products import einsum
 from attn_jax.tasks.base import Headless, Heads, Metrics, register_task
 from attn_jax.tasks.encoder.base import EncoderTask, held_places
 from attn_jax.tasks.lengths import check_within, rows_grow

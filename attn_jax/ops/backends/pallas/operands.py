@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from attn_jax.ops.backends.finite_gradients import bind_finitely
 from attn_jax.ops.backends.pallas.layouts import SUBLANES, Kind, Layout, Tiling
 from attn_jax.ops.backends.pallas.pairwise import On, Pairwise
 from attn_jax.ops.backends.pallas.recipe import Operand
-from attn_jax.ops.finite_gradients import bind_finitely
 
 
 def layout_of(operand: Operand, rows: int, heads: int) -> Layout:

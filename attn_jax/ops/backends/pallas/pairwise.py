@@ -11,7 +11,8 @@ from jaxtyping import Array
 from attn_jax.ops import dropout
 from attn_jax.ops.backends.pallas.programs import Program, Unfit, traced
 from attn_jax.ops.backends.problem import Problem
-from attn_jax.ops.masks import At, View, parts, render
+from attn_jax.ops.masks import parts
+from attn_jax.ops.views import At, View, render
 
 SCORE, ALLOWED = range(2)
 """The function's results. With dropout, a third says whether the weight is kept."""

@@ -11,9 +11,9 @@ from jaxtyping import Array, Float, Int
 from attn_jax.models.embeddings import Embedding
 from attn_jax.models.layers import Linear
 from attn_jax.models.weights import Axes, weight
-from attn_jax.ops.folded import top_k
+from attn_jax.ops.fast.folded import top_k
+from attn_jax.ops.fast.products import narrow_product
 from attn_jax.ops.layout import constrain
-from attn_jax.ops.products import narrow_product
 
 Format = Literal["bfloat16", "int8"]
 _RESCORED = 8

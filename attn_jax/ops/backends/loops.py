@@ -10,7 +10,7 @@ from jax import lax
 from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Bool
 
-from attn_jax.ops.closures import without_closure
+from attn_jax.ops.backends.closures import without_closure
 
 
 def fold(

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from attn_jax.ops import layout
-from attn_jax.ops.chunked_loss import projected_cross_entropy
 from attn_jax.ops.device import current_device
+from attn_jax.ops.fast.chunked_loss import projected_cross_entropy
+from attn_jax.ops.fast.low_precision_loss import narrow_cross_entropy
+from attn_jax.ops.fast.low_precision_norm import narrow_norm
 from attn_jax.ops.losses import cross_entropy
-from attn_jax.ops.narrow_loss import narrow_cross_entropy
-from attn_jax.ops.narrow_norm import narrow_norm
 from attn_jax.ops.norms import layer_norm, rms_norm
 
 

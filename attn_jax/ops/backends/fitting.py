@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array
 
-from attn_jax.ops.masks import At, Mask, as_mask, fixed_lengths, map_parts, parts
+from attn_jax.ops.masks import Mask, as_mask, fixed_lengths, map_parts, parts
+from attn_jax.ops.views import At
 
 
 def fit_mask(mask: Mask | ArrayLike | None, weights_shape: tuple[int, ...]) -> Mask:
