@@ -16,7 +16,7 @@ import attn_jax as aj
 from attn_jax.config import ModelConfig
 from attn_jax.data.corpora import grammar
 from attn_jax.models import Transformer, named_weights, with_weights
-from attn_jax.parallel.cards import has_compiler
+from attn_jax.planning.cards import has_compiler
 from attn_jax.pretrained.folder import read_tensors
 
 ROOT = Path(__file__).parents[1]

@@ -15,7 +15,7 @@ from attn_jax.cli import compilation_cache
 from attn_jax.cli.importing import import_code
 from attn_jax.config import Config, MeshConfig
 from attn_jax.parallel import connect, launchers, machine
-from attn_jax.parallel.chips import memory_bytes
+from attn_jax.parallel.machine import memory_bytes
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 _MOST_DEVICES = 16

@@ -21,7 +21,7 @@ from attn_jax.inference.slots import Entries, Queue, Shape
 from attn_jax.models import Decoder, Tokens
 from attn_jax.ops.device import device_of
 from attn_jax.parallel import hosts
-from attn_jax.parallel.chips import memory_bytes
+from attn_jax.parallel.machine import memory_bytes
 from attn_jax.parallel.mesh import whole_rows
 from attn_jax.parallel.rules import batch_sharding, place
 

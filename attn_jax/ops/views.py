@@ -1,7 +1,5 @@
 """What a mask allows, worked out for some pairs of queries and keys: all, or a back end's block."""
 
-from __future__ import annotations
-
 import functools
 import operator
 from collections.abc import Callable
@@ -40,7 +38,7 @@ class View(NamedTuple):
     """From `[..., query, key]`."""
 
 
-def render(mask: Mask, view: View) -> Bool[Array, "... rows columns"]:
+def render(mask: "Mask", view: View) -> Bool[Array, "... rows columns"]:
     """What every field of a mask means."""
     allowed = jnp.ones(view.distance.shape, bool)
     if mask.causal:
@@ -69,7 +67,7 @@ def render(mask: Mask, view: View) -> Bool[Array, "... rows columns"]:
     return allowed
 
 
-def whole_view(mask: Mask, queries: int, keys: int, leading: tuple[int, ...]) -> View:
+def whole_view(mask: "Mask", queries: int, keys: int, leading: tuple[int, ...]) -> View:
     return _view(
         mask,
         jnp.arange(queries)[:, None],
@@ -82,7 +80,7 @@ def whole_view(mask: Mask, queries: int, keys: int, leading: tuple[int, ...]) ->
 
 
 def view_at(
-    mask: Mask,
+    mask: "Mask",
     queries: Int[Array, "#rows #columns"],
     keys: Int[Array, "#rows #columns"],
     leading: tuple[int, ...] = (),
@@ -100,7 +98,7 @@ def view_at(
 
 
 def block_view(
-    mask: Mask, corner: Int[Array, " 2"], shape: tuple[int, int], leading: tuple[int, ...] = ()
+    mask: "Mask", corner: Int[Array, " 2"], shape: tuple[int, int], leading: tuple[int, ...] = ()
 ) -> View:
     """Of so many queries and keys from these on, which must all exist. It slices, and never gathers."""
     return _view(
@@ -122,14 +120,14 @@ def block_of(pairs: Array, corner: Int[Array, " 2"], shape: tuple[int, int]) -> 
 
 
 def allowed_at(
-    mask: Mask, queries: Array, keys: Array, leading: tuple[int, ...] = ()
+    mask: "Mask", queries: Array, keys: Array, leading: tuple[int, ...] = ()
 ) -> Bool[Array, "... rows columns"]:
     """Some entries of `mask.dense()`."""
     return render(mask, view_at(mask, queries, keys, leading))
 
 
 def _view(
-    mask: Mask, queries: Array, keys: Array, leading: tuple[int, ...], *pick: Callable[..., Array]
+    mask: "Mask", queries: Array, keys: Array, leading: tuple[int, ...], *pick: Callable[..., Array]
 ) -> View:
     def for_all_heads(side: Callable[[Array], Array]) -> Callable[[Array], Array]:
         return lambda ids: side(ids)[..., None, :, :] if ids.ndim > 1 else side(ids)

@@ -1,6 +1,7 @@
-"""The accelerators in this machine, as its kernel lists them, and which of them JAX is using."""
+"""This machine's memory, its accelerators as its kernel lists them, and which of them JAX is using."""
 
 import contextlib
+import functools
 import importlib.util
 import os
 from pathlib import Path
@@ -9,6 +10,7 @@ import jax
 
 from attn_jax.parallel.mesh import count_slices
 
+GIB = 2**30
 _ROOT = Path("/")
 _GOOGLE = "0x1ae0"
 # TPUs from v2 on. Google's network cards and disks have the same vendor.
@@ -77,3 +79,14 @@ def unused_devices(processes_here: int = 1) -> str | None:
         why = "" if visible is None else f" CUDA_VISIBLE_DEVICES is {visible}."
         return f"Unused: {spare} of this machine's {gpus} GPUs.{why}"
     return None
+
+
+@functools.cache
+def memory_bytes() -> int | None:
+    """Of this machine, or of its container if that is less."""
+    if not hasattr(os, "sysconf"):
+        return None
+    size = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    with contextlib.suppress(OSError, ValueError):
+        return min(size, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return size

@@ -15,13 +15,11 @@ from attn_jax.config import Config
 from attn_jax.config.schema import replace_keys
 from attn_jax.data.tokenizers import load_tokenizer
 from attn_jax.errors import UserError, is_out_of_memory
-from attn_jax.estimates.compiled import COLLECTIVES
 from attn_jax.models import count_parameters
 from attn_jax.ops import backends
 from attn_jax.ops.device import device_of
 from attn_jax.parallel import make_mesh
-from attn_jax.parallel.cards import Cards
-from attn_jax.parallel.chips import CHIPS, memory_bytes
+from attn_jax.parallel.machine import memory_bytes
 from attn_jax.parallel.mesh import (
     AnyMesh,
     as_overrides,
@@ -30,11 +28,14 @@ from attn_jax.parallel.mesh import (
     possible_shapes,
     whole_rows,
 )
-from attn_jax.parallel.slices import Slices
 from attn_jax.pipelines.loading import load_init, shape_of
+from attn_jax.planning.cards import Cards
+from attn_jax.planning.chips import CHIPS
+from attn_jax.planning.compiled import COLLECTIVES
+from attn_jax.planning.estimating import estimate
+from attn_jax.planning.flops import model_flops
+from attn_jax.planning.slices import Slices
 from attn_jax.runner import trial, unread, warm_start
-from attn_jax.runner.estimating import estimate
-from attn_jax.runner.flops import model_flops
 from attn_jax.runner.run import make_program
 from attn_jax.tasks import Task
 from attn_jax.tasks.mixture import Mixture

@@ -25,15 +25,15 @@ from attn_jax.models import count_parameters, named_weights, scanning
 from attn_jax.models.weights import Weights, weight_axes
 from attn_jax.ops.device import device_of
 from attn_jax.parallel import connect, hosts, launchers, machine, make_mesh
-from attn_jax.parallel.chips import CHIPS
 from attn_jax.parallel.mesh import count_islands
 from attn_jax.pipelines import Pipeline
 from attn_jax.pipelines.loading import base_weights, load_init, precision_on
+from attn_jax.planning.chips import CHIPS
+from attn_jax.planning.estimating import estimate
+from attn_jax.planning.flops import model_flops
 from attn_jax.pretrained import folder as model_folder
 from attn_jax.pretrained.adapters import keep_base
 from attn_jax.runner import record, trial, unread, warm_start
-from attn_jax.runner.estimating import estimate
-from attn_jax.runner.flops import model_flops
 from attn_jax.runner.lock import check_is_shared, locked
 from attn_jax.storage import PathLike, as_path, check_is_new_or_ours, write_whole
 from attn_jax.tasks.base import Metrics

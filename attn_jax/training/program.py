@@ -18,8 +18,8 @@ from attn_jax.models.weights import Axes, Weights
 from attn_jax.ops import backends
 from attn_jax.ops.device import device_of
 from attn_jax.ops.fast.products import true_float32
-from attn_jax.parallel.chips import GIB, memory_bytes
 from attn_jax.parallel.compiling import compiler_options, overlap_options
+from attn_jax.parallel.machine import GIB, memory_bytes
 from attn_jax.parallel.mesh import AnyMesh
 from attn_jax.parallel.rules import (
     batch_sharding,

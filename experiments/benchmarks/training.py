@@ -24,7 +24,7 @@ import numpy as np
 import attn_jax as aj
 from attn_jax.config.loading import dumps
 from attn_jax.parallel import make_mesh
-from attn_jax.runner.flops import model_flops
+from attn_jax.planning.flops import model_flops
 from attn_jax.tasks.encoder.masked_lm import MaskedLM
 from attn_jax.tasks.mixture import Mixture
 from attn_jax.training.optimizer import learning_rate

@@ -19,10 +19,10 @@ from attn_jax.inference.queues import Search, Sentence, decode_all
 from attn_jax.models import Decoder, Tokens, named_weights, with_weights
 from attn_jax.models.low_precision import narrowed
 from attn_jax.parallel import make_mesh
-from attn_jax.parallel.cards import Cards
 from attn_jax.parallel.mesh import abstract_mesh
 from attn_jax.parallel.rules import batch_sharding, replicated
-from attn_jax.parallel.slices import GENERATIONS
+from attn_jax.planning.cards import Cards
+from attn_jax.planning.slices import GENERATIONS
 from tests.helpers import needs_cuda, on_cpu_only, small_model
 
 RULES, WIDTH, LONGEST = Rules(start=1, end=2, no_repeat_ngram=2), 16, 30

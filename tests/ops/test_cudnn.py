@@ -14,8 +14,8 @@ import attn_jax as aj
 from attn_jax.config import MeshConfig, ModelConfig
 from attn_jax.ops import backends
 from attn_jax.ops.backends import cudnn
-from attn_jax.parallel.cards import Cards
 from attn_jax.parallel.compiling import compiler_options
+from attn_jax.planning.cards import Cards
 from tests.helpers import needs_cuda
 
 LENGTH = 128

@@ -22,7 +22,7 @@ from attn_jax.ops.backends.pallas import planning
 from attn_jax.ops.backends.pallas.layouts import Kind
 from attn_jax.ops.backends.problem import Problem
 from attn_jax.ops.layout import MESH_AXES
-from attn_jax.parallel.slices import GENERATIONS
+from attn_jax.planning.slices import GENERATIONS
 from tests.helpers import cpu_devices
 from tests.ops import gallery
 

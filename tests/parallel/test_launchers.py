@@ -11,7 +11,7 @@ import attn_jax as aj
 from attn_jax.cli import process
 from attn_jax.cli.arguments import parse
 from attn_jax.parallel import hosts, launchers, machine
-from attn_jax.parallel.chips import CHIPS
+from attn_jax.planning.chips import CHIPS
 
 EIGHT = {"CUDA_VISIBLE_DEVICES": "0,1,2,3,4,5,6,7"}
 POD = {"KUBERNETES_SERVICE_HOST": "127.0.0.1", "JOB_COMPLETION_INDEX": "1"}
@@ -181,7 +181,7 @@ def test_the_allocator_is_for_cpus_and_the_cache_for_one_host(computer, monkeypa
 def test_the_tpus_figures_agree_with_those_in_jax():
     from jax.experimental.pallas import tpu
 
-    from attn_jax.parallel.slices import GENERATIONS
+    from attn_jax.planning.slices import GENERATIONS
 
     for device, *_ in GENERATIONS.values():
         with jax.sharding.use_abstract_mesh(

@@ -136,6 +136,6 @@ def test_int8_is_within_15_percent_of_the_perplexity(both, name, tmp_path):
 @pytest.mark.long
 def test_a_fine_tune_of_t5_lowers_with_our_tpu_kernel(both, monkeypatch):
     both(T5)
-    monkeypatch.setattr("attn_jax.parallel.slices.has_compiler", lambda: False)
+    monkeypatch.setattr("attn_jax.planning.slices.has_compiler", lambda: False)
     config = aj.load_config("base", f"init={T5}")
     assert aj.runner.plan(config, tpu="v5e-16").attention == ["pallas"]

@@ -8,7 +8,7 @@ import pytest
 
 from attn_jax.models import Cache
 from attn_jax.ops.backends import blockwise, reference
-from attn_jax.parallel.chips import CHIPS, Chip
+from attn_jax.planning.chips import CHIPS, Chip
 from attn_jax.runner import checking
 from attn_jax.runner.checks import Failure, kernels, training
 from attn_jax.training import checkpoints, step

@@ -5,13 +5,13 @@ import jax.numpy as jnp
 import pytest
 
 import attn_jax as aj
-from attn_jax.estimates.compiled import compiled_work
-from attn_jax.estimates.roofline import PARTS, Exchange, Network, Work, seconds_by_part
-from attn_jax.estimates.traced import traced_work
-from attn_jax.parallel import cards, slices
-from attn_jax.parallel.chips import CHIPS, Chip
 from attn_jax.parallel.compiling import compiler_options
-from attn_jax.runner.estimating import estimate
+from attn_jax.planning import cards, slices
+from attn_jax.planning.chips import CHIPS, Chip
+from attn_jax.planning.compiled import compiled_work
+from attn_jax.planning.estimating import estimate
+from attn_jax.planning.roofline import PARTS, Exchange, Network, Work, seconds_by_part
+from attn_jax.planning.traced import traced_work
 from attn_jax.runner.planning import without_data
 from attn_jax.runner.run import make_program
 from attn_jax.tasks.mixture import Mixture

@@ -4,7 +4,7 @@ import re
 import pytest
 
 import attn_jax as aj
-from attn_jax.parallel import slices
+from attn_jax.planning import slices
 from attn_jax.runner.planning import without_data
 from attn_jax.runner.run import make_program
 from attn_jax.tasks.mixture import Mixture

@@ -9,7 +9,7 @@ from etils import epath
 
 import attn_jax as aj
 from attn_jax.models import named_weights
-from attn_jax.parallel.chips import CHIPS, Chip
+from attn_jax.planning.chips import CHIPS, Chip
 from attn_jax.runner.lock import locked
 from attn_jax.tasks import Loss, register_task
 from attn_jax.tasks.encoder_decoder.translation import Translation

@@ -11,7 +11,7 @@ import numpy as np
 from attn_jax import ops
 from attn_jax.ops import backends
 from attn_jax.ops.backends.problem import Problem
-from attn_jax.parallel.chips import CHIPS
+from attn_jax.planning.chips import CHIPS
 from attn_jax.runner.checks import Failure, compare
 
 _LENGTH, _HEADS, _WIDTH = 512, 2, 64

@@ -19,10 +19,10 @@ from attn_jax.data import Tokenizer
 from attn_jax.models import Tokens, Transformer, named_weights
 from attn_jax.ops.device import current_device, device_of
 from attn_jax.parallel import hosts, make_mesh
-from attn_jax.parallel.chips import CHIPS
 from attn_jax.parallel.mesh import count_islands, count_slices, possible_shapes
+from attn_jax.planning.chips import CHIPS
+from attn_jax.planning.estimating import estimate
 from attn_jax.runner.checks import Failure, compare
-from attn_jax.runner.estimating import estimate
 from attn_jax.runner.run import make_program
 from attn_jax.storage import PathLike, as_path, write_whole
 from attn_jax.tasks.mixture import Mixture

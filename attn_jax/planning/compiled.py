@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from attn_jax.estimates.roofline import Exchange, Work, part_of
+from attn_jax.planning.roofline import Exchange, Work, part_of
 
 COLLECTIVES = ("all-reduce", "all-gather", "reduce-scatter", "all-to-all", "collective-permute")
 _HEAD = re.compile(r"(ENTRY )?%?([\w.\-]+) \(.*\{$")

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from attn_jax.parallel.chips import Chip
+from attn_jax.planning.chips import Chip
 
 PARTS = ("attention", "feed_forward", "vocabulary", "optimizer", "collectives", "rest")
 # Assumed, and not measured: the share of each of the makers' rates that a good kernel reaches.

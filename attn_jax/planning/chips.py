@@ -1,12 +1,8 @@
-"""What known chips can do, and how much memory this machine has."""
+"""What known chips can do."""
 
-import contextlib
-import functools
-import os
-from pathlib import Path
 from typing import NamedTuple
 
-GIB = 2**30
+from attn_jax.parallel.machine import GIB
 
 
 class Chip(NamedTuple):
@@ -49,14 +45,3 @@ CHIPS = {
     "NVIDIA L4": Chip(121e12, 22 * GIB, 300e9, 30e12, 32e9),
     "NVIDIA L40S": Chip(362e12, 45 * GIB, 864e9, 92e12, 32e9),
 }
-
-
-@functools.cache
-def memory_bytes() -> int | None:
-    """Of this machine, or of its container if that is less."""
-    if not hasattr(os, "sysconf"):
-        return None
-    size = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    with contextlib.suppress(OSError, ValueError):
-        return min(size, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return size

@@ -14,7 +14,7 @@ import jax
 from jax.extend import core
 from jax.interpreters import partial_eval
 
-from attn_jax.estimates.roofline import Exchange, Work, part_of
+from attn_jax.planning.roofline import Exchange, Work, part_of
 
 Share = Callable[[tuple[int, ...], str], float]
 """From an array's shape, and the part that uses it, to how much of it one device has."""

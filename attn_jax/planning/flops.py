@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from attn_jax.estimates.traced import products_in
 from attn_jax.models import named_weights, scanning
 from attn_jax.ops.device import device_of
+from attn_jax.planning.traced import products_in
 from attn_jax.tasks.mixture import Mixture
 
 

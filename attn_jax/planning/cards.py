@@ -11,8 +11,8 @@ from jax.sharding import AbstractDevice
 
 from attn_jax.config import MeshConfig, ModelConfig
 from attn_jax.errors import UserError
-from attn_jax.parallel.chips import CHIPS
 from attn_jax.parallel.mesh import AnyMesh, abstract_mesh, make_mesh
+from attn_jax.planning.chips import CHIPS
 
 
 class _Card(NamedTuple):

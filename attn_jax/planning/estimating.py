@@ -8,11 +8,11 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from attn_jax.estimates.compiled import compiled_work
-from attn_jax.estimates.roofline import Exchange, Network, Work, seconds_by_part
-from attn_jax.estimates.traced import Share, traced_work
 from attn_jax.ops.device import device_of
-from attn_jax.parallel.chips import CHIPS
+from attn_jax.planning.chips import CHIPS
+from attn_jax.planning.compiled import compiled_work
+from attn_jax.planning.roofline import Exchange, Network, Work, seconds_by_part
+from attn_jax.planning.traced import Share, traced_work
 from attn_jax.training.optimizer import trainable_names
 from attn_jax.training.program import Program
 
