@@ -23,6 +23,9 @@ class At(NamedTuple):
     query: Int[Array, "..."]
     """The query's position in its own sequence."""
     key: Int[Array, "..."]
+    query_index: Int[Array, "..."]
+    """The query's place along the row, by which to index an array that was computed from the row."""
+    key_index: Int[Array, "..."]
 
 
 class View(NamedTuple):
@@ -141,7 +144,7 @@ def _view(
     if leading:
         batch = jnp.arange(functools.reduce(operator.mul, leading[:-1], 1))
         batch, head = batch.reshape(*leading[:-1], 1, 1, 1), jnp.arange(leading[-1])[:, None, None]
-    return View(distance, At(batch, head, *places), at_queries, at_keys, pick[2])
+    return View(distance, At(batch, head, *places, queries, keys), at_queries, at_keys, pick[2])
 
 
 def name_of(function: Callable[..., Any]) -> str:

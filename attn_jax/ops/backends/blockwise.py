@@ -42,8 +42,7 @@ def attend_shard(problem: Problem, shard: Shard, tiling: Tiling) -> Result:
     live = None
     if not tiling.exact:
         starts = jnp.minimum(corners, jnp.array(last, corners.dtype))
-        place = {"batch": shard.batch, "head": shard.head}
-        live = allows_any(problem.mask, starts, shape, problem.leading, **place)
+        live = allows_any(problem.mask, starts, shape, problem.leading, shard.placed)
         live &= corners[:, 1] < problem.keys
         corners += jnp.zeros_like(live, corners.dtype, shape=())  # to vary alike; see below
 

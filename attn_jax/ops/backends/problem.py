@@ -125,7 +125,10 @@ class Shard(NamedTuple):
         return dataclasses.replace(mask, offset=offset)
 
     def placed(self, view: View) -> View:
-        return view._replace(at=view.at._replace(batch=self.batch, head=self.head))
+        index = self.first_query + view.at.query_index
+        return view._replace(
+            at=view.at._replace(batch=self.batch, head=self.head, query_index=index)
+        )
 
     def indices(self, queries: Array, keys: Array) -> tuple[Array, ...]:
         """Into an array of the shape `of`."""

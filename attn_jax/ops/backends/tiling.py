@@ -1,6 +1,7 @@
 """Which tiles of queries by keys are worth computing, as far as that is known when compiling."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +13,7 @@ from attn_jax.ops.backends.closures import closed_over
 from attn_jax.ops.backends.problem import Problem
 from attn_jax.ops.device import current_device
 from attn_jax.ops.masks import Mask
-from attn_jax.ops.views import block_view, render, whole_view
+from attn_jax.ops.views import View, block_view, render, whole_view
 
 BLOCK = 128
 """The side of the smallest tile."""
@@ -104,13 +105,16 @@ def _live_blocks(
 
 
 def allows_any(
-    mask: Mask, corners: Any, shape: tuple[int, int], leading: tuple[int, ...], **place: Array
+    mask: Mask,
+    corners: Any,
+    shape: tuple[int, int],
+    leading: tuple[int, ...],
+    placed: Callable[[View], View] = lambda view: view,
 ) -> Bool[Array, " tiles"]:
-    """For each tile of this shape. `place` replaces fields of `At`."""
+    """For each tile of this shape. `placed` moves a view to its shard."""
 
     def in_tile(corner: Array) -> Array:
-        view = block_view(mask, corner, shape, leading)
-        return render(mask, view._replace(at=view.at._replace(**place))).any()
+        return render(mask, placed(block_view(mask, corner, shape, leading))).any()
 
     return jax.lax.map(in_tile, corners)
 

@@ -67,7 +67,7 @@ def pairwise_of(problem: Problem) -> Pairwise:
         distance = places[0] - places[1]
         if mask.positions is not None:
             places = of_query(mask.positions[0]), of_key(mask.positions[1])
-        at = At(given["batch"], given["head"], *places)
+        at = At(given["batch"], given["head"], *places, given["query"], given["key"])
         score = product * problem.scale
         if problem.bias is not None:
             score += given["bias"]
