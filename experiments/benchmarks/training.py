@@ -35,12 +35,14 @@ _NEVER = 10**9
 
 
 class Contestant:
-    def __init__(self, command: list[object], metrics: Path) -> None:
+    def __init__(self, command: list[object], metrics: Path, root: Path = common.ROOT) -> None:
         self.metrics, self.errors = metrics, metrics.parent.with_suffix(".log")
         self.rates: list[float] = []
         with self.errors.open("w") as errors:
             self.process = subprocess.Popen(
-                [sys.executable, "-m", *map(str, command)], env=common.ENVIRONMENT, stderr=errors
+                [sys.executable, "-m", *map(str, command)],
+                env=common.ENVIRONMENT | {"PYTHONPATH": str(root), "PYTHONSAFEPATH": "1"},
+                stderr=errors,
             )
 
     def lines(self) -> list[dict]:
