@@ -18,7 +18,7 @@ if TYPE_CHECKING:
         window_mask,
     )
     from attn_jax.pipelines import load
-    from attn_jax.runner import train
+    from attn_jax.runner import audit, train
 
 __version__ = "0.1.0"
 
@@ -28,6 +28,7 @@ __all__ = [
     "UserError",
     "attention",
     "attention_weights",
+    "audit",
     "causal_mask",
     "load",
     "load_config",
@@ -45,6 +46,7 @@ _HOMES = dict.fromkeys(__all__, "ops") | {
     "load_config": "config",
     "UserError": "errors",
     "load": "pipelines",
+    "audit": "runner",
     "train": "runner",
 }
 _PACKAGES = (

@@ -51,7 +51,7 @@ def plan(arguments: Namespace) -> int:
 
 
 def audit(arguments: Namespace) -> int:
-    result = aj.audit(aj.load_config(arguments.config, *arguments.overrides))  # type: ignore
+    result = aj.audit(aj.load_config(arguments.config, *arguments.overrides))
     print(json.dumps(dataclasses.asdict(result)) if arguments.json else result)
     return 0 if result.passed else 1
 

@@ -13,6 +13,7 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 from attn_jax.errors import UserError, suggestion
 
 _TYPE_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
+_TYPE_NAMES[Any] = "a number, a text, true or false, or a list of those"  # type: ignore[index]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +40,7 @@ Depth = Annotated[int, Range(0, below=2**11)]  # each layer is traced, so more w
 Positive = Annotated[float, Range(0, open=True)]
 NonNegative = Annotated[float, Range(0)]
 Fraction = Annotated[float, Range(0, below=1)]
+Names = Annotated[str, "one name, or several with commas between"]
 
 
 class Trait(enum.Enum):
@@ -152,6 +154,13 @@ def conform(value: Any, hint: Any, key: str) -> Any:
     if without_none(hint) is not hint:
         return None if value in (None, "none") else conform(value, without_none(hint), key)
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if hint is Names:
+        listed = ",".join(conform(value, tuple[str, ...], key))
+        return ",".join(name.strip() for name in listed.split(","))
+    if hint is Any and isinstance(value, list | tuple):
+        return tuple(conform(item, Any, key) for item in value)
+    if hint is Any and isinstance(value, int | float | str):
+        return value
     if origin is Annotated:
         value = conform(value, arguments[0], key)
         if value not in arguments[1]:
@@ -174,6 +183,6 @@ def conform(value: Any, hint: Any, key: str) -> Any:
         return os.fspath(value)
     elif hint is str and type(value) is int:  # a column's number, or a label such as 0
         return str(value)
-    elif origin is None and isinstance(value, hint):
+    elif origin is None and hint is not Any and isinstance(value, hint):
         return value
     raise UserError(f"{key} must be {_TYPE_NAMES.get(hint, 'a table')}, not {value!r}.")

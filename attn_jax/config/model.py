@@ -1,7 +1,8 @@
 """The keys that describe the network. The defaults are the paper's base model."""
 
 import dataclasses
-from typing import Annotated, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
 
 from attn_jax.config.checks import (
     FILLED_IN,
@@ -12,6 +13,7 @@ from attn_jax.config.checks import (
     Count,
     Depth,
     Fraction,
+    Names,
     Natural,
     Positive,
     Range,
@@ -53,8 +55,8 @@ class ModelConfig(Checked, section="model"):
     """The feed-forward layers' non-linearity."""
     gated: bool = False
     """Multiply the activation by a second projection, as Flan-T5 does."""
-    norm: Literal["layer", "rms"] = "layer"
-    """LayerNorm or RMSNorm."""
+    norm: str = setting("layer", OWN_IF_SET)
+    """`layer` for LayerNorm, `rms` for RMSNorm, or a name given to `register_norm`."""
     pre_norm: bool = False
     """Normalise each sub-layer's input and each stack's output, rather than each residual sum."""
     norm_bias: bool = True
@@ -110,8 +112,18 @@ class ModelConfig(Checked, section="model"):
     """Transformers' `model_type` for the model that it began as, which an export then prefers."""
     dtype: Literal["auto", "float32", "bfloat16"] = setting("auto", OWN, MAY_CHANGE)
     """Of activations; `auto` is bfloat16 on accelerators, and float32 on a CPU. Weights are float32."""
-    attention: str = setting("softmax", OWN_IF_SET)
-    """The paper's attention, or a function or subclass given to `register_attention` under this name."""
+    attention: Names = setting("softmax", OWN_IF_SET)
+    """The paper's, or a name given to `register_attention`. A list is repeated through the depth."""
+    feed_forward: Names = setting("dense", OWN_IF_SET)
+    """The paper's, or a name given to `register_feed_forward`. A list is repeated likewise."""
+    options: Mapping[str, Any] = dataclasses.field(
+        default_factory=dict, hash=False, metadata={"traits": (OWN_IF_SET,)}
+    )
+    """`model.options.NAME` goes to each part whose `__init__` has an argument of that name."""
+    allow_failing: tuple[Literal["causality", "isolation", "finiteness", "decoding"], ...] = (
+        setting((), OWN_IF_SET, MAY_CHANGE)
+    )
+    """Checks of the audit that a part breaks on purpose. Every report marks such a run."""
     backend: Literal["auto", "reference", "blockwise", "splash", "cudnn", "pallas"] = setting(
         "auto", OWN, MAY_CHANGE
     )
@@ -121,13 +133,17 @@ class ModelConfig(Checked, section="model"):
     remat_keeps: Literal["nothing", "projections", "products"] = setting("nothing", OWN, MAY_CHANGE)
     """With `remat`, what is not recomputed: attention's four projections, or every linear layer."""
     scan: bool | None = setting(None, OWN, MAY_CHANGE)
-    """Run layers as a loop, which compiles faster. Unset: to train over 12 on an accelerator."""
+    """Run layers as a scan, which compiles faster. Unset: to train over 12 on an accelerator."""
 
     def _check(self) -> None:
         if self.d_model % self.heads and None in (self.d_k, self.d_v):
             raise UserError(
                 f"model.d_model={self.d_model} does not divide into model.heads={self.heads}. "
                 "Change one of them, or set model.d_k and model.d_v."
+            )
+        if "," in self.norm:
+            raise UserError(
+                f"model.norm={self.norm} must name one norm, which all layers then have."
             )
         if self.heads % self.key_heads:
             raise UserError(f"model.kv_heads={self.kv_heads} must divide model.heads={self.heads}.")

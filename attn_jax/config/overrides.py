@@ -6,7 +6,7 @@ import tomllib
 import typing
 from typing import Annotated, Any, Literal
 
-from attn_jax.config.checks import without_none
+from attn_jax.config.checks import Names, without_none
 from attn_jax.config.tables import Table, hint_of, nested
 from attn_jax.errors import UserError
 
@@ -29,6 +29,10 @@ def parse_override(text: str) -> Table:
 
 def _read(text: str, hint: Any) -> Any:
     """What cannot be read is passed on as text, for the config's own check to refuse."""
+    if hint is Any:  # a part's option, whose type only the part knows
+        with contextlib.suppress(tomllib.TOMLDecodeError):
+            return tomllib.loads(f"value = {text}")["value"]
+    hint = tuple[str, ...] if hint is Names else hint
     origin = typing.get_origin(hint)
     if origin is Annotated:
         return _read(text, typing.get_args(hint)[0])

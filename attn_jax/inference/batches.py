@@ -2,6 +2,7 @@
 
 import collections
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 from jax.sharding import Mesh
@@ -21,7 +22,7 @@ class NotANumber(UserError):
     """A model's result is NaN."""
 
 
-def without_nan(results: np.ndarray) -> np.ndarray:
+def without_nan(results: Any) -> Any:
     """The same results. From NaN, an argmax would make an answer that looks like any other."""
     if (results != results).any():
         raise NotANumber(

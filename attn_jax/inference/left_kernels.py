@@ -28,6 +28,11 @@ class LeftLinear(nnx.Module):
     def __init__(self, rows: Float[Array, "outputs inputs"], bias: nnx.Param | None) -> None:
         self.rows, self.bias = nnx.Param(rows), bias
 
+    @property
+    def kernel(self) -> Float[Array, "inputs outputs"]:
+        """For a part that reads it."""
+        return self.rows[...].T
+
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
         y = left_product(self.rows[...].astype(x.dtype), x).astype(x.dtype)
         return y if self.bias is None else y + self.bias[...].astype(x.dtype)

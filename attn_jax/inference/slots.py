@@ -16,7 +16,8 @@ from jaxtyping import Array, Bool, Int, UInt32
 from attn_jax.decoding import Hypotheses, Rules
 from attn_jax.decoding.loop import Strategy, one_token
 from attn_jax.decoding.progress import Progress, begin
-from attn_jax.models import Cache, Decoder, KeysAndValues, Tokens
+from attn_jax.models import Cache, Decoder, Tokens
+from attn_jax.models.cache import map_past, prompt_history
 from attn_jax.models.embeddings import AnyArray, activation_dtype
 from attn_jax.models.ensemble import Ensemble
 from attn_jax.ops.device import current_device
@@ -124,7 +125,7 @@ def _serve(
     def fill_and_write(carry: tuple[Pool, Array, Finished]) -> tuple[Pool, Array, Finished]:
         pool, taken, left = jax.lax.while_loop(
             lambda carry: has_place(*carry[:2]),
-            lambda carry: _admit(*carry, queue, read, shape, strategy),
+            lambda carry: _admit(model, *carry, queue, read, shape, strategy),
             carry,
         )
         pool = jax.lax.while_loop(
@@ -170,11 +171,12 @@ def _step(model: Any, pool: Pool, shape: Shape, strategy: Strategy, rules: Rules
 
 
 def _admit(
+    model: Any,
     pool: Pool,
     taken: Int[Array, ""],
     left: Finished,
     queue: Queue,
-    read: tuple[KeysAndValues, ...],
+    read: Any,
     shape: Shape,
     strategy: Strategy,
 ) -> tuple[Pool, Array, Finished]:
@@ -189,7 +191,7 @@ def _admit(
 
     leaving = jax.tree.map(lambda array: array[free], Finished(pool.tickets, pool.progress.found))
     pool = Pool(
-        _with_sources(pool.cache, free, new, read, shape),
+        _with_sources(model, pool.cache, free, new, read, shape),
         _put(pool.progress, free, _begin(new, queue.sources.ids, shape, strategy)),
         _put(pool.tickets, free, new.tickets),
     )
@@ -197,10 +199,11 @@ def _admit(
 
 
 def _with_sources(
+    model: Any,
     cache: Cache,
     free: Int[Array, " n"],
     new: Entries,
-    read: tuple[KeysAndValues, ...],
+    read: Any,
     shape: Shape,
 ) -> Cache:
     """What a slot's last sentence has left in it stays there, hidden by the masks."""
@@ -213,32 +216,34 @@ def _with_sources(
         found = packed.at[new.rows[:, None], columns].get(mode="clip")
         return found.swapaxes(1, 2)
 
-    sources, lengths = jax.tree.map(own, read), new.lengths[:, None]
+    sources, beams = jax.tree.map(own, read), cache.beams
     if cache.memory:
-        steps = jnp.zeros_like(lengths)
+        steps, fresh = jnp.zeros_like(new.lengths), _cache(model, shape, len(rows), beams).past
+        valid = jnp.arange(shape.source) < new.lengths[:, None]
         cache = cache._replace(
             memory=_put(cache.memory, rows, sources),
-            memory_valid=_put(cache.memory_valid, rows, jnp.arange(shape.source) < lengths),
+            memory_valid=_put(cache.memory_valid, rows, valid),
         )
     else:
-        steps = lengths - 1  # a prompt's last token is the first step's input
-        prompts = jax.tree.map(lambda array: jnp.repeat(array, cache.beams, axis=2), sources)
-        cache = cache._replace(
-            past=_put(cache.past, jnp.s_[rows, :, : shape.source * cache.beams], prompts)
-        )
-    written, beam = jnp.divmod(jnp.arange(cache.history.shape[2]), cache.beams)
+        steps = jnp.maximum(new.lengths - 1, 0)  # a prompt's last token is the first step's input
+        fresh = model.decoder.past_after(sources, steps, beams, cache.length)
+
+    def with_prompts(slots: Array, prompts: Array) -> Array:
+        return slots if cache.memory else _put(slots, jnp.s_[rows, :, : prompts.shape[2]], prompts)
+
     return cache._replace(
-        history=_put(cache.history, rows, ((written < steps) & (beam == 0))[:, None]),
-        steps=_put(cache.steps, rows, steps[:, 0]),
+        past=map_past(with_prompts, lambda old, own: _put(old, rows, own), cache.past, fresh),
+        history=_put(cache.history, rows, prompt_history(steps, cache.length, beams)),
+        steps=_put(cache.steps, rows, steps),
     )
 
 
-def _read(model: Any, sources: Tokens, shape: Shape) -> tuple[KeysAndValues, ...]:
-    """Each layer's keys and values of packed rows, with heads after positions, as they are made."""
+def _read(model: Any, sources: Tokens, shape: Shape) -> Any:
+    """What each layer keeps of packed rows, with heads after positions, as they are made."""
     if isinstance(model, Decoder):
-        read = model.decoder.past_of(model.embedding(sources.ids), sources)
+        read = model.decoder.read(model.embedding(sources.ids), sources)
     else:
-        read = model.start_from(model.encode(sources), sources.segments != 0, 1).memory
+        read = model.start_from(model.encode(sources), sources.segments, shape.output).memory
     return jax.tree.map(lambda a: a.swapaxes(1, 2), read)
 
 
@@ -246,8 +251,8 @@ def _cache(model: Any, shape: Shape, rows: int, beams: int) -> Cache:
     members = list(model.members) if isinstance(model, Ensemble) else [model]
     dtype = activation_dtype(members[0].config)
     if isinstance(model, Decoder):
-        slots = (shape.source + shape.output) * beams
-        past, history = model.decoder.empty_past(rows, slots, dtype), (rows, beams, slots)
+        room = shape.source + shape.output
+        past, history = model.decoder.empty_past(rows, beams, room), (rows, beams, room * beams)
         return Cache((), jnp.zeros((rows, 0), bool), past, jnp.zeros(history, bool), jnp.int32(0))
     memory = jnp.zeros((rows, shape.source, sum(each.config.d_model for each in members)), dtype)
     return model.start_from(memory, jnp.zeros(memory.shape[:2], bool), shape.output, beams=beams)

@@ -1,35 +1,24 @@
 """Multi-head attention with its four projections, and the places where a variant may change it."""
 
 import functools
-import inspect
 from collections.abc import Callable
-from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from attn_jax import ops
 from attn_jax.config import ModelConfig
-from attn_jax.errors import UserError
+from attn_jax.models.context import Context
 from attn_jax.models.layers import OUTPUT_GAIN, Linear
-from attn_jax.models.registry import (
-    REGISTERED,
-    NamedFunction,
-    dropout_arguments,
-    registered,
-    weights_of,
-)
+from attn_jax.models.parts import Mixer, defines, registering
 from attn_jax.ops.layout import constrain
 from attn_jax.ops.masks import as_mask
 from attn_jax.ops.positions import alibi_slopes
 from attn_jax.ops.views import At
 
-Variant = TypeVar("Variant", bound=Callable[..., Any])
-Role = Literal["encoder", "decoder", "cross"]
 PROJECTION = "projection"
 """The name under which a remat policy finds the four projections' results."""
 
@@ -40,43 +29,23 @@ class KeysAndValues(NamedTuple):
     keys: Float[Array, "*batch heads length d_k"]
     values: Float[Array, "*batch heads length d_v"]
 
-    def write(self, new: "KeysAndValues", start: Int[Array, "*batch"]) -> "KeysAndValues":
-        """A copy with `new` in the slots from `start` on, which is one number or one for each row."""
-        put = functools.partial(jax.lax.dynamic_update_slice_in_dim, axis=-2)
-        write = jax.vmap(put) if jnp.ndim(start) else put
-        return KeysAndValues(
-            write(self.keys, new.keys, start), write(self.values, new.values, start)
-        )
 
-
-class MultiHeadAttention(nnx.Module):
+@registering("attention", "softmax", Mixer)
+class MultiHeadAttention(Mixer):
     """MultiHead(Q, K, V) = Concat(head_1, ..., head_h) W_O.
 
-    `layer(x)` is self-attention and `layer(x, layer.project(memory))` is cross-attention. Keys and
-    values are a step of their own so that a decoder can keep them.
+    By itself, `layer(x)` is self-attention and `layer(x, layer.project(memory))` is cross-attention.
 
-    For a variant, subclass it, define any of `score`, `sees` and `attend`, and name it with
-    `register_attention`. It may have weights, and may read `self.role` and `self.layer`.
+    For a variant, subclass it, define any of `qkv`, `score`, `sees`, `attend` and `finish`, and name
+    it with `register_attention`. It may have weights, and may read `self.role` and `self.layer`.
     """
 
-    cacheable: ClassVar[bool] = False
-    """For a subclass that replaces `attend`, `project` or `__call__`: it takes positions only from
-    the mask, and treats each query alone. Unless it says so, it is decoded without the cache."""
-
-    def __init__(
-        self, config: ModelConfig, *, role: Role = "encoder", layer: int = 0, rngs: nnx.Rngs
-    ) -> None:
-        self.config, self.role = config, role
-        self._layer: int | None = layer
-        self._rotary_base = config.rotary_base_in(layer)
-        is_function = not isinstance(registered(config.attention), type | None)
-        if is_function and (config.positions == "alibi" or config.score_cap):
-            raise UserError(
-                f"model.attention={config.attention} is a plain function, which ALiBi and "
-                "model.score_cap cannot reach. Make it a subclass of MultiHeadAttention."
-            )
-        self._function = nnx.data(NamedFunction(config.attention)) if is_function else None
-        linear = functools.partial(Linear, bias=config.bias, axes=("embed", "heads"), rngs=rngs)
+    def __init__(self, config: ModelConfig, **options: Any) -> None:
+        super().__init__(config, **options)
+        self._rotary_base = config.rotary_base_in(self.layer)
+        linear = functools.partial(
+            Linear, bias=config.bias, axes=("embed", "heads"), rngs=options["rngs"]
+        )
         query_gain = 1.0 if config.scale_attention else config.key_width**-0.5
         self.query = linear(config.d_model, config.heads * config.key_width, gain=query_gain)
         self.key = linear(config.d_model, config.key_heads * config.key_width)
@@ -84,19 +53,14 @@ class MultiHeadAttention(nnx.Module):
         joined = config.heads * config.value_width
         self.output = linear(joined, config.d_model, gain=OUTPUT_GAIN, axes=("heads", "embed"))
 
-    @property
-    def layer(self) -> int:
-        """Its block's place in the stack, from 0."""
-        if self._layer is None:
-            raise UserError(
-                f"The attention {self.config.attention} reads self.layer, which one turn of a loop "
-                "over layers cannot know. Set model.scan=false."
-            )
-        return self._layer
+    def qkv(
+        self, x: Float[Array, "rows length d_model"], context: Context
+    ) -> tuple[Array, Array, Array]:
+        """The queries, keys and values of `x`, each `[rows, length, heads, width]`, not yet rotated.
 
-    @layer.setter
-    def layer(self, value: Any) -> None:
-        self._layer = value
+        Cross-attention takes its queries from one call, and its keys and values from one on the source.
+        """
+        return _heads(self.query(x), self.config.heads), *self._keys_and_values(x)
 
     def score(self, scores: Float[Array, "..."], at: At) -> Float[Array, "..."]:
         """New scores, element by element. `at.query` and `at.key` count from each text's start.
@@ -118,10 +82,46 @@ class MultiHeadAttention(nnx.Module):
         **options: Any,
     ) -> Float[Array, "*batch query heads d_v"]:
         """The whole of attention, between the projections. `options` are those of `attention`."""
-        if self._function is None:
-            return ops.attention(q, k, v, mask, **options)
-        del options["score"], options["backend"]
-        return self._function(q, k, v, mask, **options)
+        return ops.attention(q, k, v, mask, **options)
+
+    def finish(
+        self,
+        heads: Float[Array, "rows length heads d_v"],
+        x: Float[Array, "rows length d_model"],
+        context: Context,
+    ) -> Float[Array, "rows length heads d_v"]:
+        """The heads' results for the input `x`, as they are to enter the output projection."""
+        return heads
+
+    def mix(
+        self, x: Float[Array, "rows length d_model"], context: Context
+    ) -> Float[Array, "rows length d_model"]:
+        """Self-attention."""
+        if self._defines("project", "__call__"):
+            return self.across(
+                x, context.remember(self.project(x, positions=context.rotary)), context
+            )
+        q, k, v = self.qkv(x, context)
+        return self._attended(
+            q, context.remember(self._laid_out(k, v, x, context.rotary)), x, context
+        )
+
+    def across(
+        self, x: Float[Array, "rows length d_model"], memory: KeysAndValues, context: Context
+    ) -> Float[Array, "rows length d_model"]:
+        """Attention to keys and values that are made already: cross-attention."""
+        if self._defines("__call__"):
+            options = {"bias": context.bias, "positions": context.rotary, "key": context.key}
+            return self(x, memory, context.mask, **options)  # type: ignore[arg-type]
+        return self._attended(self._queries(x, context), memory, x, context)
+
+    def memory_of(
+        self, source: Float[Array, "rows source d_model"], context: Context
+    ) -> KeysAndValues:
+        """What `across` attends to. It is a step of its own, so that a decoder can keep it."""
+        if self._defines("qkv"):
+            return self._laid_out(*self.qkv(source, context)[1:], source, None)
+        return self.project(source)
 
     def project(
         self,
@@ -130,13 +130,7 @@ class MultiHeadAttention(nnx.Module):
         positions: Int[Array, "*batch length"] | None = None,
     ) -> KeysAndValues:
         """The keys and values of `x`. Given `positions`, the keys are rotary."""
-        heads = self.config.key_heads
-        with jax.named_scope(f"{self.role}_attention"):
-            k, v = (
-                self._split(self.key(x), heads, positions),
-                self._split(self.value(x), heads, None),
-            )
-            return KeysAndValues(k.swapaxes(-3, -2), v.swapaxes(-3, -2))
+        return self._laid_out(*self._keys_and_values(x), x, positions)
 
     def __call__(
         self,
@@ -148,10 +142,8 @@ class MultiHeadAttention(nnx.Module):
         positions: Int[Array, "*batch query"] | None = None,
         key: PRNGKeyArray | None = None,
     ) -> Float[Array, "*batch query d_model"]:
-        with jax.named_scope(f"{self.role}_attention"):
-            q, k, v = self._inputs(x, memory, positions)
-            heads = self.attend(q, k, v, self._mask(mask), **self._options(bias, key))
-            return checkpoint_name(self.output(ops.join_heads(heads)), PROJECTION)
+        context = _one_text(x, positions).replace(mask=mask, bias=bias, key=key)
+        return self._attended(*self._inputs(x, memory, context), x, context)
 
     def weights(
         self,
@@ -163,28 +155,53 @@ class MultiHeadAttention(nnx.Module):
         positions: Int[Array, "*batch query"] | None = None,
     ) -> Float[Array, "*batch heads query key"]:
         """Those of the same call, before dropout."""
-        q, k, _ = self._inputs(x, memory, positions)
-        mask, options = self._mask(mask), self._options(bias, None)
-        if self._function is not None or self._defines("attend"):
+        context = _one_text(x, positions).replace(mask=mask, bias=bias)
+        q, memory = self._inputs(x, memory, context)
+        return self._weights(self._rotated(q, positions), memory.keys.swapaxes(-3, -2), context)
+
+    def _inputs(
+        self, x: Array, memory: KeysAndValues | None, context: Context
+    ) -> tuple[Array, KeysAndValues]:
+        if memory is None and self._defines("qkv"):
+            memory = self._laid_out(*self.qkv(x, context)[1:], x, context.rotary)
+        return self._queries(x, context), memory or self.project(x, positions=context.rotary)
+
+    def _attended(self, q: Array, memory: KeysAndValues, x: Array, context: Context) -> Array:
+        q = self._rotated(q.astype(x.dtype), context.rotary)
+        k, v = (each.swapaxes(-3, -2) for each in memory)
+        if context.is_read("weights"):
+            context.tap("weights", self._weights(q, k, context))
+        heads = self.attend(q, k, v, self._mask(context), **self._options(context))
+        heads = self.finish(heads, x, context).astype(x.dtype)
+        return checkpoint_name(self.output(ops.join_heads(heads)), PROJECTION)
+
+    def _weights(self, q: Array, k: Array, context: Context) -> Array:
+        mask, options = self._mask(context), self._options(context.replace(key=None))
+        if self._defines("attend"):
             return weights_of(lambda v: self.attend(q, k, v, mask, **options), k)
         scoring = {name: options[name] for name in ("bias", "scale", "score")}
         return ops.attention_weights(q, k, mask, **scoring)
 
-    def _inputs(
-        self, x: Array, memory: KeysAndValues | None, positions: Array | None
-    ) -> tuple[Array, Array, Array]:
-        keys, values = self.project(x, positions=positions) if memory is None else memory
-        q = self._split(self.query(x), self.config.heads, positions)
-        return q, keys.swapaxes(-3, -2), values.swapaxes(-3, -2)
+    def _queries(self, x: Array, context: Context) -> Array:
+        if self._defines("qkv"):  # whose keys and values are not used, and so must leave no trace
+            return self.qkv(x, context.replace(shared=dict(context.shared)))[0]
+        return _heads(self.query(x), self.config.heads)
 
-    def _split(self, x: Array, heads: int, positions: Array | None) -> Array:
-        x = constrain(ops.split_heads(checkpoint_name(x, PROJECTION), heads), tensor_axis=-2)
-        if positions is None:
-            return x
-        return ops.rotary_positions(x, positions, base=self._rotary_base)
+    def _keys_and_values(self, x: Array) -> tuple[Array, Array]:
+        heads = self.config.key_heads
+        return _heads(self.key(x), heads), _heads(self.value(x), heads)
+
+    def _laid_out(self, k: Array, v: Array, x: Array, positions: Array | None) -> KeysAndValues:
+        k, v = self._rotated(k.astype(x.dtype), positions), v.astype(x.dtype)
+        return KeysAndValues(k.swapaxes(-3, -2), v.swapaxes(-3, -2))
+
+    def _rotated(self, x: Array, positions: Array | None) -> Array:
+        return (
+            x if positions is None else ops.rotary_positions(x, positions, base=self._rotary_base)
+        )
 
     def _defines(self, *methods: str) -> bool:
-        return any(getattr(type(self), m) is not getattr(MultiHeadAttention, m) for m in methods)
+        return defines(type(self), MultiHeadAttention, *methods)
 
     def _score_steps(self) -> list[Callable[[Array, At], Array]]:
         config, steps = self.config, list[Callable[[Array, At], Array]]()
@@ -197,76 +214,40 @@ class MultiHeadAttention(nnx.Module):
             steps.append(lambda scores, at: cap * jnp.tanh(scores / cap))
         return steps
 
-    def _mask(self, mask: ops.Mask | ArrayLike | None) -> ops.Mask | ArrayLike | None:
+    def _mask(self, context: Context) -> ops.Mask | ArrayLike | None:
         if self._defines("sees"):
-            return as_mask(mask) & ops.mask_from(self.sees)
-        return mask
+            return as_mask(context.mask) & ops.mask_from(self.sees)
+        return context.mask
 
-    def _options(self, bias: Array | None, key: PRNGKeyArray | None) -> dict[str, Any]:
+    def _options(self, context: Context) -> dict[str, Any]:
         config, steps = self.config, self._score_steps()
 
         def score(scores: Array, at: At) -> Array:
             return functools.reduce(lambda so_far, step: step(so_far, at), steps, scores)
 
         return {
-            "bias": bias,
+            "bias": context.bias,
             "scale": config.key_width**-0.5 if config.scale_attention else 1.0,
             "score": score if steps else None,
-            "backend": "auto" if key is None else config.backend,
+            "backend": "auto" if context.key is None else config.backend,
             "dropout_rate": config.attention_dropout,
-            "key": key,
+            "key": context.key,
         }
 
-    def takes_cache(self) -> bool:
-        """Whether a step on cached keys gives what a pass over the whole text would."""
-        if self._function is not None:
-            return self._function.ignores_order(self.config)
-        return self.cacheable or not self._defines("attend", "project", "__call__")
+
+def weights_of(attend: Callable[[Array], Array], k: Array) -> Array:
+    """With one-hot values, an attention's output is its weights."""
+    keys = k.shape[-3]
+    one_hot = jnp.broadcast_to(jnp.eye(keys, dtype=k.dtype)[:, None], (*k.shape[:-1], keys))
+    return attend(one_hot).swapaxes(-3, -2)
 
 
-def make_attention(
-    config: ModelConfig, role: Role, layer: int, rngs: nnx.Rngs
-) -> MultiHeadAttention:
-    variant = registered(config.attention)
-    kind = variant if isinstance(variant, type) else MultiHeadAttention
-    return kind(config, role=role, layer=layer, rngs=rngs)
+def _heads(x: Array, heads: int) -> Array:
+    return constrain(ops.split_heads(checkpoint_name(x, PROJECTION), heads), tensor_axis=-2)
 
 
-def register_attention(name: str) -> Callable[[Variant], Variant]:
-    """A decorator. With `model.attention = "<name>"`, every layer then uses what it decorates.
-
-    That is a subclass of `MultiHeadAttention`, or `function(q, k, v, mask, *, bias, scale)` with the
-    shapes of `attention`. A function gets `dropout_rate` and `key` if it names both. Otherwise its
-    weights are dropped for it, which takes an array of queries by keys.
-    """
-    if not isinstance(name, str):
-        raise UserError('register_attention takes a name: @register_attention("mine").')
-
-    def register(variant: Variant) -> Variant:
-        if isinstance(variant, type) and issubclass(variant, MultiHeadAttention):
-            wanted = "__init__(self, config, **options), and pass the options on"
-            _check_call(name, wanted, variant.__init__, 2, "role", "layer", "rngs")
-            _check_call(name, "score(self, scores, at)", variant.score, 3)
-            _check_call(name, "sees(self, at)", variant.sees, 2)
-            options = ("bias", "scale", "score", "backend", "dropout_rate", "key")
-            _check_call(name, "attend(self, q, k, v, mask, **options)", variant.attend, 5, *options)
-        elif isinstance(variant, type | nnx.Module) or not callable(variant):
-            raise UserError(
-                f"The attention {name} must be a function or a subclass of MultiHeadAttention. "
-                "Only there would weights be trained and saved."
-            )
-        else:
-            wanted = "the arguments (q, k, v, mask, *, bias, scale)"
-            _check_call(name, wanted, variant, 4, "bias", "scale", *dropout_arguments(variant))
-        # `jit` hashes a function, and a callable object may have no hash of its own.
-        REGISTERED[name] = variant if isinstance(variant, type) else functools.partial(variant)
-        return variant
-
-    return register
-
-
-def _check_call(name: str, wanted: str, function: Any, positional: int, *keywords: str) -> None:
-    try:
-        inspect.signature(function).bind(*[None] * positional, **dict.fromkeys(keywords))
-    except TypeError as error:
-        raise UserError(f"The attention {name} must have {wanted}: {error}.") from None
+def _one_text(x: Array, rotary: Array | None) -> Context:
+    """For a layer outside a model."""
+    ones = jnp.ones(x.shape[:-1], jnp.int32)
+    positions = jnp.cumsum(ones, axis=-1) - 1 if rotary is None else rotary
+    return Context(positions=positions, segments=ones, rotary=rotary)

@@ -1,38 +1,52 @@
 """The one block that every encoder and decoder is a stack of (section 3.1)."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
+import jax
 from flax import nnx
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float
 
-from attn_jax import ops
 from attn_jax.config import ModelConfig
-from attn_jax.models.attention import KeysAndValues, MultiHeadAttention, make_attention
-from attn_jax.models.layers import AddAndNorm, FeedForward
+from attn_jax.errors import UserError
+from attn_jax.models.attention import KeysAndValues, MultiHeadAttention
+from attn_jax.models.context import Context
+from attn_jax.models.layers import AddAndNorm
+from attn_jax.models.parts import Role, make_part, part_class
 from attn_jax.ops.dropout import split_key
 
-
-class Context(NamedTuple):
-    """What all the blocks of a stack are told about their input."""
-
-    mask: ops.Mask | None = None
-    memory_mask: ops.Mask | None = None
-    bias: Float[Array, "... heads query key"] | None = None
-    rotary_positions: Int[Array, "*batch length"] | None = None
-    cache_slot: Int[Array, "*batch"] | None = None
-    """Where in the cache the new keys and values go."""
+SELF, CROSS, FEED_FORWARD = SUBLAYERS = ("self_attention", "cross_attention", "feed_forward")
 
 
-class BlockOutput(NamedTuple):
-    x: Float[Array, "*batch length d_model"]
-    seen: KeysAndValues
-    """Its self-attention's keys and values: the updated cache."""
-    weights: dict[str, Float[Array, "*batch heads query key"]]
-    """If asked for: those of "self" and of "cross" attention."""
+class Sublayer(NamedTuple):
+    """One of a block's parts, as a function of its input and its context."""
+
+    name: str
+    part: Any
+    window: int | None = None
+    memory: KeysAndValues | None = None
+
+    def __call__(self, x: Array, context: Context) -> Array:
+        if self.name == SELF:
+            y = self.part.mix(x, context)
+        elif self.name == CROSS:
+            y = self.part.across(x, self.memory, context)
+        else:
+            y = self.part(x, context)
+        if (shape := getattr(y, "shape", None)) != x.shape:
+            raise UserError(
+                f"{type(self.part).__name__} must return an array of its input's shape, {x.shape}, "
+                f"and not {f'one of {shape}' if shape is not None else f'a {type(y).__name__}'}."
+            )
+        return y
+
+
+Run = Callable[[Sublayer, Array, Context], Array]
+"""Calls a sub-layer with the mask and the memory of a whole pass, of a prompt or of a step."""
 
 
 class Block(nnx.Module):
-    """Self-attention, in a decoder attention over the encoder's output, and feed-forward.
+    """A mixer such as self-attention, in a decoder attention over the source, and feed-forward.
 
     A decoder with no encoder to attend to has `cross=False`.
     """
@@ -46,18 +60,18 @@ class Block(nnx.Module):
         layer: int = 0,
         rngs: nnx.Rngs,
     ) -> None:
-        self.self_attention = make_attention(
-            config, "decoder" if decoder else "encoder", layer, rngs
-        )
-        self.self_residual = AddAndNorm(
-            config, normed=config.first_norm or layer > 0 or not config.pre_norm
-        )
+        role: Role = "decoder" if decoder else "encoder"
+        place: dict[str, Any] = {"role": role, "layer": layer, "rngs": rngs}
+        mixer, normed = part_class("attention", config, layer), config.first_norm or layer > 0
         self.window = config.window_in(layer)
+        self.self_attention = make_part(mixer, config, **place)
+        self.self_residual = AddAndNorm(config, normed=normed or not config.pre_norm, **place)
         if decoder and cross:
-            self.cross_attention = make_attention(config, "cross", layer, rngs)
-            self.cross_residual = AddAndNorm(config)
-        self.feed_forward = FeedForward(config, rngs=rngs)
-        self.feed_forward_residual = AddAndNorm(config)
+            attention = mixer if issubclass(mixer, MultiHeadAttention) else MultiHeadAttention
+            self.cross_attention = make_part(attention, config, "cross", layer, rngs)
+            self.cross_residual = AddAndNorm(config, **place)
+        self.feed_forward = make_part(part_class("feed_forward", config, layer), config, **place)
+        self.feed_forward_residual = AddAndNorm(config, **place)
 
     def __call__(
         self,
@@ -65,36 +79,20 @@ class Block(nnx.Module):
         context: Context,
         *,
         memory: KeysAndValues | None = None,
-        cache: KeysAndValues | None = None,
-        key: PRNGKeyArray | None = None,
-        return_weights: bool = False,
-    ) -> BlockOutput:
-        keys = iter(split_key(key, 6))
-        positions, weights = context.rotary_positions, {}
-
-        y = self.self_residual.prepare(x)
-        seen = self.self_attention.project(y, positions=positions)
-        if cache is not None and context.cache_slot is not None:
-            seen = cache.write(seen, context.cache_slot)
-        if return_weights:
-            weights["self"] = self.self_attention.weights(
-                y, seen, context.mask, bias=context.bias, positions=positions
-            )
-        y = self.self_attention(
-            y, seen, context.mask, bias=context.bias, positions=positions, key=next(keys)
-        )
-        x = self.self_residual.add(x, y, key=next(keys))
-
+        run: Run = Sublayer.__call__,
+    ) -> Float[Array, "*batch length d_model"]:
+        sublayers = [(Sublayer(SELF, self.self_attention, self.window), self.self_residual)]
         if memory is not None:
-            y = self.cross_residual.prepare(x)
-            if return_weights:
-                weights["cross"] = self.cross_attention.weights(y, memory, context.memory_mask)
-            y = self.cross_attention(y, memory, context.memory_mask, key=next(keys))
-            x = self.cross_residual.add(x, y, key=next(keys))
+            sublayers += [
+                (Sublayer(CROSS, self.cross_attention, None, memory), self.cross_residual)
+            ]
+        sublayers += [(Sublayer(FEED_FORWARD, self.feed_forward), self.feed_forward_residual)]
 
-        y = self.feed_forward(self.feed_forward_residual.prepare(x), key=next(keys))
-        return BlockOutput(self.feed_forward_residual.add(x, y, key=next(keys)), seen, weights)
-
-
-def attention_layers(block: Block) -> list[MultiHeadAttention]:
-    return [part for part in vars(block).values() if isinstance(part, MultiHeadAttention)]
+        keys = iter(split_key(context.key, 6))
+        for sublayer, residual in sublayers:
+            own = context.replace(part=sublayer.name, key=next(keys))
+            y = own.tap("input", residual.prepare(x))
+            with jax.named_scope(sublayer.name):
+                y = run(sublayer, y, own)
+            x = residual.add(x, own.tap("output", y), key=next(keys))
+        return context.tap("output", x)

@@ -1,6 +1,7 @@
 """What a decoder remembers from one step to the next."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,22 +11,40 @@ from jaxtyping import Array, Bool, Float, Int
 from attn_jax.models.attention import KeysAndValues
 
 
-class Cache(NamedTuple):
-    """The keys and values of a batch of sentences, each with the same number of beams.
+class Inputs(NamedTuple):
+    """All that a part was given, from which it is computed again. Laid out as keys of one head."""
 
-    A sentence's beams share one run of slots: at step t, beam b writes slot t · beams + b.
-    `history` says which slots each beam descends from, so reordering beams copies no keys.
+    x: Float[Array, "batch 1 slots d_model"]
+    shared: dict[str, Any]
+
+
+class OwnState(NamedTuple):
+    """That of a mixer's own `step`. Each of its arrays is `[batch, beams, ...]`."""
+
+    state: Any
+
+
+Past = tuple[dict[str, KeysAndValues | Inputs | OwnState], ...]
+"""For each layer, by the names of those of its sub-layers that look back."""
+
+
+class Cache(NamedTuple):
+    """The state of a batch of sentences, each with the same number of beams. Arrays have rows first.
+
+    What is kept for each token lies in slots, along axis 2. A sentence's beams share one run of them:
+    at step t, beam b writes slot t · beams + b. `history` says which slots each beam descends from,
+    so reordering beams copies no keys.
     """
 
     memory: tuple[KeysAndValues, ...]
     """Of the source, for each layer: computed once, and shared by the beams. A `Decoder` has none."""
     memory_valid: Bool[Array, "batch source"]
-    """Where the source is no padding. For a `Decoder`, where the prompt is none: it has the first steps."""
-    past: tuple[KeysAndValues, ...]
-    """Of the tokens written so far, for each layer."""
+    """Where the source is no padding."""
+    past: Past
+    """Of the prompt, and of the tokens written so far."""
     history: Bool[Array, "batch beams slots"]
     steps: Int[Array, "*batch"]
-    """The number of steps taken: by all sentences, or by each."""
+    """The number of tokens in `past`: of all sentences, or of each."""
 
     @property
     def beams(self) -> int:
@@ -38,16 +57,49 @@ class Cache(NamedTuple):
 
     def reorder(self, parents: Int[Array, "batch beams"]) -> "Cache":
         """The cache in which beam b goes on from what was beam `parents[:, b]`."""
-        return self._replace(history=jnp.take_along_axis(self.history, parents[..., None], axis=1))
+        rows = jnp.arange(len(parents))[:, None]
+        return self._replace(
+            past=map_past(lambda slots: slots, lambda own: own[rows, parents], self.past),
+            history=jnp.take_along_axis(self.history, parents[..., None], axis=1),
+        )
 
-    def grow(self, length: int) -> "Cache":
-        """The same cache, with room for `length` steps."""
 
-        def padded(array: Array) -> Array:
-            more = [(0, 0), (0, 0), (0, (length - self.length) * self.beams)]
-            return jnp.pad(array, more + [(0, 0)] * (array.ndim - 3))
+def map_past(in_slots: Callable[..., Array], own: Callable[..., Array], *pasts: Past) -> Past:
+    """One function for the arrays that lie in slots, and another for those of mixers' own states."""
 
-        return self._replace(past=jax.tree.map(padded, self.past), history=padded(self.history))
+    def each(*states: Any) -> Any:
+        return jax.tree.map(own if isinstance(states[0], OwnState) else in_slots, *states)
+
+    return jax.tree.map(each, *pasts, is_leaf=lambda state: isinstance(state, OwnState))
+
+
+def with_room(past: Past, slots: int) -> Past:
+    """With empty slots after those that it has, up to this many."""
+
+    def padded(array: Array) -> Array:
+        more = [(0, 0), (0, 0), (0, slots - array.shape[2])]
+        return jnp.pad(array, more + [(0, 0)] * (array.ndim - 3))
+
+    return map_past(padded, lambda own: own, past)
+
+
+def written(slots: Any, new: Any, start: Int[Array, "*batch"]) -> Any:
+    """A copy with `new` in the slots from `start` on, which is one number or one for each row."""
+
+    def write(old: Array, part: Array) -> Array:
+        if not jnp.ndim(start):
+            return jax.lax.dynamic_update_slice_in_dim(old, part, start, 2)
+        return jax.vmap(jax.lax.dynamic_update_slice_in_dim, (0, 0, 0, None))(old, part, start, 1)
+
+    return jax.tree.map(write, slots, new)
+
+
+def prompt_history(
+    lengths: Int[Array, " batch"], length: int, beams: int
+) -> Bool[Array, "batch beams slots"]:
+    """Each token of a prompt has a slot for every beam. All beams descend from the first of those."""
+    step, beam = jnp.divmod(jnp.arange(length * beams), beams)
+    return jnp.repeat(((step < lengths[:, None]) & (beam == 0))[:, None], beams, axis=1)
 
 
 def slot_positions(cache: Cache) -> Int[Array, " slots"]:
@@ -68,8 +120,3 @@ def claim_slots(cache: Cache) -> Cache:
 
 def nan_if_overrun(x: Float[Array, "batch beams d_model"], cache: Cache) -> Array:
     return jnp.where(steps_by_row(cache)[..., None] <= cache.length, x, jnp.nan)
-
-
-def first_steps(cache: Cache) -> Int[Array, "#batch 1"] | int:
-    """The step of each text's first token. Prompts end together, so a short one starts late."""
-    return 0 if cache.memory else (~cache.memory_valid).sum(axis=1, keepdims=True)

@@ -2,15 +2,14 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from attn_jax.config import ModelConfig
-from attn_jax.models.cache import Cache, first_steps, nan_if_overrun, steps_by_row
+from attn_jax.models.cache import Cache, nan_if_overrun, prompt_history, with_room
 from attn_jax.models.embeddings import Embedding, Tokens
-from attn_jax.models.stack import AttentionWeights, Stack
+from attn_jax.models.stack import Stack
 from attn_jax.models.weights import summary, weight
 
 
@@ -46,12 +45,7 @@ class Decoder(nnx.Module):
         self, tokens: Tokens, *, key: PRNGKeyArray | None = None
     ) -> Float[Array, "*batch length d_model"]:
         """One vector for each token, from it and those before it in its sequence."""
-        return self.decoder(self.embedding(tokens.ids), tokens, key=key)[0]
-
-    def attention_weights(self, tokens: Tokens) -> AttentionWeights:
-        """Under "decoder"."""
-        _, weights = self.decoder(self.embedding(tokens.ids), tokens, return_weights=True)
-        return {"decoder": weights["self"]}
+        return self.decoder(self.embedding(tokens.ids), tokens, key=key)
 
     def logits(self, x: Float[Array, "*batch d_model"]) -> Float[Array, "*batch vocab"]:
         """The output projection, in float32."""
@@ -81,18 +75,15 @@ class Decoder(nnx.Module):
         """Reads one prompt a row, and makes room for `length` calls of `step`.
 
         Args:
-            ids: Each prompt but its last token, which is the first `step`'s. Padding comes first.
+            ids: Each prompt but its last token, which is the first `step`'s.
+            valid: True at its real tokens.
         """
-        past = self.decoder.past_of(self.embedding(ids), Tokens.padded(ids, valid))
-        # Each step has a slot for every beam. All beams descend from the first of those.
-        slots = jnp.repeat(valid, beams, axis=1) & (jnp.arange(valid.shape[1] * beams) % beams == 0)
-        return Cache(
-            memory=(),
-            memory_valid=valid,
-            past=jax.tree.map(lambda array: jnp.repeat(array, beams, axis=2), past),
-            history=jnp.repeat(slots[:, None], beams, axis=1),
-            steps=jnp.int32(ids.shape[1]),
-        ).grow(ids.shape[1] + length)
+        order = jnp.argsort(~jnp.asarray(valid), axis=1, stable=True)  # puts the padding last
+        ids, valid = (jnp.take_along_axis(each, order, axis=1) for each in (ids, valid))
+        lengths, room = valid.sum(axis=1, dtype=jnp.int32), ids.shape[1] + length
+        trail = self.decoder.read(self.embedding(ids), Tokens.padded(ids, valid))
+        past = with_room(self.decoder.past_after(trail, lengths, beams, room), room * beams)
+        return Cache((), valid[:, :0], past, prompt_history(lengths, room, beams), lengths)
 
     def step(
         self, cache: Cache, ids: Int[Array, "batch beams"]
@@ -101,9 +92,7 @@ class Decoder(nnx.Module):
 
         Past the cache's end, or that of learned positions, the logits are NaN.
         """
-        positions = jnp.broadcast_to(steps_by_row(cache) - first_steps(cache), ids.shape)
-        tokens = Tokens(ids, jnp.ones_like(ids), positions)
-        x, cache = self.decoder.step(self.embedding(ids), tokens, cache)
+        x, cache = self.decoder.step(self.embedding(ids), cache)
         return self.logits(nan_if_overrun(x, cache)), cache
 
     def _output(self) -> tuple[Embedding, float, Array | None]:

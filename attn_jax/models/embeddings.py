@@ -10,7 +10,8 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from attn_jax import ops
 from attn_jax.config import ModelConfig
-from attn_jax.models.layers import Norm, random_weights
+from attn_jax.models.layers import make_norm, random_weights
+from attn_jax.models.parts import Role
 from attn_jax.ops import layout
 from attn_jax.ops.device import current_device
 from attn_jax.ops.fast import products
@@ -96,14 +97,16 @@ class Embedding(nnx.Module):
 class InputLayer(nnx.Module):
     """Adds positions and token types to the embeddings, then applies dropout."""
 
-    def __init__(self, config: ModelConfig, *, token_types: int = 0, rngs: nnx.Rngs) -> None:
+    def __init__(self, config: ModelConfig, role: Role, *, rngs: nnx.Rngs) -> None:
         def table(rows: int) -> nnx.Param:
             return random_weights((rows, config.d_model), _deviation(config), (None, "embed"), rngs)
 
         self.config = config
         self.position_table = table(config.max_length) if config.positions == "learned" else None
-        self.type_table = table(token_types) if token_types else None
-        self.norm = Norm(config) if config.embedding_norm else None
+        self.type_table = (
+            table(config.token_types) if config.token_types and role == "encoder" else None
+        )
+        self.norm = make_norm(config, rngs, role) if config.embedding_norm else None
 
     @jax.named_scope("input")
     def __call__(

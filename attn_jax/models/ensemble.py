@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
-from attn_jax.models.attention import KeysAndValues
 from attn_jax.models.cache import Cache
 from attn_jax.models.embeddings import Tokens, activation_dtype
 from attn_jax.models.transformer import Transformer
@@ -53,7 +53,7 @@ class Ensemble(nnx.Module):
     def step(
         self, cache: Cache, ids: Int[Array, "batch beams"]
     ) -> tuple[Float[Array, "batch beams vocab"], Cache]:
-        logits, past = [], list[KeysAndValues]()
+        logits, past = [], list[Any]()
         for member in self.members:
             own = slice(len(past), len(past) + member.config.decoder_layers)
             part = cache._replace(memory=cache.memory[own], past=cache.past[own])

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from attn_jax import ops
 from attn_jax.config import EmbedConfig, ModelConfig, TaskConfig
 from attn_jax.models.embeddings import Tokens
-from attn_jax.models.layers import ACTIVATIONS, Linear, Norm
+from attn_jax.models.layers import ACTIVATIONS, Linear, make_norm
 from attn_jax.models.weights import weight
 from attn_jax.ops.fast.products import einsum
 
@@ -60,7 +60,7 @@ class ClassificationHead(nnx.Module):
             weight(jnp.zeros(config.d_model), "embed") if task.pooling == "attention" else None
         )
         self.pooler = Linear(config.d_model, config.d_model, gain=0.5, rngs=rngs)
-        self.norm = Norm(config) if task.head_norm else None
+        self.norm = make_norm(config, rngs) if task.head_norm else None
         self.classifier = Linear(config.d_model, classes, gain=0.25, rngs=rngs)
 
     @jax.named_scope("classification_head")
@@ -88,7 +88,7 @@ class TokenHead(nnx.Module):
     ) -> None:
         self.rate, self.activation, width = config.dropout, config.activation, config.d_model
         self.transform = Linear(width, width, rngs=rngs) if task.head_norm else None
-        self.norm = Norm(config) if task.head_norm else None
+        self.norm = make_norm(config, rngs) if task.head_norm else None
         self.classifier = Linear(width, outputs, gain=0.25, rngs=rngs)
 
     @jax.named_scope("token_head")
@@ -143,7 +143,7 @@ class MaskedLMHead(nnx.Module):
     def __init__(self, config: ModelConfig, task: TaskConfig, *, rngs: nnx.Rngs) -> None:
         self.activation = config.activation
         self.transform = Linear(config.d_model, config.d_model, rngs=rngs)
-        self.norm = Norm(config)
+        self.norm = make_norm(config, rngs)
         self.bias = weight(jnp.zeros(config.vocab_size), None)
         self.next_sentence = (
             ClassificationHead(config, TaskConfig(), 2, rngs=rngs) if task.next_sentence else None

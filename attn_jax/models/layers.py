@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,15 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from attn_jax import ops
 from attn_jax.config import ModelConfig
+from attn_jax.models.context import Context
+from attn_jax.models.parts import (
+    Part,
+    Role,
+    make_part,
+    part_class,
+    register_feed_forward,
+    register_norm,
+)
 from attn_jax.models.weights import Axes, weight
 from attn_jax.ops.fast.products import affine, normalised
 from attn_jax.ops.layout import constrain
@@ -49,11 +59,14 @@ class Linear(nnx.Module):
         return affine(x, self.kernel[...], None if self.bias is None else self.bias[...])
 
 
-class Norm(nnx.Module):
+@register_norm("layer")
+@register_norm("rms")
+class Norm(Part):
     """LayerNorm or RMSNorm, as the config says."""
 
-    def __init__(self, config: ModelConfig) -> None:
-        self.epsilon, self.centres = config.norm_epsilon, config.norm == "layer"
+    def __init__(self, config: ModelConfig, **options: Any) -> None:
+        super().__init__(config, **options)
+        self.epsilon, self.centres = config.norm_epsilon, config.norm != "rms"
         self.scale = weight(jnp.ones(config.d_model), "embed")
         self.bias = (
             weight(jnp.zeros(config.d_model), "embed")
@@ -67,6 +80,13 @@ class Norm(nnx.Module):
         return normalised(x, self.scale[...], bias, centre=self.centres, epsilon=self.epsilon)
 
 
+def make_norm(
+    config: ModelConfig, rngs: nnx.Rngs | None, role: Role = "encoder", layer: int = 0
+) -> Any:
+    """The one that `model.norm` names."""
+    return make_part(part_class("norm", config), config, role, layer, rngs)
+
+
 class AddAndNorm(nnx.Module):
     """The residual connection around a sub-layer: `add(x, sublayer(prepare(x)))`.
 
@@ -74,13 +94,21 @@ class AddAndNorm(nnx.Module):
     x + Dropout(Sublayer(LayerNorm(x))).
     """
 
-    def __init__(self, config: ModelConfig, *, normed: bool = True) -> None:
+    def __init__(
+        self,
+        config: ModelConfig,
+        *,
+        normed: bool = True,
+        role: Role = "encoder",
+        layer: int = 0,
+        rngs: nnx.Rngs | None = None,
+    ) -> None:
         self.config = config
-        self.norm = Norm(config) if normed else None
+        self.norm = make_norm(config, rngs, role, layer) if normed else None
 
     def prepare(self, x: Float[Array, "*batch d_model"]) -> Float[Array, "*batch d_model"]:
         """The sub-layer's input."""
-        return self.norm(x) if self.norm and self.config.pre_norm else x
+        return self.norm(x).astype(x.dtype) if self.norm and self.config.pre_norm else x
 
     @jax.named_scope("residual")
     def add(
@@ -91,27 +119,27 @@ class AddAndNorm(nnx.Module):
         key: PRNGKeyArray | None = None,
     ) -> Float[Array, "*batch d_model"]:
         """`x` with the sub-layer's output `update` added."""
-        x = constrain(x + ops.dropout(update, self.config.dropout, key))
-        return self.norm(x) if self.norm and not self.config.pre_norm else x
+        x = constrain(x + ops.dropout(update.astype(x.dtype), self.config.dropout, key))
+        return self.norm(x).astype(x.dtype) if self.norm and not self.config.pre_norm else x
 
 
-class FeedForward(nnx.Module):
+@register_feed_forward("dense")
+class FeedForward(Part):
     """FFN(x) = max(0, x W1 + b1) W2 + b2 (section 3.3), or a variant of it."""
 
-    def __init__(self, config: ModelConfig, *, rngs: nnx.Rngs) -> None:
-        linear = functools.partial(Linear, bias=config.bias, rngs=rngs)
-        self.config = config
+    def __init__(self, config: ModelConfig, **options: Any) -> None:
+        super().__init__(config, **options)
+        linear = functools.partial(Linear, bias=config.bias, rngs=options["rngs"])
         self.expand = linear(config.d_model, config.d_ff, axes=("embed", "mlp"))
         self.gate = (
             linear(config.d_model, config.d_ff, axes=("embed", "mlp")) if config.gated else None
         )
         self.contract = linear(config.d_ff, config.d_model, gain=OUTPUT_GAIN, axes=("mlp", "embed"))
 
-    @jax.named_scope("feed_forward")
     def __call__(
-        self, x: Float[Array, "*batch d_model"], *, key: PRNGKeyArray | None = None
+        self, x: Float[Array, "*batch d_model"], context: Context | None = None
     ) -> Float[Array, "*batch d_model"]:
-        activation = ACTIVATIONS[self.config.activation]
+        activation, key = ACTIVATIONS[self.config.activation], context.key if context else None
         hidden = constrain(self.expand(x), tensor_axis=-1)
         hidden = activation(hidden) if self.gate is None else activation(self.gate(x)) * hidden
         return self.contract(ops.dropout(hidden, self.config.activation_dropout, key))

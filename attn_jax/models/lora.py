@@ -40,7 +40,12 @@ def adapt(model: Any, config: LoraConfig, *, rngs: nnx.Rngs) -> None:
     layers = {name: place for name, place in _linear_layers(model) if not name.startswith("heads.")}
     chosen = set[str]()
     for pattern in config.targets or [""]:
-        if not (found := fnmatch.filter(layers, pattern) + fnmatch.filter(layers, f"*.{pattern}")):
+        found = fnmatch.filter(layers, pattern) + fnmatch.filter(layers, f"*.{pattern}")
+        # A user's mixer may have only one of the layers that are adapted by default.
+        may_lack = config.targets == LoraConfig().targets and (
+            chosen or pattern != config.targets[-1]
+        )
+        if not (found or may_lack):
             names = sorted({name.rpartition(".")[2] for name in layers})
             raise UserError(
                 f"lora.targets: no layer is named {pattern!r}. {suggestion(pattern, names)}"

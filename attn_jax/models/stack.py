@@ -1,7 +1,7 @@
 """N blocks, with what comes before the first and after the last."""
 
-import itertools
-from collections.abc import Callable
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -11,15 +11,16 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from attn_jax import ops
 from attn_jax.config import ModelConfig
-from attn_jax.models import scanning
+from attn_jax.models import keeping, passes, scanning
 from attn_jax.models.attention import PROJECTION, KeysAndValues
-from attn_jax.models.block import Block, BlockOutput, Context, attention_layers
-from attn_jax.models.cache import Cache, claim_slots, first_steps, slot_positions, steps_by_row
-from attn_jax.models.embeddings import InputLayer, Tokens, with_finite_padding
-from attn_jax.models.layers import Norm, random_weights
+from attn_jax.models.block import SELF, Block, Sublayer
+from attn_jax.models.cache import Cache, OwnState, Past, claim_slots, steps_by_row, with_room
+from attn_jax.models.context import Context, Watcher
+from attn_jax.models.embeddings import InputLayer, Tokens, activation_dtype, with_finite_padding
+from attn_jax.models.layers import make_norm, random_weights
+from attn_jax.models.parts import Role, check_names
 from attn_jax.ops.dropout import split_key
 
-AttentionWeights = dict[str, Float[Array, "layer *batch head query key"]]
 _REMAT_POLICIES = {
     "nothing": None,
     "projections": jax.checkpoint_policies.save_only_these_names(PROJECTION),
@@ -33,16 +34,18 @@ class Stack(nnx.Module):
     def __init__(
         self, config: ModelConfig, *, decoder: bool = False, cross: bool = True, rngs: nnx.Rngs
     ) -> None:
+        check_names(config)
         depth = config.decoder_layers if decoder else config.encoder_layers
-        self.config, self.causal = config, decoder
-        self.input = InputLayer(config, token_types=0 if decoder else config.token_types, rngs=rngs)
+        self.config, self.cross = config, decoder and cross
+        self.role: Role = "decoder" if decoder else "encoder"
+        self.watcher: Watcher | None = None
+        self.keeps: tuple[Any, ...] | None = None
+        """What to keep in decoding, while that is on trial."""
+        self.input = InputLayer(config, self.role, rngs=rngs)
         self.layers = nnx.List(
-            [
-                Block(config, decoder=decoder, cross=cross, layer=layer, rngs=rngs)
-                for layer in range(depth)
-            ]
+            [Block(config, decoder=decoder, cross=cross, layer=n, rngs=rngs) for n in range(depth)]
         )
-        self.final_norm = Norm(config) if config.pre_norm else None
+        self.final_norm = make_norm(config, rngs, self.role, depth) if config.pre_norm else None
         if config.positions == "relative":
             self.relative_table = random_weights(
                 (config.relative_buckets, config.heads), 1.0, (None, None), rngs
@@ -56,148 +59,141 @@ class Stack(nnx.Module):
         memory: Float[Array, "*batch source d_model"] | None = None,
         memory_segments: Int[Array, "*batch source"] | None = None,
         key: PRNGKeyArray | None = None,
-        return_weights: bool = False,
-    ) -> tuple[Float[Array, "*batch length d_model"], AttentionWeights]:
-        """The output and, if asked for, the weights of "self" and of "cross" attention."""
-        if memory is not None and memory_segments is not None:
-            memory = with_finite_padding(memory, memory_segments)
-        config = self.config
-        contexts = self._by_window(self._context(tokens, memory_segments), ops.window_mask)
+    ) -> Float[Array, "*batch length d_model"]:
+        """Whole texts. A decoder's attend to those of the `memory` that have their segment id."""
+        rows = tokens.segments, tokens.positions, memory_segments
+        whole = passes.Whole(*rows, causal=self.role == "decoder", bias=self._bias)
+        source = None if memory is None else self._source(memory, memory_segments)
+        return self._through(whole, x, tokens, key, source=source)[0]
 
-        def apply(block: Block, x: Array, key: PRNGKeyArray | None) -> BlockOutput:
-            projected = None if memory is None else block.cross_attention.project(memory)
-            return block(
-                x, contexts[block.window], memory=projected, key=key, return_weights=return_weights
-            )
-
-        if config.remat:
-            apply = jax.checkpoint(apply, policy=_REMAT_POLICIES[config.remat_keeps])
-        input_key, *keys = split_key(key, 1 + len(self.layers))
-        x, layers = self.input(x, tokens, key=input_key), list[AttentionWeights]()
-        blocks, name = list(self.layers), "decoder" if self.causal else "encoder"
-        if not return_weights and scanning.is_wanted(config, blocks, training=key is not None):
-            with jax.named_scope(f"{name}_layers"):
-                x = scanning.scan_blocks(
-                    lambda *each: apply(*each).x, blocks, x, keys, period=config.full_every or 1
-                )
-        else:
-            for block, layer_key in zip(blocks, keys, strict=True):
-                with jax.named_scope(f"{name}_{len(layers)}"):
-                    x, _, weights = apply(block, x, layer_key)
-                layers.append(weights)
-        stacked = jax.tree.map(lambda *each: jnp.stack(each), *layers) if layers else {}
-        return x if self.final_norm is None else self.final_norm(x), stacked
-
-    def step(
-        self, x: Float[Array, "batch beams d_model"], tokens: Tokens, cache: Cache
-    ) -> tuple[Float[Array, "batch beams d_model"], Cache]:
-        """One more token for each beam. The beams take the place of the length axis."""
-        cache, x = claim_slots(cache), self.input(x, tokens)
-        if not self._takes_cache():
-            return self._step_from_the_start(x, cache)
-        steps = steps_by_row(cache)
-        now = jnp.broadcast_to(steps - first_steps(cache), x.shape[:2])
-        before = jnp.maximum(slot_positions(cache) - first_steps(cache), 0)
-        context = Context(
-            mask=_placed(now, before) & cache.history[:, None],
-            memory_mask=_placed(now, _positions_in(cache.memory_valid))
-            & ops.padding_mask(cache.memory_valid),
-            bias=self._bias(steps, slot_positions(cache)),
-            rotary_positions=self._rotary(tokens),
-            cache_slot=cache.steps * cache.beams,
-        )
-        ages = (steps - slot_positions(cache))[:, None, None]
-        contexts = self._by_window(context, lambda radius: ages <= radius)
-        written: list[KeysAndValues] = []
-        for block, memory, past in itertools.zip_longest(self.layers, cache.memory, cache.past):
-            with jax.named_scope(f"decoder_{len(written)}"):
-                x, past, _ = block(x, contexts[block.window], memory=memory, cache=past)
-            written.append(past)
-        x = x if self.final_norm is None else self.final_norm(x)
-        return x, cache._replace(past=tuple(written), steps=cache.steps + 1)
-
-    def past_of(
-        self, x: Float[Array, "batch length d_model"], tokens: Tokens
+    def memories(
+        self, memory: Float[Array, "batch source d_model"], segments: Int[Array, "batch source"]
     ) -> tuple[KeysAndValues, ...]:
-        """What a `step` for each of these tokens would leave in the cache, from one pass."""
-        x = self.input(x, tokens)
-        if not self._takes_cache():
-            first, *others = self.empty_past(len(x), x.shape[1], x.dtype)
-            return (first._replace(keys=x[:, None]), *others)
-        contexts, past = self._by_window(self._context(tokens, None), ops.window_mask), []
-        for block in self.layers:
-            x, seen, _ = block(x, contexts[block.window])
-            past.append(seen)
+        """What each layer's cross-attention keeps of the encoder's output."""
+        source = self._source(memory, segments)
+        return tuple(block.cross_attention.memory_of(*source) for block in self.layers)
+
+    def read(
+        self,
+        x: Float[Array, "batch length d_model"],
+        tokens: Tokens,
+        *,
+        memories: Sequence[KeysAndValues] = (),
+        memory_segments: Int[Array, "batch source"] | None = None,
+    ) -> Past:
+        """The trail of these prompts, which may be packed: each token's, along axis 2."""
+        rows = tokens.segments, tokens.positions, memory_segments
+        prompt = passes.Prompt(keeping.kept_by(self), *rows, bias=self._bias)
+        return self._through(prompt, x, tokens, None, memories=memories)[1]
+
+    def past_after(self, trail: Past, lengths: Int[Array, " batch"], beams: int, room: int) -> Past:
+        """From the trail of one prompt a row: the prompts' own slots, and states for `room` tokens."""
+        keeps, past = keeping.kept_by(self), []
+        for block, states in zip(self.layers, trail, strict=True):
+            past.append(jax.tree.map(lambda array: jnp.repeat(array, beams, axis=2), states))
+            if keeps.get((SELF, type(block.self_attention))) is OwnState:
+                mixer = Sublayer(SELF, block.self_attention, block.window)
+                own: Any = passes.state_after(mixer, states[SELF], lengths, room, self._bias)  # type: ignore[arg-type]
+                past[-1][SELF] = OwnState(jax.tree.map(lambda a: jnp.stack([a] * beams, 1), own))
         return tuple(past)
 
-    def empty_past(self, rows: int, slots: int, dtype: Any) -> tuple[KeysAndValues, ...]:
-        """For each layer, room for its keys and values; without a cache, for the stack's input."""
-        config = self.config
-        if self._takes_cache():
-            shapes = [(config.key_heads, config.key_width, config.value_width)] * len(self.layers)
+    def empty_past(self, rows: int, beams: int, room: int) -> Past:
+        """With room for so many tokens of each beam."""
+        shapes = keeping.trail_shapes(self, activation_dtype(self.config))
+
+        def zeros(slots: int) -> Past:
+            return jax.tree.map(
+                lambda a: jnp.zeros((rows, a.shape[1], slots, *a.shape[3:]), a.dtype), shapes
+            )
+
+        return with_room(self.past_after(zeros(0), jnp.zeros(rows, int), beams, room), room * beams)
+
+    def step(
+        self, x: Float[Array, "batch beams d_model"], cache: Cache
+    ) -> tuple[Float[Array, "batch beams d_model"], Cache]:
+        """One more token for each beam."""
+        cache, ones = claim_slots(cache), jnp.ones(x.shape[:2], jnp.int32)
+        tokens, step = (
+            Tokens(ones, ones, steps_by_row(cache) * ones),
+            passes.Step(cache, self._bias),
+        )
+        x, past = self._through(step, x, tokens, None, memories=cache.memory, past=cache.past)
+        return x, cache._replace(past=past, steps=cache.steps + 1)
+
+    def _through(
+        self,
+        way: passes.Whole,
+        x: Array,
+        tokens: Tokens,
+        key: PRNGKeyArray | None,
+        *,
+        source: tuple[Array, Context] | None = None,
+        memories: Sequence[Any] = (),
+        past: Past = (),
+    ) -> tuple[Array, Past]:
+        """The one loop over blocks. Cross-attention has its `memories`, or makes them of the `source`."""
+        config, watcher, depth = self.config, self.watcher, len(self.layers)
+        context = self._context(tokens.segments, tokens.positions).replace(
+            rotary=tokens.positions if config.positions == "rotary" else None, watcher=watcher
+        )
+
+        def apply(name: str, carry: Any, block: Block, key: Any, memory: Any, states: Any) -> Any:
+            x, shared, of_source, states = carry[0], *map(dict, (*carry[1:], states))
+            own = context.replace(key=key, shared=shared, found={}, block=name)
+            if source is not None:
+                with jax.named_scope("cross_attention"):
+                    memory = block.cross_attention.memory_of(
+                        source[0], source[1].replace(shared=of_source)
+                    )
+            x = block(x, own, memory=memory, run=functools.partial(way.run, states))
+            return (x, shared, of_source), (states, own.found)
+
+        is_whole = type(way) is passes.Whole
+        if config.remat and is_whole:
+            apply = jax.checkpoint(
+                apply, policy=_REMAT_POLICIES[config.remat_keeps], static_argnums=0
+            )
+        input_key, *keys = split_key(key, 1 + depth)
+        layers = list(
+            zip(self.layers, keys, memories or [None] * depth, past or [{}] * depth, strict=True)
+        )
+        carry: Any = (self.input(x, tokens, key=input_key), {}, {})
+        names, results = [f"{self.role}.layers.{n}" for n in range(depth)], list[Any]()
+        # A tap is asked for by its layer's number, which a scan does not have.
+        by_number = watcher is not None and (watcher.read or watcher.patch)
+        if (
+            is_whole
+            and not by_number
+            and scanning.is_wanted(config, depth, training=key is not None)
+        ):
+            with jax.named_scope(f"{self.role}_layers"):
+                carry, results = scanning.scan_blocks(
+                    functools.partial(apply, f"{self.role}.layers"), carry, layers
+                )
         else:
-            shapes = [(1, config.d_model, 1)] + [(1, 1, 1)] * (len(self.layers) - 1)
-        return tuple(
-            KeysAndValues(*(jnp.zeros((rows, heads, slots, width), dtype) for width in widths))
-            for heads, *widths in shapes
-        )
+            for name, layer in zip(names, layers, strict=True):
+                with jax.named_scope(f"{self.role}_{len(results)}"):
+                    carry, result = apply(name, carry, *layer)
+                results.append(result)
 
-    def _takes_cache(self) -> bool:
-        return all(
-            layer.takes_cache() for block in self.layers for layer in attention_layers(block)
+        for name, (_, found) in zip(names, results, strict=True):
+            if watcher is not None:
+                watcher.take(name, found, tokens.segments)
+        x = (
+            carry[0]
+            if self.final_norm is None
+            else self.final_norm(carry[0]).astype(carry[0].dtype)
         )
+        return x, tuple(states for states, _ in results)
 
-    def _step_from_the_start(self, x: Array, cache: Cache) -> tuple[Array, Cache]:
-        """Runs each beam's whole text again, as a row of its own, as training would lay it out."""
-        (rows, beams), length = x.shape[:2], cache.length
-        inputs = cache.past[0].write(
-            KeysAndValues(x[:, None], jnp.zeros_like(x[:, None, :, :1])), cache.steps * beams
-        )
-        writers = cache.history.reshape(rows, beams, length, beams).argmax(axis=-1)
-        first = jnp.broadcast_to(first_steps(cache), (rows, beams))
-        own_steps = jnp.minimum(first[..., None] + jnp.arange(length), length - 1)
-        slots = jnp.take_along_axis(jnp.arange(length) * beams + writers, own_steps, axis=-1)
-        slots, last = (
-            slots.reshape(rows, beams * length, 1),
-            (steps_by_row(cache) - first).reshape(-1, 1),
-        )
-        x = jnp.take_along_axis(inputs.keys[:, 0], slots, axis=1).reshape(rows * beams, length, -1)
-        places = jnp.broadcast_to(jnp.arange(length), x.shape[:2])
-        written = (places <= last).astype(jnp.int32)
-        tokens = Tokens(written, written, places)
-        memories, valid = jax.tree.map(
-            lambda array: jnp.repeat(array, beams, axis=0), (cache.memory, cache.memory_valid)
-        )
-        context = self._context(tokens, valid.astype(jnp.int32) if memories else None)
-        contexts = self._by_window(context, ops.window_mask)
-        for block, memory in itertools.zip_longest(self.layers, memories):
-            x = block(x, contexts[block.window], memory=memory).x
-        x = jnp.take_along_axis(x, last[..., None], axis=1).reshape(rows, beams, -1)
-        x = x if self.final_norm is None else self.final_norm(x)
-        return x, cache._replace(past=(inputs, *cache.past[1:]), steps=cache.steps + 1)
+    def _source(self, memory: Array, segments: Array | None) -> tuple[Array, Context]:
+        segments = jnp.ones(memory.shape[:-1], jnp.int32) if segments is None else segments
+        context = self._context(segments, passes.positions_in(segments))
+        return with_finite_padding(memory, segments), context
 
-    def _context(self, tokens: Tokens, memory_segments: Array | None) -> Context:
-        mask = ops.segment_mask(tokens.segments)
-        if self.causal:
-            mask &= ops.causal_mask()
-        # A sequence lies in one piece, so distances in the row are distances in the sequence.
-        places, own = jnp.arange(tokens.segments.shape[-1]), tokens.positions
-        others = own if memory_segments is None else _positions_in(memory_segments)
-        return Context(
-            mask=_placed(own, own) & mask,
-            memory_mask=_placed(own, others) & ops.segment_mask(tokens.segments, memory_segments),
-            bias=self._bias(places, places),
-            rotary_positions=self._rotary(tokens),
-        )
-
-    def _by_window(
-        self, context: Context, within: Callable[[int], Any]
-    ) -> dict[int | None, Context]:
-        """`context` for a block of each radius, which sees only the keys `within` that."""
-        radii = {block.window for block in self.layers if block.window is not None}
-        return {None: context} | {
-            radius: context._replace(mask=context.mask & within(radius)) for radius in radii
-        }
+    def _context(self, segments: Array, positions: Array) -> Context:
+        # A device's share of a batch may be all padding, where a part's mean over tokens would be NaN.
+        return Context(positions=positions, segments=jnp.where(segments.any(), segments, 1))
 
     def _bias(self, queries: Array, keys: Array) -> Array | None:
         if self.config.positions != "relative":
@@ -206,21 +202,6 @@ class Stack(nnx.Module):
             queries,
             keys,
             self.relative_table[...],
-            bidirectional=not self.causal,
+            bidirectional=self.role == "encoder",
             max_distance=self.config.relative_distance,
         )
-
-    def _rotary(self, tokens: Tokens) -> Array | None:
-        return tokens.positions if self.config.positions == "rotary" else None
-
-
-def _placed(queries: Array, keys: Array) -> ops.Mask:
-    """A stack keeps its own padding finite. Clearing its cache would cost a copy a step."""
-    return ops.Mask(finite=True, positions=(queries, keys))
-
-
-def _positions_in(segments: Array) -> Int[Array, "*batch length"]:
-    """How far each token is from the start of its run of equal ids."""
-    places = jnp.arange(segments.shape[-1])
-    starts = jnp.where(segments != jnp.roll(segments, 1, axis=-1), places, 0)
-    return places - jax.lax.cummax(starts, axis=starts.ndim - 1)

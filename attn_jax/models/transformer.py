@@ -7,9 +7,9 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from attn_jax.config import ModelConfig
-from attn_jax.models.cache import Cache, nan_if_overrun, steps_by_row
+from attn_jax.models.cache import Cache, nan_if_overrun
 from attn_jax.models.embeddings import Embedding, Tokens
-from attn_jax.models.stack import AttentionWeights, Stack
+from attn_jax.models.stack import Stack
 from attn_jax.models.weights import summary, weight
 from attn_jax.ops.dropout import split_key
 
@@ -34,15 +34,7 @@ class Encoder(nnx.Module):
         self, source: Tokens, *, key: PRNGKeyArray | None = None
     ) -> Float[Array, "*batch source d_model"]:
         """One vector for each token."""
-        return self.encoder(self.embedding(source.ids), source, key=key)[0]
-
-    def attention_weights(self, source: Tokens, target: Tokens | None = None) -> AttentionWeights:
-        """Under "encoder" and, given a decoder's `target`, "decoder" and "cross"."""
-        return self._encode_with_weights(source)[1]
-
-    def _encode_with_weights(self, source: Tokens) -> tuple[Array, AttentionWeights]:
-        x, weights = self.encoder(self.embedding(source.ids), source, return_weights=True)
-        return x, {"encoder": weights["self"]} if weights else {}
+        return self.encoder(self.embedding(source.ids), source, key=key)
 
 
 class Transformer(Encoder):
@@ -80,17 +72,7 @@ class Transformer(Encoder):
         x = (self.target_embedding or self.embedding)(target.ids)
         return self.decoder(
             x, target, memory=memory, memory_segments=source.segments, key=decoder_key
-        )[0]
-
-    def attention_weights(self, source: Tokens, target: Tokens | None = None) -> AttentionWeights:
-        memory, weights = self._encode_with_weights(source)
-        if target is None:
-            return weights
-        x = (self.target_embedding or self.embedding)(target.ids)
-        _, own = self.decoder(
-            x, target, memory=memory, memory_segments=source.segments, return_weights=True
         )
-        return weights | {"decoder": own["self"], "cross": own["cross"]}
 
     def logits(self, x: Float[Array, "*batch d_model"]) -> Float[Array, "*batch vocab"]:
         """The output projection, in float32."""
@@ -118,21 +100,23 @@ class Transformer(Encoder):
     def start_from(
         self,
         memory: Float[Array, "batch source d_model"],
-        valid: Bool[Array, "batch source"],
+        valid: Bool[Array, "batch source"] | Int[Array, "batch source"],
         length: int,
         *,
         beams: int = 1,
     ) -> Cache:
-        """As `start`, from the encoder's output `memory`, which is `valid` at real tokens."""
+        """As `start`, from the encoder's output `memory`, which is `valid` at real tokens.
+
+        Of packed sources, `valid` may be their segments.
+        """
         config = self.config
         if config.positions == "learned" and length > config.max_length:
             raise ValueError(f"Learned positions have a limit of {config.max_length}: {length}.")
-        rows, slots = len(memory), length * beams
         return Cache(
-            memory=tuple(block.cross_attention.project(memory) for block in self.decoder.layers),
-            memory_valid=valid,
-            past=self.decoder.empty_past(rows, slots, memory.dtype),
-            history=jnp.zeros((rows, beams, slots), bool),
+            memory=self.decoder.memories(memory, valid.astype(jnp.int32)),
+            memory_valid=valid != 0,
+            past=self.decoder.empty_past(len(memory), beams, length),
+            history=jnp.zeros((len(memory), beams, length * beams), bool),
             steps=jnp.int32(0),
         )
 
@@ -143,9 +127,7 @@ class Transformer(Encoder):
 
         A step past the cache's end raises. Under `jit`, where nothing can, its logits are NaN.
         """
-        tokens = Tokens(ids, jnp.ones_like(ids), jnp.broadcast_to(steps_by_row(cache), ids.shape))
-        x = (self.target_embedding or self.embedding)(ids)
-        x, cache = self.decoder.step(x, tokens, cache)
+        x, cache = self.decoder.step((self.target_embedding or self.embedding)(ids), cache)
         return self.logits(nan_if_overrun(x, cache)), cache
 
     def _output(self) -> tuple[Embedding, float, Array | None]:

@@ -52,6 +52,13 @@ def named_weights(model: Any) -> Weights:
     return named
 
 
+def trained_names(model: Any) -> list[str]:
+    """Of its `nnx.Param`s. Any other array is saved with them, and stays as it starts."""
+    found = jax.tree.leaves_with_path(model, is_leaf=lambda part: isinstance(part, nnx.Variable))
+    params = (path for path, leaf in found if isinstance(leaf, nnx.Param))
+    return [jax.tree_util.keystr(path, simple=True, separator=".") for path in params]
+
+
 def with_weights(model: Model, weights: Mapping[str, Any]) -> Model:
     """A copy of `model`, which may be abstract, that holds `weights`. All must be there and fit."""
     wanted = named_weights(model)

@@ -3,8 +3,10 @@
 import dataclasses
 import itertools
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from attn_jax.data.batching.packing import Rows
@@ -18,8 +20,8 @@ from attn_jax.inference.encoding import encode_texts
 from attn_jax.inference.generation import Request
 from attn_jax.inference.terms import generate_with_terms
 from attn_jax.inference.translating import encode_side, parts_of
-from attn_jax.models import Decoder, Encoder, Tokens, named_weights, with_weights
-from attn_jax.models.stack import AttentionWeights
+from attn_jax.models import Decoder, Tokens, named_weights, with_weights
+from attn_jax.models.context import Watcher, watched
 from attn_jax.storage import PathLike, as_path
 from attn_jax.tasks import Predictor
 from attn_jax.viz import Attention, AttentionMap
@@ -147,8 +149,28 @@ def _row(texts: Sequence[list[int]], second_start: int | None = None) -> Tokens:
     return Tokens(ids, segments, positions, segments * (positions >= (second_start or length)))
 
 
-def _weights(model: Encoder, *tokens: Tokens) -> AttentionWeights:
-    return {kind: w.swapaxes(0, 1) for kind, w in model.attention_weights(*tokens).items()}
+def _weights(model: Any, *tokens: Tokens) -> dict[str, jax.Array]:
+    """For each kind of attention, `[batch, layer, head, query, key]`."""
+    model = watched(model, watcher := Watcher(read=["*_attention.weights"]))
+    (model.decode if isinstance(model, Decoder) or tokens[1:] else model.encode)(*tokens)
+    found = {}
+    for kind, name in _LAYERS.items():
+        blocks = (
+            getattr(model, stack).layers if hasattr(model, stack := name.partition(".")[0]) else ()
+        )
+        names = [
+            name.format(n)
+            for n, block in enumerate(blocks)
+            if hasattr(block, name.rpartition(".")[2])
+        ]
+        if lacking := [each for each in names if f"{each}.weights" not in watcher.activations]:
+            raise UserError(
+                f"{lacking[0]} has no attention weights to draw. A mixer shows its own with "
+                'context.tap("weights", array), whose axes are [rows, heads, query, key].'
+            )
+        if names:
+            found[kind] = jnp.stack([watcher.activations[f"{each}.weights"] for each in names], 1)
+    return found
 
 
 def _map(weights: np.ndarray, queries: list[str], keys: list[str]) -> AttentionMap:

@@ -24,6 +24,7 @@ from attn_jax.models.weights import Weights
 from attn_jax.ops.device import device_of
 from attn_jax.parallel import hosts, machine, make_mesh, weight_shardings
 from attn_jax.parallel.rules import described, place
+from attn_jax.pipelines import own_code
 from attn_jax.pipelines.inspection import model_name
 from attn_jax.pipelines.own_data import with_own_data
 from attn_jax.pipelines.pipeline import Pipeline
@@ -102,6 +103,7 @@ def _load(
     if model.vocab_size is None or not tokenizer.fits(model.vocab_size):
         raise UserError(f"{name} is damaged: its tokenizer has more tokens than model.vocab_size.")
     mixture = Mixture(dataclasses.replace(config, model=model))
+    own_code.check(folder, mixture)
     devices = make_mesh(mesh or MeshConfig(), model)
     if device_of(devices).rounds_float32:
         notices.say(

@@ -147,13 +147,14 @@ def _written(
 
     def start(ids: Array, valid: Bool[Array, "1 width"]) -> Cache:
         if continues:
-            ids, valid = (jnp.roll(a, width - valid.sum(), axis=1)[:, :-1] for a in (ids, valid))
-            cache = model.start_from(ids, valid, room, beams=beams)
-        else:
-            cache = model.start(Tokens.padded(ids, valid), room, beams=beams)
+            before_last = valid & jnp.roll(valid, -1, axis=1).at[:, -1].set(False)
+            return model.start_from(ids[:, :-1], before_last[:, :-1], room, beams=beams)
+        cache = model.start(Tokens.padded(ids, valid), room, beams=beams)
         return cache._replace(steps=cache.steps[None])
 
     def step(cache: Cache, tokens: Array) -> tuple[Array, Cache]:
+        if continues:
+            tokens = jnp.where((cache.steps == lengths - 1)[:, None], last, tokens)
         return _one_by_one(model.step, cache, tokens)
 
     limits = jnp.broadcast_to(

@@ -1,5 +1,7 @@
 """Runs, plans, studies and their reports."""
 
+from attn_jax.auditing.checks import Audit, AuditCheck
+from attn_jax.runner.auditing import audit
 from attn_jax.runner.checking import Check, Checkup, check
 from attn_jax.runner.planning import Plan, plan
 from attn_jax.runner.reporting import report
@@ -8,6 +10,8 @@ from attn_jax.runner.sweeping import Sweep, Trial, sweep
 from attn_jax.viz.report import Report, Row
 
 __all__ = [
+    "Audit",
+    "AuditCheck",
     "Check",
     "Checkup",
     "Plan",
@@ -16,6 +20,7 @@ __all__ = [
     "Run",
     "Sweep",
     "Trial",
+    "audit",
     "check",
     "plan",
     "report",

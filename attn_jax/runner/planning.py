@@ -13,7 +13,6 @@ import jax
 from attn_jax import notices
 from attn_jax.config import Config
 from attn_jax.config.schema import replace_keys
-from attn_jax.data.tokenizers import load_tokenizer
 from attn_jax.errors import UserError, is_out_of_memory
 from attn_jax.models import count_parameters
 from attn_jax.ops import backends
@@ -28,15 +27,16 @@ from attn_jax.parallel.mesh import (
     possible_shapes,
     whole_rows,
 )
-from attn_jax.pipelines.loading import load_init, shape_of
+from attn_jax.pipelines.loading import load_init
 from attn_jax.planning.cards import Cards
 from attn_jax.planning.chips import CHIPS
 from attn_jax.planning.compiled import COLLECTIVES
 from attn_jax.planning.estimating import estimate
 from attn_jax.planning.flops import model_flops
 from attn_jax.planning.slices import Slices
-from attn_jax.runner import trial, unread, warm_start
+from attn_jax.runner import trial
 from attn_jax.runner.run import make_program
+from attn_jax.runner.warm_start import without_data
 from attn_jax.tasks import Task
 from attn_jax.tasks.mixture import Mixture
 from attn_jax.training.program import Program, bytes_needed
@@ -117,17 +117,6 @@ def plan(config: Config, *, tpu: str | None = None, gpu: str | None = None) -> P
         if result.fits is False:
             return dataclasses.replace(result, suggestion=_remedy(config, target, result))
         return result
-
-
-def without_data(config: Config) -> Config:
-    """`config` with what a run would fill in, as far as that is known before its data is read."""
-    size = config.tokenizer.size
-    if config.init is not None:
-        config = warm_start.inherit(config, shape_of(config.init))
-    elif config.tokenizer.path is not None:
-        size = load_tokenizer(config.tokenizer.path).size
-    unread.check_keys(config)
-    return replace_keys(config, "model", vocab_size=config.model.vocab_size or size)
 
 
 def _plan(config: Config, target: _Target) -> Plan:

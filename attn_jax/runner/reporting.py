@@ -1,5 +1,6 @@
 """Gathers runs into a table: means and spreads over seeds, and a test against the baseline."""
 
+import contextlib
 import os
 import statistics
 from collections.abc import Iterator, Sequence
@@ -13,6 +14,7 @@ from attn_jax.config.schema import named_tasks, replace_keys
 from attn_jax.errors import UserError, suggestion
 from attn_jax.metrics_file import Line, read_metrics
 from attn_jax.models import count_parameters
+from attn_jax.pipelines import own_code
 from attn_jax.pretrained import folder as model_folder
 from attn_jax.runner import record, scoring, study_folder
 from attn_jax.runner.study_folder import Entry
@@ -136,6 +138,7 @@ def _scored(
     entry: Entry, split: str | None, tokenize: str | None, problems: list[str]
 ) -> Iterator[_Scored]:
     for run in filter(scoring.is_finished, entry.runs):
+        _check_code(run)
         try:
             config = model_folder.read_config(run)
             scores = scoring.scores_of(run, split)
@@ -153,6 +156,24 @@ def _scored(
                 "Score it with evaluate --tokenize."
             )
         yield _Scored(config.train.seed, scores, list(_samples(config, scores, split)))
+
+
+def _check_code(run: epath.Path) -> None:
+    """Where this process does not know a run's parts, nothing can be taken for their result."""
+    try:
+        own_code.check(run, Mixture(model_folder.read_config(run)))
+    except own_code.CodeChanged:
+        raise
+    except UserError:
+        return
+
+
+def _allowed_to_fail(runs: Sequence[epath.Path]) -> list[str]:
+    checks = set[str]()
+    for run in runs:
+        with contextlib.suppress(UserError):  # scoring it says so
+            checks.update(model_folder.read_config(run).model.allow_failing)
+    return sorted(checks)
 
 
 def _samples(config: Config, scores: scoring.Scores, split: str | None) -> Iterator[Sample]:
@@ -194,6 +215,7 @@ def _row(entry: Entry, scored: list[_Scored], p_value: float | None) -> Row:
         parameters=_parameters(begun[0]) if begun else None,
         values=values,
         p_value=p_value,
+        allowed_to_fail=_allowed_to_fail(begun),
         published=entry.published,
         curves=list(logs.values()),
         scored_on=list(dict.fromkeys(sample for each in scored for sample in each.samples)),

@@ -26,14 +26,14 @@ from attn_jax.models.weights import Weights, weight_axes
 from attn_jax.ops.device import device_of
 from attn_jax.parallel import connect, hosts, launchers, machine, make_mesh
 from attn_jax.parallel.mesh import count_islands
-from attn_jax.pipelines import Pipeline
+from attn_jax.pipelines import Pipeline, own_code
 from attn_jax.pipelines.loading import base_weights, load_init, precision_on
 from attn_jax.planning.chips import CHIPS
 from attn_jax.planning.estimating import estimate
 from attn_jax.planning.flops import model_flops
 from attn_jax.pretrained import folder as model_folder
 from attn_jax.pretrained.adapters import keep_base
-from attn_jax.runner import record, trial, unread, warm_start
+from attn_jax.runner import auditing, record, trial, unread, warm_start
 from attn_jax.runner.lock import check_is_shared, locked
 from attn_jax.storage import PathLike, as_path, check_is_new_or_ours, write_whole
 from attn_jax.tasks.base import Metrics
@@ -305,6 +305,7 @@ def _begin(
     mixture = Mixture(config if parent is None else warm_start.inherit(config, parent.config))
     unread.check_keys(mixture.config)
     mesh = make_mesh(config.mesh, mixture.config.model)
+    hosts.on_every_host(lambda: auditing.check_parts(mixture))
 
     init = None if parent is None else warm_start.checksum_of(parent)
 
@@ -312,6 +313,7 @@ def _begin(
         tokenizer = mixture.make_tokenizer() if parent is None else parent.tokenizer
         ready = mixture.prepared(tokenizer)
         record.write(folder, ready.config, tokenizer, ready.fingerprints, init)
+        own_code.write(folder, ready)
         return ready
 
     # The others wait, so that all have one vocabulary, and find the cache filled if they share it.
@@ -344,6 +346,9 @@ def _resume(config: Config, folder: epath.Path) -> tuple[Mixture, Tokenizer, Mes
     mixture = hosts.on_every_host(functools.partial(mixture.prepared, tokenizer))
     record.changes(stored, mixture.config, folder, prepared=True)
     hosts.on_every_host(lambda: record.check_data(folder, mixture.fingerprints))
+    hosts.on_every_host(lambda: own_code.check(folder, mixture))
+    hosts.on_every_host(lambda: auditing.check_parts(mixture))
+    hosts.on_first_host(lambda: own_code.write(folder, mixture, unless_stored=True))
     return mixture, tokenizer, mesh
 
 

@@ -22,11 +22,10 @@ from attn_jax.errors import OUT_OF_MEMORY, UserError, is_out_of_memory
 from attn_jax.inference import predictor
 from attn_jax.models import count_parameters, named_weights
 from attn_jax.parallel import connect, hosts, make_mesh
-from attn_jax.pipelines import load
+from attn_jax.pipelines import load, own_code
 from attn_jax.pretrained import folder as model_folder
-from attn_jax.runner import record, scoring, study_folder, warm_start
+from attn_jax.runner import auditing, record, scoring, study_folder, warm_start
 from attn_jax.runner.lock import FolderInUse
-from attn_jax.runner.planning import without_data
 from attn_jax.runner.run import check_has_length, train
 from attn_jax.storage import PathLike, as_path, write_whole
 from attn_jax.tasks.mixture import Mixture
@@ -113,10 +112,11 @@ def _checked_trials(
     for variant in variants:
         try:
             check_has_length(variant.config)
-            mixture = Mixture(without_data(variant.config))
+            mixture = Mixture(warm_start.without_data(variant.config))
             mixture.check()
             trainable_names(named_weights(mixture.skeleton), variant.config.train.freeze)
             sources = tuple((task.settings.kind, task.data) for task in mixture.tasks.values())
+            auditing.check_parts(mixture)
             if with_data:
                 make_mesh(mixture.config.mesh, mixture.config.model)
                 if sources not in digests:
@@ -180,7 +180,11 @@ def _is_done(
     )
     changes = record.changes(stored, now, run)
     edits = [each for each in changes if not _leaves_the_weights(each.partition(" ")[0], extends)]
-    if data is not None and (began := record.read(run).get("init")) and began != checksum(now.init):
+    if (
+        data is not None
+        and (began := record.read(run).get("init"))
+        and began != checksum(str(now.init))
+    ):
         edits.append(f"the weights of init={now.init} have changed")
     if edits:
         raise UserError(
@@ -188,8 +192,10 @@ def _is_done(
             "folder, or choose another --out."
         )
     kept = scoring.kept_scores(run, data=data)
-    if data is not None and not (kept and any(data)):
-        record.check_data(run, mixture.prepared(load_tokenizer(run)).fingerprints)
+    if data is not None and (own_code.own_classes(mixture) or not (kept and any(data))):
+        mixture = mixture.prepared(load_tokenizer(run))
+        record.check_data(run, mixture.fingerprints)
+    own_code.check(run, mixture)
     return not changes and bool(kept)
 
 

@@ -12,14 +12,17 @@ import numpy as np
 from attn_jax import notices
 from attn_jax.config import Config, ModelConfig, TaskConfig, TokenizerConfig
 from attn_jax.config.checks import Trait, default_of, hints, keys_with
-from attn_jax.config.schema import filled_in, named_tasks, with_tasks
+from attn_jax.config.schema import filled_in, named_tasks, replace_keys, with_tasks
 from attn_jax.data import Tokenizer
+from attn_jax.data.tokenizers import load_tokenizer
 from attn_jax.data.tokenizers.vectors import with_vectors
 from attn_jax.errors import UserError
 from attn_jax.models import lora, named_weights
 from attn_jax.models.weights import Weights
 from attn_jax.parallel import hosts
 from attn_jax.pipelines import Pipeline
+from attn_jax.pipelines.loading import shape_of
+from attn_jax.runner import unread
 from attn_jax.runner.record import keys_of, spelled
 from attn_jax.tasks.base import task_class
 from attn_jax.tasks.mixture import Mixture
@@ -237,3 +240,14 @@ def _places(labels: Sequence[str], theirs: Sequence[str]) -> list[int]:
         if len(places.keys() & map(spell, labels)) == len(labels):
             return [places[spell(label)] for label in labels]
     return []
+
+
+def without_data(config: Config) -> Config:
+    """`config` with what a run would fill in, as far as that is known before its data is read."""
+    size = config.tokenizer.size
+    if config.init is not None:
+        config = inherit(config, shape_of(config.init))
+    elif config.tokenizer.path is not None:
+        size = load_tokenizer(config.tokenizer.path).size
+    unread.check_keys(config)
+    return replace_keys(config, "model", vocab_size=config.model.vocab_size or size)

@@ -211,10 +211,6 @@ def refuse_options(task: Task, options: Mapping[str, Any]) -> None:
         raise UserError(f"The task {task.settings.kind} takes no {', '.join(options)}.")
 
 
-def is_built_in(definition: Callable[..., Any]) -> bool:
-    return definition.__module__.startswith("attn_jax.")
-
-
 def checked(metrics: Metrics) -> Metrics:
     """The same scores, unless one is NaN."""
     for name, value in metrics.items():

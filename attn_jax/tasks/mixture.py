@@ -28,14 +28,15 @@ from attn_jax.errors import UserError
 from attn_jax.inference.batches import NotANumber
 from attn_jax.inference.predictor import Predictor
 from attn_jax.models import Decoder, Encoder, Transformer, lora, named_weights, with_weights
-from attn_jax.models.weights import Weights
+from attn_jax.models.context import Watcher, watched
+from attn_jax.models.parts import is_built_in
+from attn_jax.models.weights import Weights, trained_names
 from attn_jax.ops.dropout import split_key
 from attn_jax.storage import PathLike, as_path, cache_folder, check_cache_is_writable, write_whole
 from attn_jax.tasks.base import (
     Metrics,
     Task,
     checked,
-    is_built_in,
     task_class,
 )
 from attn_jax.tasks.encoder_decoder.translation import Translation
@@ -43,7 +44,7 @@ from attn_jax.tasks.keys import check_keys
 from attn_jax.tasks.lengths import rows_grow
 from attn_jax.tasks.reading import ReadingTask
 from attn_jax.training.feed import Feed, Source
-from attn_jax.training.gradients import Loss, Objective
+from attn_jax.training.gradients import ADDED, LOGGED, Loss, Objective
 
 
 class Mixture:
@@ -119,8 +120,11 @@ class Mixture:
 
     @property
     def train(self) -> TrainConfig:
-        """With `epochs`, those of the largest task, turned into steps once the data is prepared."""
+        """With all that is no `nnx.Param` frozen, and with `epochs` of the largest task as steps."""
         train = self.config.train
+        if self.config.data.edition > 1:  # runs of format 1 have trained every array
+            fixed = named_weights(self.skeleton).keys() - trained_names(self.skeleton)
+            train = dataclasses.replace(train, freeze=(*train.freeze, *sorted(fixed)))
         if train.epochs is None or not self.fingerprints:
             return train
         rows = {task: task.rows_per_epoch() for task in self.tasks.values()}
@@ -188,14 +192,19 @@ class Mixture:
     def objective(self) -> Objective:
         def losses(weights: Weights, batch: dict[str, Any], key: PRNGKeyArray) -> dict[str, Loss]:
             model, keys = with_weights(self.skeleton, weights), split_key(key, len(self.tasks))
-            return {
-                self.label(task, name): Loss(*map(jnp.float32, loss))
-                for task, key in zip(self.tasks.values(), keys, strict=True)
-                for name, loss in task.losses(model, batch[task.name], key).items()
-            }
+            found = dict[str, Loss]()
+            for task, own_key in zip(self.tasks.values(), keys, strict=True):
+                watcher = Watcher(scalars=True)
+                own = task.losses(watched(model, watcher), batch[task.name], own_key)
+                for kind, each in (("", own), (ADDED, watcher.losses), (LOGGED, watcher.logged)):
+                    found |= {
+                        kind + self.label(task, n): Loss(*map(jnp.float32, each[n])) for n in each
+                    }
+            return found
 
         def factor(label: str) -> float:
-            return self.config.tasks.get(label.partition("/")[0], self.config.task).weight
+            task = label.removeprefix(ADDED).partition("/")[0]
+            return self.config.tasks.get(task, self.config.task).weight
 
         def count_tokens(batch: dict[str, Any]) -> Any:
             return sum(task.count_tokens(batch[name]) for name, task in self.tasks.items())

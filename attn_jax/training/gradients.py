@@ -1,6 +1,6 @@
 """The gradient of a batch that is taken in parts, equal to that of the whole."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -18,6 +18,12 @@ class Loss(NamedTuple):
 
 
 Losses = dict[str, Loss]
+ADDED, LOGGED = "added by ", "logged by "
+"""How the names of a part's own losses start, and those of the numbers that it only logs."""
+
+
+def minimised(losses: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: loss for name, loss in losses.items() if not name.startswith(LOGGED)}
 
 
 class Objective(NamedTuple):
@@ -65,7 +71,7 @@ def accumulate(
     def gradient(part: Any, divisors: dict[str, Array] | None) -> tuple[Losses, Weights]:
         def mean_loss(weights: Weights) -> tuple[Array, Losses]:
             losses, mean = losses_of(weights, part), jnp.float32(0)
-            for name, loss in losses.items():
+            for name, loss in minimised(losses).items():
                 divisor = (
                     divisors[name]
                     if divisors

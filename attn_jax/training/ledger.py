@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 
 from attn_jax.config import TrainConfig
+from attn_jax.training.gradients import ADDED, LOGGED, minimised
 from attn_jax.training.step import Report
 
 
@@ -38,8 +39,13 @@ class Ledger:
         """The means since the last call: `loss`, and its parts if it has several."""
         means = {name: total / (weight or 1) for name, (total, weight) in self.sums.items()}
         self.sums = {}
-        parts = {f"{name}_loss": mean for name, mean in means.items() if len(means) > 1}
-        return {"loss": sum(factor(name) * mean for name, mean in means.items())} | parts
+        own = {name: mean for name, mean in means.items() if not name.startswith((ADDED, LOGGED))}
+        line = {"loss": sum(factor(name) * mean for name, mean in minimised(means).items())}
+        line |= {f"{name}_loss": mean for name, mean in own.items() if len(minimised(means)) > 1}
+        of_parts = (name for name in means if name not in own)
+        return line | {
+            name.removeprefix(ADDED).removeprefix(LOGGED): means[name] for name in of_parts
+        }
 
     def note_score(self, score: float, loss: float) -> None:
         if math.isfinite(score + loss) and (

@@ -20,6 +20,7 @@ from attn_jax.training import recovery
 from attn_jax.training.checkpoints import CheckpointWriter
 from attn_jax.training.display import Display
 from attn_jax.training.feed import Feed
+from attn_jax.training.gradients import minimised
 from attn_jax.training.interruption import StopRequest
 from attn_jax.training.ledger import Ledger
 from attn_jax.training.metrics import Line, MetricsLog
@@ -52,7 +53,7 @@ def all_finite(weights: Weights) -> jax.Array:
 
 
 def _check_finite(report: Report, step: int) -> None:
-    numbers = [report.gradient_norm, *(loss.total for loss in report.losses.values())]
+    numbers = [report.gradient_norm, *(loss.total for loss in minimised(report.losses).values())]
     if not all(map(math.isfinite, numbers)):
         raise _Diverged("The loss or its gradient is", step, from_step=step - 1)
 

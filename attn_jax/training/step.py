@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int, UInt32
 from attn_jax.config import Config
 from attn_jax.models.weights import Weights
 from attn_jax.training import local_gradient
-from attn_jax.training.gradients import Losses, Objective, batch_gradient
+from attn_jax.training.gradients import Losses, Objective, batch_gradient, minimised
 from attn_jax.training.optimizer import Optimizer, global_norm, learning_rate, trainable_names
 
 
@@ -77,7 +77,7 @@ def train_step(
     losses, gradients = gradient(objective, trainable, frozen, batch, key)
     value = sum(
         objective.factor(n) * loss.total / jnp.maximum(loss.weight, 1e-9)
-        for n, loss in losses.items()
+        for n, loss in minimised(losses).items()
     )
     with jax.named_scope("optimizer"):
         updates, moments = optax.with_extra_args_support(optimizer.rule).update(

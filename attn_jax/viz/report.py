@@ -73,6 +73,14 @@ class Row:
     """Each run's `metrics.jsonl`."""
     scored_on: Sequence[Sample] = ()
     """The `task`, the `split` and the number of `sentences` that the values are of."""
+    allowed_to_fail: Sequence[str] = ()
+    """The checks of the audit that `model.allow_failing` let through."""
+
+    @property
+    def label(self) -> str:
+        """Its name in a table."""
+        failed = ", ".join(self.allowed_to_fail)
+        return self.name + f" (may fail the audit: {failed})" * bool(failed)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -110,7 +118,7 @@ class Report:
             case "html":
                 variants = [
                     Variant(
-                        _one_line(r.name), r.curves, r.planned - r.runs, r.name == self.baseline
+                        _one_line(r.label), r.curves, r.planned - r.runs, r.name == self.baseline
                     )
                     for r in self.rows
                 ]
@@ -145,7 +153,7 @@ class Report:
     def _table(self, style: str) -> str:
         escape = _for_markdown if style == "pipe" else str
         columns = {
-            "variant": [escape(_one_line(row.name)) for row in self.rows],
+            "variant": [escape(_one_line(row.label)) for row in self.rows],
             "runs": [f"{r.runs}" + f" of {r.planned}" * (r.runs < r.planned) for r in self.rows],
             "parameters": [_number(row.parameters, 0) for row in self.rows],
         }
@@ -206,7 +214,7 @@ class Report:
         header += [f"{task}/{field}" if task else field for task, field in about]
         writer.writerow(map(_for_spreadsheets, header))
         for row in self.rows:
-            cells: list[object] = [_for_spreadsheets(row.name), row.runs, row.parameters]
+            cells: list[object] = [_for_spreadsheets(row.label), row.runs, row.parameters]
             cells += [value for name in measures for value in _mean_and_spread(row, name)]
             cells += [row.p_value, *map(row.published.get, published)]
             for task, field in about:

@@ -85,7 +85,7 @@ def test_packed_texts_score_as_they_do_alone(settings):
 def test_beams_that_change_places_score_as_a_whole_pass_does(settings):
     model, source = small_model(**settings, max_length=32), row(SOURCES[1])
     whole = np.stack([logits(model, source, row(target)) for target in TARGETS])
-    cache = jax.jit(lambda model: model.start(source, 3, beams=2))(model).grow(4)
+    cache = jax.jit(lambda model: model.start(source, 4, beams=2))(model)
     step, order = jax.jit(type(model).step), np.array([0, 1])
     for place in range(4):
         got, cache = step(model, cache, np.array(TARGETS)[None, order, place])
@@ -97,8 +97,12 @@ def test_beams_that_change_places_score_as_a_whole_pass_does(settings):
     ("name", "cached"), [("as_the_paper", True), ("learned_table", True), ("wide_window", False)]
 )
 def test_the_cache_is_kept_wherever_it_changes_nothing(name, cached):
-    layer = small_model(attention=name, max_length=256).decoder.layers[0].self_attention
-    assert layer.takes_cache() == cached
+    assert is_cached(small_model(attention=name, max_length=256, decoder_layers=1)) == cached
+
+
+def is_cached(model):
+    cache = jax.eval_shape(lambda: model.start(row(SOURCES[0]), 4))
+    return isinstance(cache.past[0]["self_attention"], aj.models.KeysAndValues)
 
 
 def test_a_plain_function_gets_the_dropout_of_the_papers_attention():
@@ -111,12 +115,37 @@ def test_a_plain_function_gets_the_dropout_of_the_papers_attention():
     assert abs(own - dropped()).max() > 0.01
 
 
+def test_dropout_is_refused_for_a_function_that_hides_its_weights():
+    @register_attention("hiding")
+    def hiding(q, k, v, mask, *, bias, scale):
+        return aj.attention(q, k, v, mask, scale=scale) + q
+
+    model = small_model(attention="hiding", attention_dropout=0.1)
+    with pytest.raises(aj.UserError, match="dropout_rate and key"):
+        jax.eval_shape(logits, model, row(*SOURCES), row(*TARGETS), jax.random.key(0))
+
+
+def test_a_subclass_may_replace_the_whole_call_or_its_projection():
+    @register_attention("doubled")
+    class Doubled(MultiHeadAttention):
+        def project(self, x, *, positions=None):
+            keys, values = super().project(x, positions=positions)
+            return aj.models.KeysAndValues(keys, 2 * values)
+
+        def __call__(self, x, memory=None, mask=None, *, bias=None, positions=None, key=None):
+            return super().__call__(x, memory, mask, bias=bias, positions=positions, key=key) / 2
+
+    inputs, plain = (row(*SOURCES), row(*TARGETS)), {"bias": False, "positions": "rotary"}
+    found = logits(small_model(attention="doubled", **plain), *inputs)
+    assert_allclose(found, logits(small_model(**plain), *inputs), atol=1e-5)
+
+
 def test_a_function_that_is_registered_again_replaces_the_compiled_one():
     register_attention("edited")(as_the_paper)
     model, inputs = small_model(attention="edited"), (row(*SOURCES), row(*TARGETS))
     before = logits(model, *inputs)
     register_attention("edited")(by_index)
-    assert abs(logits(model, *inputs) - before).max() > 0.01
+    assert abs(logits(small_model(attention="edited"), *inputs) - before).max() > 0.01
 
 
 def test_an_object_without_a_hash_serves_as_a_function():
@@ -129,7 +158,7 @@ def test_an_object_without_a_hash_serves_as_a_function():
 
     register_attention("object")(Sharper(1.0))
     model, inputs = small_model(attention="object", max_length=32), (row(*SOURCES), row(*TARGETS))
-    assert model.decoder.layers[0].self_attention.takes_cache()
+    assert is_cached(model)
     assert_allclose(logits(model, *inputs), logits(small_model(), *inputs), atol=1e-5)
 
 

@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose
 
 import attn_jax as aj
 from attn_jax.models import Tokens
+from attn_jax.models.context import Watcher, watched
 from attn_jax.viz import AttentionMap, words
 from tests.helpers import generated, small_model, tiny, transformers
 from tests.pretrained.test_families import TEXTS, saved
@@ -44,12 +45,9 @@ def test_t5s_weights_equal_those_of_transformers(tmp_path):
 
 def test_asking_changes_no_output_and_not_asking_computes_nothing_more():
     model, tokens = small_model(), Tokens.padded(np.arange(10).reshape(2, 5))
-    x = model.embedding(tokens.ids)
-    (plain, nothing), (asked, weights) = (
-        model.encoder(x, tokens, return_weights=flag) for flag in (False, True)
-    )
-    assert (plain == asked).all()
-    assert (nothing, weights["self"].shape) == ({}, (2, 2, 2, 5, 5))
+    watcher = Watcher(read=["*.weights"])
+    assert (watched(model, watcher).encode(tokens) == model.encode(tokens)).all()
+    assert [each.shape for each in watcher.activations.values()] == [(2, 2, 5, 5)] * 2
     assert str(jax.make_jaxpr(model.encode)(tokens)).count("name=softmax") == 2
 
 

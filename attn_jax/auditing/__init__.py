@@ -1,0 +1,1 @@
+"""Tries a user's parts on a small model: for leaks, for NaN, for decoding and for a change of behaviour."""
