@@ -50,7 +50,7 @@ def pytest_addoption(parser):
 def pytest_terminal_summary(terminalreporter, config):
     if hasattr(config, "cache") and not config.getoption("--last-skipped"):
         skipped = terminalreporter.stats.get("skipped", [])
-        wanting = [each for each in skipped if "needs --long" not in str(each.longrepr)]
+        wanting = [each for each in skipped if "--long" not in str(each.longrepr)]
         config.cache.set("attn-jax/skipped", [each.nodeid.partition("@")[0] for each in wanting])
 
 

@@ -3,7 +3,7 @@
 import collections
 import inspect
 from collections.abc import Callable
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, cast
 
 from flax import nnx
 from jaxtyping import Array, Float
@@ -169,7 +169,7 @@ def registering(kind: Kind, name: str, base: type, *methods: str) -> Callable[[S
         for method in methods:
             function = inspect.getattr_static(part, method.partition("(")[0], None)
             check_call(what, method, function, method.count(",") + 1 - method.count("**"))
-        REGISTERED[kind][name] = part
+        REGISTERED[kind][name] = cast(type[Part], part)
         return part
 
     return register

@@ -31,10 +31,10 @@ UNDEFINED_IF_MASKED = {
 
 
 @pytest.mark.parametrize("name", UNDEFINED_IF_MASKED)
-@pytest.mark.parametrize("backend", ["reference", "blockwise", "pallas"])
-def test_a_masked_pair_adds_nothing_to_any_gradient(backend, name, request):
-    if backend == "pallas" and name != "a learned term" and not request.config.getoption("--long"):
-        pytest.skip("needs --long")
+@pytest.mark.parametrize(
+    "backend", ["reference", "blockwise", pytest.param("pallas", marks=pytest.mark.long)]
+)
+def test_a_masked_pair_adds_nothing_to_any_gradient(backend, name):
     change, length = UNDEFINED_IF_MASKED[name], 24
     inputs = (
         *np.float32(np.random.default_rng(0).normal(size=(3, length, 2, 8))),
