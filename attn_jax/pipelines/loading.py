@@ -112,23 +112,23 @@ def _load(
         )
     shapes = named_weights(mixture.skeleton)
     shardings = named_weights(weight_shardings(mixture.skeleton, devices))
-    borrowed = base_weights(folder, config) if config.lora.rank else {}
+    base = base_weights(folder, config) if config.lora.rank else {}
     if arrays is None:
         from attn_jax.training import recovery  # Orbax is slow to import, and most loads skip it
 
-        own = {k: v for k, v in described(shapes, shardings).items() if k not in borrowed}
+        own = {k: v for k, v in described(shapes, shardings).items() if k not in base}
         arrays = recovery.chosen_weights(folder, own, checkpoint, average)
     for key in arrays.keys() & shapes.keys():
         if (shapes[key].shape, arrays[key].shape) == ((), (1,)):  # as format 1 stored those
             arrays[key] = arrays[key].reshape(())
     try:
-        with_weights(mixture.skeleton, borrowed | arrays)
+        with_weights(mixture.skeleton, base | arrays)
     except UserError as error:
         raise UserError(f"{name}: {error}") from None
     adapters = None
     if config.lora.rank:
         adapters = Adapters(config.lora, Base.read(folder).on_the_hub, hosts.to_host(arrays))
-        arrays = lora.merged(borrowed | adapters.trained, config.lora.scale)
+        arrays = lora.merged(base | adapters.trained, config.lora.scale)
         mixture = Mixture(dataclasses.replace(mixture.config, lora=LoraConfig()))
     if weights in ("bfloat16", "int8"):
         # On the host, so that no device need have room for float32.
@@ -150,10 +150,10 @@ def _load(
 
 
 def base_weights(run: epath.Path, config: Config) -> Weights:
-    """Those that a run with adapters borrows, if they are still the same."""
+    """Those under a run's adapters, if they are still the same."""
     base = Base.read(run)
     if (kept := run / BASE_WEIGHTS).exists():
-        if (weights := base.borrowed_from(model_folder.read_tensors(kept))) is None:
+        if (weights := base.weights_among(model_folder.read_tensors(kept))) is None:
             raise UserError(
                 f"{kept} is damaged. Restore it, or delete it if {config.init} is unchanged."
             )
@@ -168,7 +168,7 @@ def base_weights(run: epath.Path, config: Config) -> Weights:
         raise UserError(
             f"{run} holds only adapters, and needs its base model. {error} {cure}"
         ) from None
-    if (weights := base.borrowed_from(hosts.to_host(named_weights(parent.model)))) is None:
+    if (weights := base.weights_among(hosts.to_host(named_weights(parent.model)))) is None:
         raise UserError(
             f"The weights of {config.init} are not those that {run} trained its adapters on: the base "
             f"model has changed. {cure}"

@@ -72,7 +72,7 @@ def _kernels(items: Items) -> list[Work]:
 def _share(program: Program) -> Share:
     """A trace has whole shapes. One like a weight's lies as that does, and all else is split evenly."""
     mesh, state = program.mesh, program.state_shapes
-    named = state.borrowed | state.weights
+    named = state.base | state.weights
     weights = (named | program.stacking.stacked(named)).values()
     kept = {w.shape: math.prod(w.sharding.shard_shape(w.shape)) / w.size for w in weights}
     kept |= {shape[::-1]: share for shape, share in kept.items()}
@@ -95,7 +95,7 @@ def _implied_exchanges(program: Program) -> Iterator[Exchange]:
     narrow, copies = _activation_bytes(program), mesh.size // (fsdp * tensor)
     trainable, gradients = set(trainable_names(state.weights, config.train.freeze)), 0.0
     tokens = config.train.batch_tokens * len(program.batch_shapes) / (parts * copies * fsdp)
-    for name, weight in (state.borrowed | state.weights).items():
+    for name, weight in (state.base | state.weights).items():
         spec, own = (
             tuple(weight.sharding.spec),
             math.prod(weight.sharding.shard_shape(weight.shape)),

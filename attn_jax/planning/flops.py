@@ -20,17 +20,17 @@ def model_flops(mixture: Mixture, mesh: Mesh) -> int:
     """Of one step, by the usual convention: what is recomputed or fused counts as if it were not."""
     config = mixture.config
     backend: Any = "reference" if config.model.window is None else "blockwise"
-    looped = bool(scanning.looped_lists(mixture.skeleton, device_of(mesh)))  # which traces sooner
-    plain = mixture.with_model(remat=False, backend=backend, dtype="float32", scan=looped)
+    scanned = bool(scanning.looped_lists(mixture.skeleton, device_of(mesh)))  # which traces sooner
+    plain = mixture.with_model(remat=False, backend=backend, dtype="float32", scan=scanned)
     objective = plain.objective()
 
-    def loss(own: dict, borrowed: dict, batch: dict) -> jax.Array:
+    def loss(own: dict, base: dict, batch: dict) -> jax.Array:
         losses = objective.losses(
-            own | borrowed, jax.tree.map(lambda array: array[0], batch), jax.random.key(0)
+            own | base, jax.tree.map(lambda array: array[0], batch), jax.random.key(0)
         )
         return jnp.stack([each.total for each in losses.values()]).sum()
 
     own = named_weights(plain.skeleton)
-    borrowed = {name: own.pop(name) for name in plain.borrowed}
-    traced = jax.make_jaxpr(jax.grad(loss))(own, borrowed, plain.feed(mesh).shapes())
+    base = {name: own.pop(name) for name in plain.base_names}
+    traced = jax.make_jaxpr(jax.grad(loss))(own, base, plain.feed(mesh).shapes())
     return config.train.microbatches * int(products_in(traced.jaxpr))

@@ -31,11 +31,11 @@ _TASK_TYPES = {
 
 @dataclasses.dataclass(frozen=True)
 class Base:
-    """The model whose weights a run borrows, as its folder records it."""
+    """The model that a run adapts, as its folder records it."""
 
     name: str
     sources: dict[str, str]
-    """For each borrowed weight, its name in that model."""
+    """For each base weight, its name in that model."""
     digest: str
     pinned: str | None = None
     """`NAME@COMMIT` of a model on the Hub."""
@@ -64,14 +64,14 @@ class Base:
         """Format 1 has no commit, and gives a local model's `path`."""
         return None if self.path or is_remote(self.name) else self.pinned or self.name
 
-    def borrowed_from(self, theirs: Tensors) -> Tensors | None:
+    def weights_among(self, theirs: Tensors) -> Tensors | None:
         """None unless they are the weights that the run began with."""
         found = {ours: theirs[name] for ours, name in self.sources.items() if name in theirs}
         return found if _digest(found) == self.digest else None
 
 
 def keep_base(run: epath.Path, init: str, sources: dict[str, str], weights: Tensors) -> None:
-    """Records what a new run borrows, so that it opens whatever becomes of `init`."""
+    """Records a new run's base weights, so that it opens whatever becomes of `init`."""
     path = str(as_path(init)) if as_path(init).exists() else None
     if pinned := None if path else Hub(init).pinned():
         (run / BASE_WEIGHTS).unlink(missing_ok=True)  # from a start that reached no checkpoint

@@ -152,10 +152,18 @@ def make_program(
     )
     # Only Adam treats a stack as it treats its weights one by one, and only if none is frozen.
     stacks = own is None and config.optimizer.kind == "adam" and not config.train.freeze
-    looped = scanning.looped_lists(mixture.skeleton, device_of(mesh)) if stacks else ()
+    scanned = scanning.looped_lists(mixture.skeleton, device_of(mesh)) if stacks else ()
     shapes, batch = named_weights(mixture.skeleton), mixture.feed(mesh).shapes()
     return Program(
-        config, mesh, mixture.objective(), optimizer, shapes, axes, batch, mixture.borrowed, looped
+        config,
+        mesh,
+        mixture.objective(),
+        optimizer,
+        shapes,
+        axes,
+        batch,
+        mixture.base_names,
+        scanned,
     )
 
 
@@ -190,7 +198,7 @@ def _train(config: Config, folder: epath.Path, optimizer: Any, callbacks: Sequen
 
     shape = " × ".join(f"{size} {axis}" for axis, size in mesh.shape.items())
     trained = f", {count_parameters(program.state_shapes.weights):,} of them trained," * bool(
-        mixture.borrowed
+        mixture.base_names
     )
     notices.say(
         f"{count_parameters(mixture.skeleton):,} parameters{trained} on {machine.describe_devices()} "
@@ -202,13 +210,13 @@ def _train(config: Config, folder: epath.Path, optimizer: Any, callbacks: Sequen
         notices.say(f"Resuming from step {ledger.step}.")
         if kept := record.differences(mixture.config, config):
             notices.say(f"This run keeps its {' '.join(kept)}.")
-        state = state._replace(borrowed=program.placed_borrowed(given))
+        state = state._replace(base=program.placed_base(given))
     else:
         state = program.first_state(mixture.random_weights, given)
-    given = {name: given[name] for name in mixture.borrowed}  # the final model needs these again
+    given = {name: given[name] for name in mixture.base_names}  # the final model needs these again
 
     backend = trial.backend_for(
-        mixture, mesh, state.borrowed | state.weights, folder, resumed=bool(saved)
+        mixture, mesh, state.base | state.weights, folder, resumed=bool(saved)
     )
     if backend != mixture.config.model.backend:
         program = make_program(mixture.with_model(backend=backend), mesh, optimizer)
@@ -218,7 +226,7 @@ def _train(config: Config, folder: epath.Path, optimizer: Any, callbacks: Sequen
 
     def validate_checkpoint(step: int) -> tuple[Line, float | None]:
         shapes = program.state_shapes.weights
-        return validate(state.borrowed | recovery.chosen_weights(folder, shapes, step, None))
+        return validate(state.base | recovery.chosen_weights(folder, shapes, step, None))
 
     _make_best_comparable(ledger, mixture, validate_checkpoint)
     if saved:
@@ -358,7 +366,7 @@ def _finish(
     program: Program,
     folder: epath.Path,
     ledger: Ledger,
-    borrowed: Weights,
+    base: Weights,
 ) -> Run:
     """Writes the final model, of a run with adapters only what it trained, and scores it on `data.test`."""
     shapes, average = program.state_shapes.weights, mixture.config.train.average
@@ -373,7 +381,7 @@ def _finish(
     origin = f"the mean of {len(steps)} checkpoints" if steps[1:] else f"step {steps[0]}"
     notices.say(f"The model in {folder} is that of {origin}.")
 
-    weights |= program.placed_borrowed(borrowed)
+    weights |= program.placed_base(base)
     predictor, test, examples = mixture.predictor(weights, tokenizer, program.mesh), Metrics(), []
     for task in mixture.tasks.values():
         if task.data.test is not None:

@@ -121,7 +121,7 @@ def _gradient(mixture: Mixture, mesh: Mesh, weights: Weights, batch: Any) -> Cal
         own = {name: weights[name] for name in trained}
         return batch_gradient(mixture.objective(), own, weights, batch, key)[1]
 
-    trained = sorted(weights.keys() - mixture.borrowed)
+    trained = sorted(weights.keys() - mixture.base_names)
     function = jax.jit(gradient, out_shardings={name: weights[name].sharding for name in trained})
     with jax.set_mesh(mesh), true_float32(mixture.config.model.dtype == "float32"):
         compiled = function.lower(weights, batch).compile(compiler_options(mesh))

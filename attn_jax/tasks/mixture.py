@@ -178,7 +178,7 @@ class Mixture:
         return jax.eval_shape(lambda: self.build_model(jax.random.key(0)))
 
     @property
-    def borrowed(self) -> frozenset[str]:
+    def base_names(self) -> frozenset[str]:
         """The weights that a run with adapters neither trains nor saves. A plan takes heads to be new."""
         if not self.config.lora.rank:
             return frozenset()

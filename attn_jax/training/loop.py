@@ -186,7 +186,7 @@ class Loop:
     def _validate(self, state: State, line: Line) -> Line | None:
         """None if the result is NaN."""
         try:
-            metrics, score = self.validate(state.borrowed | state.weights)
+            metrics, score = self.validate(state.base | state.weights)
         except Exception:
             if jax.process_count() == 1:  # other hosts would not know to join in
                 self._write(line)

@@ -48,13 +48,13 @@ class Program:
     weight_shapes: Weights
     weight_axes: Mapping[str, Axes]
     batch_shapes: Any
-    borrowed: frozenset[str] = frozenset()
-    looped: tuple[str, ...] = ()
+    base_names: frozenset[str] = frozenset()
+    scanned: tuple[str, ...] = ()
     """The lists of layers, such as `encoder.layers`, whose state the step takes stacked."""
 
     @functools.cached_property
     def stacking(self) -> Stacking:
-        return Stacking.of(self.weight_shapes, self.looped, self.borrowed)
+        return Stacking.of(self.weight_shapes, self.scanned, self.base_names)
 
     @functools.cached_property
     def state_shapes(self) -> State:
@@ -144,18 +144,18 @@ class Program:
             key = jax.random.key(seed, impl="threefry2x32")
             return self._state_of(random_weights(key) | given)
 
-        of_weights = shardings.weights | shardings.borrowed
+        of_weights = shardings.weights | shardings.base
         placed = place(given, {name: of_weights[name] for name in given})
         with jax.set_mesh(self.mesh):
             return jax.jit(make, out_shardings=shardings)(np.uint32(self.config.train.seed), placed)
 
-    def placed_borrowed(self, weights: Weights) -> Weights:
+    def placed_base(self, weights: Weights) -> Weights:
         return place(
-            weights, {name: each.sharding for name, each in self.state_shapes.borrowed.items()}
+            weights, {name: each.sharding for name, each in self.state_shapes.base.items()}
         )
 
     def _state_of(self, weights: Weights) -> State:
-        return initial_state(self.config, self.optimizer, weights, self.borrowed)
+        return initial_state(self.config, self.optimizer, weights, self.base_names)
 
     def signals(self, step: int, *, seconds: float, stop: int) -> Signals:
         train = self.config.train

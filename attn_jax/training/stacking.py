@@ -1,4 +1,4 @@
-"""While layers train as a loop, their weights and moments lie stacked on the devices.
+"""While layers train as a scan, their weights and moments lie stacked on the devices.
 
 The optimizer is then compiled once for all layers, and a step copies no weights into a stack. Whatever
 leaves the loop, such as a checkpoint, has each weight under its own name.
@@ -64,7 +64,7 @@ class Stacking:
         return self._each_dictionary(functools.partial(self._parted, _unstack), tree)
 
     def named(self, weights: Weights) -> Weights:
-        """Under `jit`, where XLA cancels this against the stacking of a loop over layers."""
+        """Under `jit`, where XLA cancels this against the stacking of a scan over layers."""
         return self._parted(jnp.unstack, dict(weights))
 
     def _parted(self, unstack: Callable[[Any], Any], weights: Weights) -> Weights:

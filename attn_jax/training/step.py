@@ -19,8 +19,8 @@ from attn_jax.training.optimizer import Optimizer, global_norm, learning_rate, t
 class State(NamedTuple):
     weights: Weights
     optimizer: Any
-    borrowed: Weights = {}  # noqa: RUF012
-    """The weights of another model, under adapters. No checkpoint holds them."""
+    base: Weights = {}  # noqa: RUF012
+    """The base weights, under adapters. No checkpoint holds them."""
 
 
 class Signals(NamedTuple):
@@ -47,11 +47,11 @@ class Report(NamedTuple):
 
 
 def initial_state(
-    config: Config, optimizer: Optimizer, weights: Weights, borrowed: Collection[str] = ()
+    config: Config, optimizer: Optimizer, weights: Weights, base_names: Collection[str] = ()
 ) -> State:
-    own = {name: weight for name, weight in weights.items() if name not in borrowed}
+    own = {name: weight for name, weight in weights.items() if name not in base_names}
     trainable = {name: own[name] for name in trainable_names(own, config.train.freeze)}
-    return State(own, optimizer.rule.init(trainable), {name: weights[name] for name in borrowed})
+    return State(own, optimizer.rule.init(trainable), {name: weights[name] for name in base_names})
 
 
 def train_step(
@@ -67,9 +67,7 @@ def train_step(
     key = jax.random.fold_in(jax.random.key(signals.seed, impl="threefry2x32"), signals.step)
     names = trainable_names(state.weights, config.train.freeze)
     trainable = {name: state.weights[name] for name in names}
-    frozen = state.borrowed | {
-        name: w for name, w in state.weights.items() if name not in trainable
-    }
+    frozen = state.base | {name: w for name, w in state.weights.items() if name not in trainable}
     gradient: Callable[..., tuple[Losses, Weights]] = batch_gradient
     if local_gradient.applies(objective, asked := config.train.reduce_dtype):
         width, dtype = config.model.d_model, "float32" if asked == "auto" else asked
@@ -92,4 +90,4 @@ def train_step(
         updated = optax.apply_updates(trainable, updates)
         norm = global_norm(gradients)
     report = Report(losses, objective.count_tokens(batch), norm, rate, signals)
-    return State(state.weights | updated, moments, state.borrowed), report
+    return State(state.weights | updated, moments, state.base), report
