@@ -79,8 +79,14 @@ def _try(kernel: str, mixture: Mixture, mesh: Mesh, weights: Weights) -> tuple[b
     with contextlib.closing(mixture.feed(mesh).batches(1)) as batches:
         batch = next(batches)
 
+    programs = dict[str, Callable[[], Weights]]()  # by their text: `auto` is often the judge
+
     def compiled(backend: str) -> Callable[[], Weights]:
-        return _gradient(mixture.with_model(backend=backend), mesh, weights, batch)
+        lowered = _gradient(mixture.with_model(backend=backend), mesh, weights, batch)
+        if (text := lowered.as_text()) not in programs:
+            program = lowered.compile(compiler_options(mesh))
+            programs[text] = functools.partial(program, weights, batch)
+        return programs[text]
 
     # A compiler may raise anything. Hosts agree after each stage, so that none waits for another.
     def attempt(action: Callable[[], Any]) -> tuple[Any, str | None]:
@@ -115,7 +121,7 @@ def _try(kernel: str, mixture: Mixture, mesh: Mesh, weights: Weights) -> tuple[b
     )
 
 
-def _gradient(mixture: Mixture, mesh: Mesh, weights: Weights, batch: Any) -> Callable[[], Weights]:
+def _gradient(mixture: Mixture, mesh: Mesh, weights: Weights, batch: Any) -> jax.stages.Lowered:
     def gradient(weights: Weights, batch: Any) -> Weights:
         key = jax.random.key(0, impl="threefry2x32")
         own = {name: weights[name] for name in trained}
@@ -124,8 +130,7 @@ def _gradient(mixture: Mixture, mesh: Mesh, weights: Weights, batch: Any) -> Cal
     trained = sorted(weights.keys() - mixture.base_names)
     function = jax.jit(gradient, out_shardings={name: weights[name].sharding for name in trained})
     with jax.set_mesh(mesh), true_float32(mixture.config.model.dtype == "float32"):
-        compiled = function.lower(weights, batch).compile(compiler_options(mesh))
-    return functools.partial(compiled, weights, batch)
+        return function.lower(weights, batch)
 
 
 @jax.jit
