@@ -22,6 +22,7 @@ from attn_jax.storage import PathLike
 from attn_jax.tasks import Task, jobs
 from attn_jax.tasks.base import Metrics, checked
 from attn_jax.tasks.encoder.answering import Answer
+from attn_jax.tasks.encoder.contrastive import Contrastive
 from attn_jax.tasks.encoder.masked_lm import Guess
 from attn_jax.tasks.encoder.tagging import Entity
 from attn_jax.viz import Attention
@@ -270,8 +271,8 @@ class Pipeline(LoadedModel):
                 f"This model's recipe for embedding cannot be followed. {why} "
                 'pooling="mean" or "first" pools its encoder, which gives other vectors than its own.'
             )
-        if pooling == "model" and self._able(jobs.Embeds):
-            chosen, predictor, _ = self._job(jobs.Embeds, "embed", options)
+        if pooling == "model" and self._able(Contrastive):
+            chosen, predictor, _ = self._job(Contrastive, "embed", options)
             return chosen.embed(predictor, texts, prompt=prompt)
         if prompt is not None:
             raise UserError(

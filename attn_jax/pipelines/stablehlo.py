@@ -27,6 +27,7 @@ from attn_jax.parallel.mesh import abstract_mesh
 from attn_jax.pretrained.exporting import chosen_task
 from attn_jax.pretrained.vocabularies import tokenizer_files
 from attn_jax.tasks import Task
+from attn_jax.tasks.encoder.contrastive import Contrastive
 from attn_jax.tasks.jobs import HasOutputs, Writes
 
 _WIDTHS = (32, 128, 512)
@@ -53,7 +54,7 @@ def files(
     else:
         job, inputs = functools.partial(_encoded, task), [jnp.int32] * 3
         frame, tags, settings = tokenizer.encoder_frame, Tags(), {"labels": task.settings.labels}
-        settings |= _before_embedding(config) if task.follows_recipe else {}
+        settings |= _before_embedding(config) if isinstance(task, Contrastive) else {}
 
     # NumPy's files know no bfloat16.
     arrays = hosts.to_host(named_weights(predictor.model))

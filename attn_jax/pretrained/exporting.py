@@ -3,7 +3,7 @@
 import dataclasses
 import json
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 from etils import epath
@@ -20,7 +20,7 @@ from attn_jax.pretrained import settings
 from attn_jax.pretrained.families import FAMILIES
 from attn_jax.pretrained.families.family import Family, Json, Kind
 from attn_jax.pretrained.folder import StoredModel, Tensors, write_tensors
-from attn_jax.pretrained.recipes import write_recipe
+from attn_jax.pretrained.recipes import RECIPE_TASK, write_recipe
 from attn_jax.pretrained.vocabularies import tokenizer_files
 from attn_jax.storage import write_whole
 
@@ -109,7 +109,7 @@ def write_folder(
     config |= settings.write_data(data)
     config |= {key: value for key, value in kind.to_huggingface(task).items() if value is not None}
 
-    if kind.follows_recipe:
+    if issubclass(cast(type, kind), cast(type, kinds[RECIPE_TASK])):
         head = {k.removeprefix(f"heads.{name}."): v for k, v in weights.items()}
         write_recipe(folder, stored.config.embed, model, head)
     tensors = family.fused_again(_tensors(family, config, model, kind, weights))

@@ -16,7 +16,7 @@ from attn_jax.models import named_weights
 from attn_jax.pretrained import settings
 from attn_jax.pretrained.families.family import Family, Json, Kind
 from attn_jax.pretrained.folder import StoredModel, Tensors
-from attn_jax.pretrained.recipes import read_recipe
+from attn_jax.pretrained.recipes import RECIPE_TASK, read_recipe
 from attn_jax.pretrained.sources import Source
 from attn_jax.pretrained.tensors import read_weights
 from attn_jax.pretrained.vocabularies import read_tokenizer
@@ -111,7 +111,7 @@ def _read(
     stored = StoredModel(
         Config(model=model, task=task, data=data, decode=decode), tokenizer, weights
     )
-    return stored if model.decoder_layers else _with_recipe(stored, source, kinds)
+    return stored if model.decoder_layers else _with_recipe(stored, source)
 
 
 def _languages(about: Json, tokenizer: Tokenizer) -> DataConfig:
@@ -126,12 +126,11 @@ def _languages(about: Json, tokenizer: Tokenizer) -> DataConfig:
     return DataConfig(source=source or usual.source, target=target or usual.target)
 
 
-def _with_recipe(stored: StoredModel, source: Source, kinds: Mapping[str, Kind]) -> StoredModel:
+def _with_recipe(stored: StoredModel, source: Source) -> StoredModel:
     """As the task that follows a recipe for embedding, if it has one, beside any other head."""
-    name = next((name for name, kind in kinds.items() if kind.follows_recipe), None)
-    if name is None or (found := read_recipe(source, stored.config.model)) is None:
+    if (found := read_recipe(source, stored.config.model)) is None:
         return stored
-    (recipe, head), own = found, stored.config.task
+    (recipe, head), own, name = found, stored.config.task, RECIPE_TASK
     config, task = (
         dataclasses.replace(stored.config, embed=recipe),
         dataclasses.replace(own, kind=name),

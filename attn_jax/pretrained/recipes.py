@@ -14,6 +14,7 @@ from attn_jax.pretrained.folder import Tensors, read_tensors, write_tensors
 from attn_jax.pretrained.sources import Source
 from attn_jax.storage import write_whole
 
+RECIPE_TASK = "contrastive"
 _MODULES, _TEXTS, _PROMPTS = (
     "modules.json",
     "sentence_bert_config.json",

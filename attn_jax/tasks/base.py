@@ -46,8 +46,6 @@ class Task:
 
     A class that lists them refuses a config that sets any other key of a task or of its data.
     """
-    follows_recipe: ClassVar[bool] = False
-    """Its head is an `EmbeddingHead` of `config.embed`, which sentence-transformers' files describe."""
     takes_pairs: ClassVar[bool] = False
     """The `predict` command parts a line with a tab in it into a pair of texts."""
     huggingface_heads: ClassVar[Heads] = {}

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any, Protocol, runtime_checkable
 
-import numpy as np
 from jaxtyping import Array
 
 from attn_jax.data import Tokenizer
@@ -73,13 +72,6 @@ class Answers(Protocol):
 @runtime_checkable
 class FillsMasks(Protocol):
     def fill_mask(self, predictor: Predictor, text: str, count: int) -> list[Guess]: ...
-
-
-@runtime_checkable
-class Embeds(Protocol):
-    def embed(
-        self, predictor: Predictor, texts: Sequence[Any], *, prompt: str | None
-    ) -> np.ndarray: ...
 
 
 @runtime_checkable

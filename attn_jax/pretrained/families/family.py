@@ -15,7 +15,6 @@ class Kind(Protocol):
 
     needs_decoder: bool
     needs_encoder: bool
-    follows_recipe: bool
     huggingface_heads: Mapping[str, tuple[str, Mapping[str, str]]]
 
     def from_huggingface(self, config: Json, head: Callable[[str], Any]) -> Any: ...

@@ -48,7 +48,6 @@ class Contrastive(EncoderTask):
     roles = TEXT_PAIRS
     separable = False
     reads = ("task.temperature", "data.label", "embed.*")
-    follows_recipe = True
     huggingface_heads: ClassVar[Heads] = Headless.huggingface_heads
     _skipped: tuple[int, ...] = (0, 0)  # until `prepare`, which a plan does without
 
