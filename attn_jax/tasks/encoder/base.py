@@ -81,6 +81,8 @@ class EncoderTask(ReadingTask):
 class TextTask(EncoderTask):
     """One result for each text, or pair of texts."""
 
+    takes_pairs = True
+
     def texts(self) -> Iterable[str]:
         return (text for *texts, _ in self.open(self.data.train) for text in texts)
 

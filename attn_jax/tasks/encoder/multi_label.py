@@ -50,7 +50,6 @@ class Labels(NamedTuple):
 class MultiLabel(LabelledText):
     roles = MULTI_LABELLED
     reads = (*TEXT_KEYS, *LABEL_KEYS)
-    takes_pairs = True
 
     @classmethod
     def from_huggingface(cls, config: Mapping[str, Any], head: Any) -> TaskConfig | None:

@@ -41,7 +41,6 @@ class Batch(NamedTuple):
 class Regression(TextTask):
     roles = SCORED
     reads = TEXT_KEYS
-    takes_pairs = True
     huggingface_heads: ClassVar[Heads] = TEXT_HEADS
 
     @classmethod
