@@ -387,7 +387,7 @@ def _finish(
         if task.data.test is not None:
             scores = mixture.evaluate(task, predictor, task.data.test)
             test |= {mixture.label(task, name): value for name, value in scores.items()}
-            examples += task.examples(predictor, task.data.test)
+            examples += mixture.examples(task, predictor, task.data.test)
     if test:
         text = json.dumps(test, indent=2, default=float)
         hosts.on_first_host(lambda: write_whole(folder / _TEST, text.encode()))

@@ -22,7 +22,8 @@ from attn_jax.errors import OUT_OF_MEMORY, UserError, is_out_of_memory
 from attn_jax.inference import predictor
 from attn_jax.models import count_parameters, named_weights
 from attn_jax.parallel import connect, hosts, make_mesh
-from attn_jax.pipelines import load, own_code
+from attn_jax.pipelines import own_code
+from attn_jax.pipelines.loading import load_init
 from attn_jax.pretrained import folder as model_folder
 from attn_jax.runner import auditing, record, scoring, study_folder, warm_start
 from attn_jax.runner.lock import FolderInUse
@@ -108,7 +109,7 @@ def _checked_trials(
 ) -> list[Trial]:
     trials, problems, digests = list[Trial](), list[str](), dict[object, scoring.Digests]()
     once_set = study_folder.chosen_keys(folder)
-    checksum = functools.cache(lambda init: warm_start.checksum_of(load(init)))
+    checksum = functools.cache(lambda init: warm_start.checksum_of(load_init(init)))
     for variant in variants:
         try:
             check_has_length(variant.config)

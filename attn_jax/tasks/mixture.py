@@ -225,6 +225,9 @@ class Mixture:
         self._prepare_to_evaluate(task, predictor.tokenizer)
         return checked(task.evaluate(_for_own_data(task, predictor), split or task.data.validation))
 
+    def examples(self, task: Task, predictor: Predictor, split: str) -> list[str]:
+        return task.examples(_for_own_data(task, predictor), split)
+
     def evaluate_file(
         self, task: Task, predictor: Predictor, path: PathLike, **options: Any
     ) -> Metrics:
