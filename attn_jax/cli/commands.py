@@ -288,7 +288,7 @@ def _filter_without_blanks(
 
 
 def _load(arguments: Namespace) -> Pipeline:
-    if getattr(arguments, "encoding", None) and not streams.files_read(arguments):
+    if (encoding := getattr(arguments, "encoding", None)) and not streams.files_read(arguments):
         raise UserError("--encoding is for a file or for standard input, and this reads neither.")
     for name in getattr(arguments, "models", [])[1:]:
         if not as_path(name).is_dir() and (as_path(name).exists() or "/" not in name):
@@ -313,13 +313,9 @@ def _load(arguments: Namespace) -> Pipeline:
             else (None, None)
         )
         languages = arguments.source_language or own[0], arguments.to or own[1]
-        arguments.terms = read_glossary(
-            arguments.glossary, *languages, encoding=getattr(arguments, "encoding", None)
-        )
+        arguments.terms = read_glossary(arguments.glossary, *languages, encoding=encoding)
     if shortlist := getattr(arguments, "shortlist", None):
-        return model.with_shortlist(
-            read_texts(shortlist, encoding=getattr(arguments, "encoding", None))
-        )
+        return model.with_shortlist(read_texts(shortlist, encoding=encoding))
     return model
 
 

@@ -20,10 +20,11 @@ from attn_jax.data.files.finding import find_files
 from attn_jax.errors import UserError
 from attn_jax.pretrained import folder as model_folder
 from attn_jax.storage import PathLike, as_path, is_remote
+from attn_jax.tasks.base import KINDS, Task
+from attn_jax.tasks.running_text import Corpus
 
 # A study's folder does not say which file it came from, nor does a module what else it reads.
 _WRITTEN_BY_HAND = {".toml": "a config or a study", ".py": "code"}
-_OF_RUNNING_TEXT = ("masked_lm", "causal_lm", "span_corruption", "denoising")
 
 
 def check_output(arguments: argparse.Namespace) -> None:
@@ -77,7 +78,7 @@ def _data_of(run: epath.Path) -> list[PathLike]:
         found += map(as_path, filter(None, (config.tokenizer.path, config.tokenizer.vectors)))
         for task in named_tasks(config).values():
             for data in directions.for_each_pair(task.data or config.data).values():
-                found += _splits(data, any_names=task.kind in _OF_RUNNING_TEXT)
+                found += _splits(data, any_names=issubclass(KINDS.get(task.kind, Task), Corpus))
     return found
 
 

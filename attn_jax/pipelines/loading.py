@@ -88,17 +88,18 @@ def _load(
 ) -> Pipeline:
     folder, chosen = as_path(name), checkpoint is not None or average is not None
     ours = (folder / model_folder.CONFIG).exists()
-    if chosen and not (ours and model_folder.is_run(folder)):
+    is_run = ours and model_folder.is_run(folder)
+    if chosen and not is_run:
         raise UserError(f"{name} is not a run folder, so it has no checkpoints to choose from.")
     arrays: Weights | None = None
     if not ours:
         config, tokenizer, arrays = _foreign(name, to_train)
-    elif (chosen or not (folder / model_folder.WEIGHTS).exists()) and model_folder.is_run(folder):
+    elif is_run and (chosen or not (folder / model_folder.WEIGHTS).exists()):
         config, tokenizer = model_folder.read_config(folder), load_tokenizer(folder)
     else:
         config, tokenizer, arrays = model_folder.read_model(folder)
 
-    config = with_own_data(folder, config) if ours and model_folder.is_run(folder) else config
+    config = with_own_data(folder, config) if is_run else config
     model = dataclasses.replace(config.model, dtype=dtype or config.model.dtype)
     if model.vocab_size is None or not tokenizer.fits(model.vocab_size):
         raise UserError(f"{name} is damaged: its tokenizer has more tokens than model.vocab_size.")

@@ -35,15 +35,17 @@ _UNSUPPORTED_IN_SAMPLING: dict[str, tuple] = {
 }
 _THEIR_TOP_K = 50
 _OUR_KEY = "attn_jax_data"
-_DATA_KEYS: tuple[str, ...] = (
+_DATA_KEYS = (
     "columns",
     "label",
     "special_tokens",
     "row_length",
     "target_length",
     "too_long",
+    "classes",
+    "found_columns",
+    "found_labels",
 )
-_DATA_KEYS += ("classes", "found_columns", "found_labels")
 
 
 def family_of(config: Json) -> Family:

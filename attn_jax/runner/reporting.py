@@ -105,7 +105,7 @@ def _entries(folders: Sequence[epath.Path]) -> list[Entry]:
 
 def _by_origin(entry: Entry) -> Iterator[Entry]:
     """Runs that learned from other data, or from other first weights, are not seeds of one row."""
-    origins = {run: _origin(run) for run in entry.runs if (run / model_folder.RECORD).exists()}
+    origins = {run: _origin(run) for run in entry.runs if model_folder.is_run(run)}
     distinct = list(dict.fromkeys(origins.values()))
     for number, origin in enumerate(distinct or [("", "")]):
         runs = [run for run in entry.runs if origins.get(run, (distinct or [origin])[0]) == origin]

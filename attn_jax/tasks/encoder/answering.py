@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Float, Int, PRNGKeyArray
 
 from attn_jax import notices
 from attn_jax.config import TaskConfig
@@ -195,9 +195,6 @@ class Answering(EncoderTask):
         return Batch(
             blank_tokens(length, typed=True), np.zeros((1, places_in(length), 2), np.int32)
         )
-
-    def outputs(self, model: Encoder, tokens: Tokens) -> Array:
-        return token_logits(model, tokens, name=self.name)
 
     def losses(self, model: Encoder, batch: Batch, key: PRNGKeyArray | None) -> dict[str, Loss]:
         """The mean of two cross-entropies, each over the tokens of one window."""

@@ -32,7 +32,7 @@ class EncoderTask(ReadingTask):
 
     def outputs(self, model: Encoder, tokens: Tokens) -> Array:
         """The head's, for one text a row: what an exported program gives."""
-        return text_logits(model, tokens, name=self.name)[:, 0]
+        return token_logits(model, tokens, name=self.name)
 
     def rows_per_epoch(self) -> int:
         return len(self.packing)
@@ -85,6 +85,9 @@ class TextTask(EncoderTask):
 
     def texts(self) -> Iterable[str]:
         return (text for *texts, _ in self.open(self.data.train) for text in texts)
+
+    def outputs(self, model: Encoder, tokens: Tokens) -> Array:
+        return text_logits(model, tokens, name=self.name)[:, 0]
 
     def pack_texts(
         self,

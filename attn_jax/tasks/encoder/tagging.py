@@ -132,9 +132,6 @@ class Tagging(EncoderTask):
         tokens = blank_tokens(self.data.row_length)
         return Batch(tokens, tokens.ids)
 
-    def outputs(self, model: Encoder, tokens: Tokens) -> Array:
-        return token_logits(model, tokens, name=self.name)
-
     def losses(self, model: Encoder, batch: Batch, key: PRNGKeyArray | None) -> dict[str, Loss]:
         logits, counted = (
             token_logits(model, batch.tokens, name=self.name, key=key),

@@ -7,7 +7,6 @@ from typing import Any
 from attn_jax import notices
 from attn_jax.data import Tokenizer
 from attn_jax.data.examples.directions import Tags
-from attn_jax.data.tokenizers.sentences import split_sentences
 from attn_jax.errors import UserError
 from attn_jax.inference.generation import Request, search_request
 from attn_jax.inference.likelihood import log_probabilities
@@ -18,7 +17,6 @@ from attn_jax.tasks.base import Task
 Pairs = Sequence[Sequence[str]]
 """Each is a source and its reference, and perhaps further references."""
 _TRANSLATORS = (None, "marian", "m2m_100")  # T5, BART and Pegasus learned from documents
-_FEW_PARAGRAPHS = 0.2  # a corpus of sentences has some lines of two, and a splitter errs
 
 
 class TextToText(Task):
@@ -29,12 +27,6 @@ class TextToText(Task):
     def means_special(self) -> bool:
         """Whether special tokens are read in texts, and kept in outputs, unless a call says otherwise."""
         return self.data.special_tokens
-
-    def has_single_sentences(self, sources: Iterable[str]) -> bool:
-        """Whether training sources are sentences, so that the model would drop parts of a paragraph."""
-        language = self.data.directions[0][0]
-        several = [len(split_sentences(text, language)) > 1 for text in sources]
-        return sum(several) <= _FEW_PARAGRAPHS * len(several)
 
     def tags(self, tokenizer: Tokenizer, given: Mapping[str, Any]) -> Tags:
         """For the languages among the `given` options."""

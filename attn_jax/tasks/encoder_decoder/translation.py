@@ -24,6 +24,7 @@ from attn_jax.data.files.splits import Split
 from attn_jax.data.languages import language_of
 from attn_jax.data.tokenizers import unicode_forms
 from attn_jax.data.tokenizers.base import start_token
+from attn_jax.data.tokenizers.sentences import split_sentences
 from attn_jax.errors import UserError, suggestion
 from attn_jax.inference.generation import Request
 from attn_jax.inference.likelihood import Batch, log_probabilities, pair_batch
@@ -47,6 +48,7 @@ from attn_jax.tasks.reading import ReadingTask
 from attn_jax.training.gradients import Loss
 
 _SAMPLE, _SENTENCE_SAMPLE = 20_000, 1000
+_FEW_PARAGRAPHS = 0.2  # a corpus of sentences has some lines of two, and a splitter errs
 _METRICS = ("bleu", "rouge")
 
 
@@ -338,8 +340,9 @@ class Translation(ReadingTask, TextToText):
             return False
         sample = range(0, len(sources), -(-len(sources) // _SENTENCE_SAMPLE))
         texts = (tokenizer.decode(sources[n].tolist()) for n in sample)
-        prefix = self.data.prefix.strip()
-        return self.has_single_sentences([text.removeprefix(prefix) for text in texts])
+        prefix, language = self.data.prefix.strip(), self.data.directions[0][0]
+        several = [len(split_sentences(text.removeprefix(prefix), language)) > 1 for text in texts]
+        return sum(several) <= _FEW_PARAGRAPHS * len(several)
 
 
 def _row_lengths(data: DataConfig) -> tuple[int, int]:
