@@ -67,7 +67,7 @@ def check(arguments: Namespace) -> int:
 
 
 def prepare(arguments: Namespace) -> None:
-    from attn_jax.runner.run import prepare_data
+    from attn_jax.runner.opening import prepare_data
 
     prepare_data(aj.load_config(arguments.config, *arguments.overrides))
 

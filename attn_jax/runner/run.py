@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import json
 import math
 import os
@@ -15,25 +14,21 @@ from jax.sharding import Mesh
 
 from attn_jax import notices
 from attn_jax.config import Config, DataConfig, TaskConfig
-from attn_jax.config.schema import filled_in
 from attn_jax.data import Tokenizer
 from attn_jax.data.files import memory
-from attn_jax.data.tokenizers import load_tokenizer
 from attn_jax.errors import UserError
 from attn_jax.metrics_file import Line, read_metrics
 from attn_jax.models import count_parameters, named_weights, scanning
 from attn_jax.models.weights import Weights, weight_axes
 from attn_jax.ops.device import device_of
-from attn_jax.parallel import connect, hosts, launchers, machine, make_mesh
+from attn_jax.parallel import connect, hosts, launchers, machine
 from attn_jax.parallel.mesh import count_islands
-from attn_jax.pipelines import Pipeline, own_code
-from attn_jax.pipelines.loading import base_weights, load_init, precision_on
+from attn_jax.pipelines.loading import load_init, precision_on
 from attn_jax.planning.chips import CHIPS
 from attn_jax.planning.estimating import estimate
 from attn_jax.planning.flops import model_flops
 from attn_jax.pretrained import folder as model_folder
-from attn_jax.pretrained.adapters import keep_base
-from attn_jax.runner import auditing, record, trial, unread, warm_start
+from attn_jax.runner import opening, record, trial, unread
 from attn_jax.runner.lock import check_is_shared, locked
 from attn_jax.storage import PathLike, as_path, check_is_new_or_ours, write_whole
 from attn_jax.tasks.base import Metrics
@@ -93,7 +88,7 @@ def train(
     Returns:
         The run, which `aj.load` takes.
     """
-    check_has_length(config)
+    opening.check_has_length(config)
     if not (optimizer is None or (hasattr(optimizer, "init") and hasattr(optimizer, "update"))):
         raise UserError("optimizer must be an Optax transformation, such as optax.lion(1e-4).")
     if callable(callbacks) or not all(map(callable, callbacks := tuple(callbacks))):
@@ -125,19 +120,6 @@ def _with_rows(config: Config, data: Mapping[str, Any]) -> Config:
         for name, splits in data.items()
     }
     return dataclasses.replace(config, tasks={**config.tasks, **given})
-
-
-def prepare_data(config: Config) -> None:
-    """Fills the caches that a run of `config` would, and meets the same mistakes in its data."""
-    parent = load_init(config.init) if config.init else None
-    mixture = Mixture(config if parent is None else warm_start.inherit(config, parent.config))
-    unread.check_keys(mixture.config)
-    mixture.prepared(mixture.make_tokenizer() if parent is None else parent.tokenizer)
-
-
-def check_has_length(config: Config) -> None:
-    if not (config.train.steps or config.train.minutes or config.train.epochs):
-        raise UserError("The run has no length. Set train.steps, train.epochs or train.minutes.")
 
 
 def make_program(
@@ -177,8 +159,10 @@ def _train(config: Config, folder: epath.Path, optimizer: Any, callbacks: Sequen
     asked = record.resumed(config, model_folder.read_config(folder)) if saved else config
     unread.check_optimizer_keys(asked, is_replaced=optimizer is not None)
     parent = load_init(config.init) if config.init and not saved else None
-    mixture, tokenizer, mesh = _resume(config, folder) if saved else _begin(config, folder, parent)
-    given = _given(mixture, tokenizer, folder, parent, resumed=bool(saved))
+    mixture, tokenizer, mesh = (
+        opening.resume(config, folder) if saved else opening.begin(config, folder, parent)
+    )
+    given = opening.given_weights(mixture, tokenizer, folder, parent, resumed=bool(saved))
     del parent
     train = (program := make_program(mixture, mesh, optimizer)).config.train
     program.check_fits()
@@ -193,7 +177,7 @@ def _train(config: Config, folder: epath.Path, optimizer: Any, callbacks: Sequen
         final = record.as_finished(mixture.config, stored, len(ledger.regular_steps))
         if late := record.differences(mixture.config, final):
             notices.say(f"It was not trained with {' '.join(late)}, and its config stays.")
-        _record_changes(folder, stored, final)
+        opening.record_changes(folder, stored, final)
         return _finish(Mixture(final, like=mixture), tokenizer, program, folder, ledger, given)
 
     shape = " × ".join(f"{size} {axis}" for axis, size in mesh.shape.items())
@@ -230,7 +214,7 @@ def _train(config: Config, folder: epath.Path, optimizer: Any, callbacks: Sequen
 
     _make_best_comparable(ledger, mixture, validate_checkpoint)
     if saved:
-        _record_changes(folder, stored, mixture.config)
+        opening.record_changes(folder, stored, mixture.config)
         hosts.on_first_host(lambda: (folder / model_folder.WEIGHTS).unlink(missing_ok=True))
         hosts.on_first_host(lambda: (folder / _TEST).unlink(missing_ok=True))
 
@@ -258,33 +242,6 @@ def _train(config: Config, folder: epath.Path, optimizer: Any, callbacks: Sequen
     return _finish(mixture, tokenizer, program, folder, ledger, given)
 
 
-def _given(
-    mixture: Mixture,
-    tokenizer: Tokenizer,
-    folder: epath.Path,
-    parent: Pipeline | None,
-    *,
-    resumed: bool,
-) -> Weights:
-    """The weights that come neither from a checkpoint nor from chance."""
-    config = mixture.config
-    if resumed:
-        given = base_weights(folder, config) if config.lora.rank else {}
-        mixture.inherited = frozenset(given)
-    else:
-        given = warm_start.first_weights(mixture, tokenizer, parent)
-        if config.lora.rank and parent:
-            mixture.inherited = frozenset(sources := warm_start.sources_in(parent, mixture))
-            hosts.on_first_host(lambda: keep_base(folder, str(config.init), sources, given))
-    return given
-
-
-def _record_changes(folder: epath.Path, stored: Config, config: Config) -> None:
-    if changes := record.changes(stored, config, folder, prepared=True):
-        notices.say(f"Changed: {'; '.join(changes)}.")
-    hosts.on_first_host(lambda: record.update(folder, config))
-
-
 def _make_best_comparable(
     ledger: Ledger, mixture: Mixture, validate: Callable[[int], tuple[Line, float | None]]
 ) -> None:
@@ -305,59 +262,6 @@ def _make_best_comparable(
         return
     if score is not None and math.isfinite(score + (loss := metrics.get("val_loss", 0.0))):
         ledger.best_score, ledger.best_loss = score, loss
-
-
-def _begin(
-    config: Config, folder: epath.Path, parent: Pipeline | None
-) -> tuple[Mixture, Tokenizer, Mesh]:
-    mixture = Mixture(config if parent is None else warm_start.inherit(config, parent.config))
-    unread.check_keys(mixture.config)
-    mesh = make_mesh(config.mesh, mixture.config.model)
-    hosts.on_every_host(lambda: auditing.check_parts(mixture))
-
-    init = None if parent is None else warm_start.checksum_of(parent)
-
-    def lead() -> Mixture:
-        tokenizer = mixture.make_tokenizer() if parent is None else parent.tokenizer
-        ready = mixture.prepared(tokenizer)
-        record.write(folder, ready.config, tokenizer, ready.fingerprints, init)
-        own_code.write(folder, ready)
-        return ready
-
-    # The others wait, so that all have one vocabulary, and find the cache filled if they share it.
-    first, tokenizer = hosts.on_first_host(lead), load_tokenizer(folder)
-    return (
-        hosts.on_every_host(lambda: first or _prepared_as_recorded(mixture, tokenizer, folder)),
-        tokenizer,
-        mesh,
-    )
-
-
-def _prepared_as_recorded(mixture: Mixture, tokenizer: Tokenizer, folder: epath.Path) -> Mixture:
-    ready = mixture.prepared(tokenizer)
-    record.check_data(folder, ready.fingerprints)
-    return ready
-
-
-def _resume(config: Config, folder: epath.Path) -> tuple[Mixture, Tokenizer, Mesh]:
-    stored, tokenizer = model_folder.read_config(folder), load_tokenizer(folder)
-    record.check_preset(folder, config)
-    resumed = record.resumed(config, stored)
-    try:
-        mesh = make_mesh(resumed.mesh, resumed.model)
-    except UserError:  # the run's own mesh was for other devices
-        resumed = filled_in(resumed, mesh=config.mesh)
-        mesh = make_mesh(resumed.mesh, resumed.model)
-    mixture = Mixture(resumed)
-    check_has_length(resumed)
-    record.changes(stored, mixture.config, folder)
-    mixture = hosts.on_every_host(functools.partial(mixture.prepared, tokenizer))
-    record.changes(stored, mixture.config, folder, prepared=True)
-    hosts.on_every_host(lambda: record.check_data(folder, mixture.fingerprints))
-    hosts.on_every_host(lambda: own_code.check(folder, mixture))
-    hosts.on_every_host(lambda: auditing.check_parts(mixture))
-    hosts.on_first_host(lambda: own_code.write(folder, mixture, unless_stored=True))
-    return mixture, tokenizer, mesh
 
 
 def _finish(

@@ -27,7 +27,8 @@ from attn_jax.pipelines.loading import load_init
 from attn_jax.pretrained import folder as model_folder
 from attn_jax.runner import auditing, record, scoring, study_folder, warm_start
 from attn_jax.runner.lock import FolderInUse
-from attn_jax.runner.run import check_has_length, train
+from attn_jax.runner.opening import check_has_length
+from attn_jax.runner.run import train
 from attn_jax.storage import PathLike, as_path, write_whole
 from attn_jax.tasks.mixture import Mixture
 from attn_jax.training import checkpoints

@@ -80,7 +80,7 @@ def test_special_tokens_in_files_are_read_when_asked_and_else_named(tmp_path, ca
     write_lines(tmp_path / "train.en", ["a <mask> b"] * 40)
     write_lines(tmp_path / "train.de", ["<mask> c"] * 40)
     learning = (f"data.path={tmp_path}", "train.steps=60", "optimizer.learning_rate=0.03")
-    aj.runner.run.prepare_data(tiny(*learning))
+    aj.runner.opening.prepare_data(tiny(*learning))
     assert "40 of the first 20,000 pairs" in capsys.readouterr().err
     model = aj.load(aj.train(tiny(*learning, "data.special_tokens=true"), tmp_path / "run"))
     assert model.tokenizer.mask in model.tokenizer.encode_prompts(["a <mask> b"])[0]
