@@ -26,7 +26,9 @@ _NEGLIGIBLE = 1e-2  # of the largest gradient: one that is 0 but for rounding sa
 def of_stack(small: ModelConfig, decoder: bool, cross: bool, length: int) -> Behaviour:
     stack = probing.moved_stack(small, decoder, cross)
     rows = probing.random_rows(stack, layout(length))
-    values, gradients = jax.device_get(jax.jit(values_and_gradients)(stack, rows))
+    values, gradients = jax.device_get(probing.compiled(values_and_gradients)(stack, rows))
+    without_dropout = probing.compiled(lambda *given: probing.through(*given)[0])(stack, *rows)
+    values |= {f"{name} outside training": np.asarray(v) for name, v in without_dropout.items()}
     real = rows.tokens.segments != 0
     values = {name: value[real] if value.ndim else value for name, value in values.items()}
     return summarised(values, {f"{stack.role}.{name}": each for name, each in gradients.items()})

@@ -6,7 +6,7 @@ from typing import Any
 
 from attn_jax.auditing import leaks, numbers
 from attn_jax.config import ModelConfig
-from attn_jax.errors import UserError
+from attn_jax.errors import first_line
 from attn_jax.models import keeping, probing
 from attn_jax.models.cache import Inputs, OwnState
 
@@ -100,27 +100,27 @@ def _findings(stack: Any, config: ModelConfig, length: int) -> list[AuditCheck]:
     if idle:
         names = ", ".join(f"{stack.role}.{name}" for name in idle[:6]) + ", ..." * (len(idle) > 6)
         found.append(AuditCheck("gradients", True, f"No gradient reaches {names}."))
-    for part in numbers.widening(stack, length):
-        detail = f"{part} returns float32 in a bfloat16 model, which is rounded after it."
-        found.append(AuditCheck("precision", True, detail))
+    return found + list(_remarks(stack, length))
+
+
+def _remarks(stack: Any, length: int) -> Iterator[AuditCheck]:
+    """These try what the run may never ask for, so whatever a part raises is only reported."""
+    try:
+        for part in numbers.widening(stack, length):
+            detail = f"{part} returns float32 in a bfloat16 model, which is rounded after it."
+            yield AuditCheck("precision", True, detail)
+    except Exception as error:
+        yield AuditCheck("precision", True, f"A part does not run in bfloat16: {first_line(error)}")
     try:
         if (power := numbers.growth(stack)) > 1.2:
-            found.append(
-                AuditCheck(
-                    "memory",
-                    True,
-                    f"The largest array grows as the length to the power {power:.1f}.",
-                )
-            )
-    except (UserError, TypeError, ValueError):
-        found.append(
-            AuditCheck("memory", True, "Not known: a part does not take rows of 4,096 tokens.")
-        )
-    return found
+            detail = f"The largest array grows as the length to the power {power:.1f}."
+            yield AuditCheck("memory", True, detail)
+    except Exception as error:
+        yield AuditCheck("memory", True, f"A part does not take 4,096 tokens: {first_line(error)}")
 
 
 def _decoding(config: ModelConfig, cross: bool) -> Iterator[AuditCheck]:
-    found = keeping.find(config, cross)
+    found = keeping.find(config, cross, afresh=True)
     for place, kept, how in found.misses:
         if kept is OwnState:
             yield AuditCheck(

@@ -48,15 +48,15 @@ def leaks(stack: Any, length: int) -> dict[str, str]:
     if stack.role == "decoder":
         forbidden["causality"] = real & together & (own_column < column) & (column < length)
 
-    found, moved = dict[str, str](), jax.device_get(jax.jit(_moved_by_each)(stack, rows, others))
+    found, moved = (
+        dict[str, str](),
+        jax.device_get(probing.compiled(_moved_by_each)(stack, rows, others)),
+    )
     for place in probing.places_of(stack):
         for check, wrong in forbidden.items():
             if check not in found and (leak := (moved[place.tap] > _TOLERANCE) & wrong).any():
-                at = np.argwhere(leak)
-                distance = abs(column.ravel()[at[:, 0]] - at[:, 2]) + length * (
-                    row.ravel()[at[:, 0]] != at[:, 1]
-                )
-                change, *reader = at[distance.argmin()].tolist()
+                strongest = np.where(leak, moved[place.tap], 0).argmax()
+                change, *reader = map(int, np.unravel_index(strongest, leak.shape))
                 changed = int(row.ravel()[change]), int(column.ravel()[change])
                 found[check] = _described(stack, place, check, rows, segments, reader, changed)
     if "isolation" not in found:

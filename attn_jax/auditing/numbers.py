@@ -41,7 +41,7 @@ def values_and_gradients(stack: Any, rows: probing.Rows) -> tuple[probing.Taps, 
 
 def not_finite_and_idle(stack: Any, length: int) -> tuple[str | None, list[str]]:
     """The first value or gradient that is not finite, and the weights whose gradient is 0."""
-    texts, run = np.pad(layout(length), [(0, 1), (0, 0)]), jax.jit(values_and_gradients)
+    texts, run = np.pad(layout(length), [(0, 1), (0, 0)]), probing.compiled(values_and_gradients)
     faults, idle = list[str](), None
     for segments, where in (
         (texts, "with a row of padding"),

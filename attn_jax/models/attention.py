@@ -101,7 +101,7 @@ class MultiHeadAttention(Mixer):
             return self.across(
                 x, context.remember(self.project(x, positions=context.rotary)), context
             )
-        q, k, v = self.qkv(x, context)
+        q, k, v = type(self).qkv(self, x, context)
         return self._attended(
             q, context.remember(self._laid_out(k, v, x, context.rotary)), x, context
         )
@@ -172,7 +172,7 @@ class MultiHeadAttention(Mixer):
         if context.is_read("weights"):
             context.tap("weights", self._weights(q, k, context))
         heads = self.attend(q, k, v, self._mask(context), **self._options(context))
-        heads = self.finish(heads, x, context).astype(x.dtype)
+        heads = type(self).finish(self, heads, x, context).astype(x.dtype)
         return checkpoint_name(self.output(ops.join_heads(heads)), PROJECTION)
 
     def _weights(self, q: Array, k: Array, context: Context) -> Array:

@@ -28,7 +28,7 @@ class Sublayer(NamedTuple):
 
     def __call__(self, x: Array, context: Context) -> Array:
         if self.name == SELF:
-            y = self.part.mix(x, context)
+            y = type(self.part).mix(self.part, x, context)  # a weight may be called `mix` too
         elif self.name == CROSS:
             y = self.part.across(x, self.memory, context)
         else:

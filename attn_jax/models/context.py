@@ -116,7 +116,8 @@ class Context:
             )
         if self.watcher is not None and self.watcher.scalars:
             place = kind, self._own(name)
-            self.found[place] = self.found.get(place, 0) + jnp.asarray(value, jnp.float32)
+            before = self.found.get(place, 0) if kind == "loss" else 0
+            self.found[place] = before + jnp.asarray(value, jnp.float32)
 
     def _own(self, name: str) -> str:
         return f"{self.part}.{name}".lstrip(".")

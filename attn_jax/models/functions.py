@@ -96,7 +96,9 @@ def _subclass_for(function: Any, name: str) -> type:
     wanted = "the arguments (q, k, v, mask, *, bias, scale)"
     check_call(f"The attention {name}", wanted, function, 4, *_arguments(function))
     # In the function's own module, since that tells a user's part from a built-in one.
-    module = str(getattr(function, "__module__", None)).replace("attn_jax", "__main__")
+    module = str(getattr(getattr(function, "func", function), "__module__", None)).replace(
+        "attn_jax", "__main__"
+    )
     return type(
         name, (FunctionAttention,), {"function": staticmethod(function), "__module__": module}
     )

@@ -84,7 +84,9 @@ def trail_shapes(stack: Any, dtype: Any) -> Any:
     return jax.eval_shape(read)
 
 
-def find(config: ModelConfig, cross: bool) -> Finding:
+def find(config: ModelConfig, cross: bool, *, afresh: bool = False) -> Finding:
+    if afresh:
+        _found.cache_clear()
     return _found(
         dataclasses.replace(probing.plain(config), vocab_size=None),
         cross,
@@ -101,7 +103,7 @@ def _found(config: ModelConfig, cross: bool, parts: tuple[type, ...]) -> Finding
             probing.small_config(config, decoder=True, cross=cross), True, cross
         )
         keeps, misses = dict(_cheapest(stack)), list[Miss]()
-        whole = jax.jit(_whole)(stack)
+        whole = probing.compiled(_whole)(stack)
         while miss := _first_miss(stack, keeps, whole):
             misses.append(miss)
             if miss.place.sublayer is None or miss.kept is Inputs or is_built_in(miss.place.part):

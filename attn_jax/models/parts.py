@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any, Literal, TypeVar, cast
 
+import jax
 from flax import nnx
 from jaxtyping import Array, Float
 
@@ -124,7 +125,13 @@ def make_part(
     part: type[Part], config: ModelConfig, role: Role, layer: int, rngs: nnx.Rngs | None
 ) -> Any:
     own = {name: config.options[name] for name in _options_of(part) if name in config.options}
-    return part(config, role=role, layer=layer, rngs=rngs, **own)
+    made = part(config, role=role, layer=layer, rngs=rngs, **own)
+    if not is_built_in(part) and jax.tree.leaves(nnx.state(made, nnx.RngState)):
+        raise UserError(
+            f"{part.__name__} holds a random stream, as nnx.Dropout does, which no step would move "
+            "on. Use context.key, as in aj.ops.dropout(x, rate, context.key)."
+        )
+    return made
 
 
 def check_names(config: ModelConfig) -> None:

@@ -24,6 +24,7 @@ from attn_jax.models.weights import named_weights, trained_names, with_weights
 Result = TypeVar("Result")
 Taps = dict[str, Array]
 SOURCE = 12  # tokens
+_CLOSED, _SATURATED = 0.01, 4.0  # a gate that is a factor, and one that goes through a sigmoid
 _WIDEST, _HEAD_WIDTH = 128, 8
 
 
@@ -54,6 +55,11 @@ def outside_any_trace(work: Callable[[], Result]) -> Result:
 
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         return pool.submit(precisely).result()
+
+
+def compiled(function: Callable[..., Result]) -> Callable[..., Result]:
+    """Traced anew. JAX would keep an old trace, though a variable that a part reads has changed."""
+    return jax.jit(lambda *arguments: function(*arguments))
 
 
 def plain(config: ModelConfig) -> ModelConfig:
@@ -118,7 +124,7 @@ def moved_stack(config: ModelConfig, decoder: bool, cross: bool) -> Any:
 
 
 def moved(model: Any) -> Any:
-    """With its weights moved from their start, since a gate at 0 would hide what lies behind it.
+    """With its weights moved from their start, since a closed gate would hide what lies behind it.
 
     The others only shrink, so that a rate stays below 1 and a scale positive.
     """
@@ -128,8 +134,11 @@ def moved(model: Any) -> Any:
         inputs = start.shape[0] if start.ndim > 1 else 1
         fresh = random.uniform(0.2, 0.8, start.shape) * inputs**-0.5
         fresh *= random.choice([-1, 1], start.shape) if start.ndim > 1 else 1
-        shrunk = start * random.uniform(0.5, 1, start.shape)
-        weights[name] = np.where(start == 0, fresh, shrunk).astype(start.dtype)
+        largest = np.abs(start).max(initial=0)
+        shrunk = start * random.uniform(0.5, 1, start.shape) * _SATURATED / max(largest, _SATURATED)
+        weights[name] = np.where((start == 0) | (largest < _CLOSED), fresh, shrunk).astype(
+            start.dtype
+        )
     return with_weights(model, jax.device_put(weights))
 
 

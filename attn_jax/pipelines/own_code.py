@@ -38,9 +38,9 @@ def own_classes(mixture: Mixture) -> list[type]:
 
 def write(run: epath.Path, mixture: Mixture, *, unless_stored: bool = False) -> None:
     """Of a prepared mixture. A start that never reached a checkpoint may have left another's."""
-    if unless_stored and (run / FOLDER / _PROBE).exists():
-        return
-    if (run / FOLDER).exists():
+    if (run / FOLDER / _PROBE).exists():  # without which such a folder is the user's
+        if unless_stored:
+            return
         (run / FOLDER).rmtree()
     if not (classes := own_classes(mixture)):
         return
@@ -55,7 +55,8 @@ def write(run: epath.Path, mixture: Mixture, *, unless_stored: bool = False) -> 
                 if whole
                 else each.__name__
             )
-            write_whole(run / FOLDER / f"{name.replace('/', '-')}.py", source.encode())
+            if not (copy := run / FOLDER / f"{name.replace('/', '-')}.py").exists():
+                write_whole(copy, source.encode())
     setup = _setup(mixture)
     stored = {"setup": setup, "found": _probe(mixture, setup)}
     write_whole(run / FOLDER / _PROBE, json.dumps(stored).encode())
@@ -72,6 +73,9 @@ def check(run: epath.Path, mixture: Mixture) -> None:
         raise UserError(
             f"{run / FOLDER / _PROBE} is damaged. Restore it, or delete its folder."
         ) from None
+    for key, depth in _sizes(mixture.config.model).items():
+        if key.endswith("layers"):  # an edit may have begun to tell deeper layers apart
+            setup["sizes"][key] = max(depth, setup["sizes"].get(key, 0))
     for what, now in _probe(mixture, setup).items():
         if what in before and (name := behaviour.first_difference(before[what], now)):
             raise CodeChanged(
@@ -84,17 +88,20 @@ def check(run: epath.Path, mixture: Mixture) -> None:
 
 def _setup(mixture: Mixture) -> dict[str, Any]:
     """The probe's sizes are stored, so that it stays the same however we come to choose them."""
-    model, forms = mixture.config.model, dict[str, Any]()
-    smalls = probing.outside_any_trace(
-        lambda: [probing.small_config(model, decoder=d, cross=c) for d, c in stacks_of(model)]
-    )
-    sizes = {key: max(getattr(small, key) or 0 for small in smalls) for key in _SIZES}
+    forms = dict[str, Any]()
     for name, task in mixture.tasks.items():
         with contextlib.suppress(TypeError):
             forms |= {} if is_built_in(type(task)) else {name: behaviour.outline(task.blank())}
     length = max(16, min(_LONGEST, *(task.data.row_length for task in mixture.tasks.values())))
-    sizes = {key: size for key, size in sizes.items() if size}
-    return {"sizes": sizes, "length": length, "batches": forms}
+    return {"sizes": _sizes(mixture.config.model), "length": length, "batches": forms}
+
+
+def _sizes(model: ModelConfig) -> dict[str, int]:
+    smalls = probing.outside_any_trace(
+        lambda: [probing.small_config(model, decoder=d, cross=c) for d, c in stacks_of(model)]
+    )
+    sizes = {key: max(getattr(small, key) or 0 for small in smalls) for key in _SIZES}
+    return {key: size for key, size in sizes.items() if size}
 
 
 def _probe(mixture: Mixture, setup: dict[str, Any]) -> dict[str, Behaviour]:

@@ -9,6 +9,7 @@ from attn_jax import notices
 from attn_jax.auditing.checks import Audit, audit_model, stacks_of
 from attn_jax.auditing.leaks import layout
 from attn_jax.config import Config, ModelConfig
+from attn_jax.errors import UserError
 from attn_jax.models import probing
 from attn_jax.models.parts import own_parts
 from attn_jax.runner.warm_start import without_data
@@ -39,6 +40,11 @@ def check_parts(mixture: Mixture) -> None:
         _program(model),
     )
     if key not in _done:
+        if _program(model) != key[-1]:
+            raise UserError(
+                f"{' or '.join(parts)} draws numbers that train.seed does not fix, so no two hosts or "
+                'starts would agree. Draw them from options["rngs"], or from a generator with a seed.'
+            )
         notices.say(f"Auditing {' and '.join(parts)}.")
         _done[key] = audit_model(model, _row_length(mixture))
         for remark in _done[key].remarks:

@@ -47,9 +47,9 @@ def unmasked(q, k, v, mask, *, bias, scale):
 
 @register_attention("behind_a_gate")
 class BehindAGate(MultiHeadAttention):
-    def __init__(self, config, **options):
+    def __init__(self, config, *, start=0.0, **options):
         super().__init__(config, **options)
-        self.gate = nnx.Param(jnp.zeros(()))
+        self.gate = nnx.Param(jnp.float32(start))
 
     def mix(self, x, context):
         same_text = (jnp.roll(context.segments, -1, 1) == context.segments).at[:, -1].set(False)

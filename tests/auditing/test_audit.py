@@ -1,9 +1,11 @@
 import json
 import re
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
 import attn_jax as aj
 from attn_jax.auditing import leaks
@@ -34,7 +36,7 @@ def leaks_of(*keys):
         (
             "model.attention=same_padding",
             "causality",
-            "position 0 depends on the later one at position 1",
+            r"position \d+ depends on the later one at position \d+",
         ),
         ("model.attention=unmasked", "causality", "without its mask"),
         ("model.attention=behind_a_gate", "causality", "later one"),
@@ -50,6 +52,62 @@ def leaks_of(*keys):
 )
 def test_a_leak_is_named_with_its_part_its_layer_and_its_cause(key, check, says):
     assert re.search(rf"{key}, at decoder\.layers\.0\.self_attention.*{says}", leaks_of(key)[check])
+
+
+def test_a_gate_that_is_nearly_closed_hides_nothing():
+    assert "causality" in leaks_of("model.attention=behind_a_gate", "model.options.start=1e-6")
+
+
+def test_a_variable_that_a_part_reads_is_read_again():
+    ahead = [0]
+
+    @aj.models.register_feed_forward("of_a_cell")
+    class OfACell(aj.models.Part):
+        def __call__(self, x, context):
+            return jnp.roll(x, -ahead[0], axis=1)
+
+    assert leaks_of("model.feed_forward=of_a_cell") == {}
+    ahead[0] = 1
+    assert "causality" in leaks_of("model.feed_forward=of_a_cell")
+
+
+@long
+def test_a_part_that_only_runs_in_float32_passes():
+    @aj.models.register_attention("scanned")
+    class Scanned(aj.models.Mixer):
+        def mix(self, x, context):
+            def step(state, given):
+                return 2 * (np.float32(0.5) * state * (given[1] > 0)[:, None] + given[0],)
+
+            return jax.lax.scan(step, 0 * x[:, 0], (x.swapaxes(0, 1), context.positions.T))[
+                1
+            ].swapaxes(0, 1)
+
+    assert failures(causal("model.attention=scanned")) == {}
+
+
+@pytest.mark.parametrize(
+    ("draw", "cure"),
+    [
+        (
+            lambda rngs: nnx.Param(np.float32(np.random.default_rng().normal(size=16))),
+            "with a seed",
+        ),
+        (lambda rngs: nnx.Dropout(0.1, rngs=rngs), r"context\.key"),
+    ],
+)
+def test_randomness_that_the_seed_does_not_fix_is_refused(draw, cure, tmp_path):
+    @aj.models.register_feed_forward("drawn")
+    class Drawn(aj.models.Part):
+        def __init__(self, config, **options):
+            super().__init__(config, **options)
+            self.drawn = draw(options["rngs"])
+
+        def __call__(self, x, context):
+            return x * self.drawn
+
+    with pytest.raises(aj.UserError, match=cure):
+        aj.train(causal("model.feed_forward=drawn"), tmp_path)
 
 
 def test_an_array_of_the_row_is_indexed_by_the_keys_index():
@@ -75,9 +133,9 @@ def test_a_leak_that_is_planted_at_random_is_found(seed):
 
     found = failures(causal("model.attention=planted", "model.decoder_layers=3"))["causality"]
     assert f"model.attention=planted, at decoder.layers.{layer}.self_attention" in found
-    assert [reader - source] == [
-        -np.diff([int(n) for n in re.findall(r"position (\d+)", found)]).item()
-    ]
+    earlier, later = map(int, re.findall(r"position (\d+)", found))
+    # Above the first layer, the tokens between the two reach the source, and so the reader too.
+    assert later - earlier == source - reader or (layer and 0 < later - earlier < source - reader)
 
 
 def test_a_softmax_over_no_keys_is_found():

@@ -6,7 +6,7 @@ import pytest
 
 import attn_jax as aj
 from attn_jax.config.loading import dumps
-from tests.helpers import ROOT, tiny
+from tests.helpers import ROOT, tiny, write_lines
 
 pytestmark = pytest.mark.xdist_group("own code")
 PART = (ROOT / "examples" / "fading.py").read_text().replace('"fading"', '"edited"')
@@ -42,6 +42,20 @@ def test_changed_behaviour_stops_loading(swept, edit, tmp_path):
         aj.load(swept[1].folder)
     shutil.rmtree(shutil.copytree(swept[1].folder, tmp_path / "run") / "code")
     assert aj.load(tmp_path / "run").config.model.attention == "edited"
+
+
+def test_another_option_is_another_run(swept):
+    run_cell(PART)
+    with pytest.raises(aj.UserError, match=r"model\.options"):
+        aj.train(
+            aj.load_config(swept[0] / "config.toml", "model.options.rate=0.5"), swept[1].folder
+        )
+
+
+def test_a_folder_of_the_users_own_called_code_is_left_alone(tiny_run, tmp_path):
+    notes = write_lines(shutil.copytree(tiny_run, tmp_path / "run") / "code" / "notes.py", ["mine"])
+    aj.train(tiny(), tmp_path / "run")
+    assert notes.exists()
 
 
 @pytest.mark.long

@@ -21,13 +21,8 @@ LENGTH = 150  # two tiles a side, of which the second is moved back
 SINKS = aj.causal_mask() & (aj.window_mask(128) | aj.mask_from(lambda at: at.key < 4))
 
 
-@pytest.fixture
-def long_unless(request):
-    def skip(always=False):
-        if not (always or request.config.getoption("--long")):
-            pytest.skip("needs --long")
-
-    return skip
+def long_but(names, *quick):
+    return [pytest.param(name, marks=[] if name in quick else pytest.mark.long) for name in names]
 
 
 def normal(*shapes):
@@ -48,9 +43,8 @@ def assert_same(found, expected, atol=1e-4):
         assert_allclose(a, b, atol=atol, rtol=1e-3, equal_nan=False)
 
 
-@pytest.mark.parametrize("name", gallery.GALLERY)
-def test_a_variant_matches_its_formula(name, long_unless):
-    long_unless(name in ("packed alibi", "prefix LM"))
+@pytest.mark.parametrize("name", long_but(gallery.GALLERY, "packed alibi", "prefix LM"))
+def test_a_variant_matches_its_formula(name):
     q, k, v = normal((2, LENGTH, 4, 8), (2, LENGTH, 2, 8), (2, LENGTH, 2, 8))
     learned, given = gallery.arrays(2, 4, LENGTH)
 
@@ -66,8 +60,8 @@ def test_a_variant_matches_its_formula(name, long_unless):
         assert_same(jax.jit(functools.partial(run, attend))(given), expected, atol=5e-4)
 
 
-def test_values_and_lse_match_flex_attention(long_unless):
-    long_unless()
+@pytest.mark.long
+def test_values_and_lse_match_flex_attention():
     torch = pytest.importorskip("torch")
     from torch.nn.attention.flex_attention import flex_attention
 
@@ -163,9 +157,8 @@ TRANSFORMS = {
 }
 
 
-@pytest.mark.parametrize("name", TRANSFORMS)
-def test_blockwise_gives_the_reference_s_dropout_and_derivatives(name, long_unless):
-    long_unless(name in ("grad of vmap", "jvp"))
+@pytest.mark.parametrize("name", long_but(TRANSFORMS, "grad of vmap", "jvp"))
+def test_blockwise_gives_the_reference_s_dropout_and_derivatives(name):
     inputs = normal((LENGTH, 2, 4), (260, 1, 4), (2, 3), (2, 1, 260))
     ours, expected = (
         jax.jit(TRANSFORMS[name](functools.partial(everything, backend)))(*inputs)
@@ -174,8 +167,8 @@ def test_blockwise_gives_the_reference_s_dropout_and_derivatives(name, long_unle
     assert_same(ours, expected, atol=1e-3)
 
 
-def test_blockwise_takes_tangents_that_are_mapped_alone(long_unless):
-    long_unless()
+@pytest.mark.long
+def test_blockwise_takes_tangents_that_are_mapped_alone():
     inputs = normal((LENGTH, 2, 4), (260, 1, 4), (2, 3), (2, 1, 260))
     ours, expected = (
         jax.jacfwd(functools.partial(everything, b), 2) for b in ("blockwise", "reference")
@@ -202,8 +195,8 @@ def random_mask(random, queries, keys, depth=0):
 
 
 @pytest.mark.parametrize("seed", range(30))
-def test_blockwise_matches_the_reference_on_random_masks(seed, long_unless):
-    long_unless()
+@pytest.mark.long
+def test_blockwise_matches_the_reference_on_random_masks(seed):
     random = np.random.default_rng(seed)
     queries, keys = map(int, random.choice([1, 90, 256, 300, 515, 700], 2))
     mask, options = random_mask(random, queries, keys), {"return_lse": True}

@@ -30,12 +30,6 @@ pytestmark = pytest.mark.skipif(jax.default_backend() == "gpu", reason="a GPU re
 
 
 @pytest.fixture
-def long(request):
-    if not request.config.getoption("--long"):
-        pytest.skip("needs --long")
-
-
-@pytest.fixture
 def small_blocks(monkeypatch):
     """Short rows then have several blocks, and few heads several steps."""
     monkeypatch.setattr(planning, "BLOCKS", (128,))
@@ -119,8 +113,9 @@ def test_gallery_matches_its_formulas(name, small_blocks):
 
 
 @pytest.mark.parametrize("name", gallery.GALLERY)
+@pytest.mark.long
 def test_all_the_gallery_matches_with_no_race_or_unset_memory(
-    name, long, small_blocks, strict_interpreter
+    name, small_blocks, strict_interpreter
 ):
     check_variant(name)
 
@@ -180,7 +175,8 @@ def random_variant(seed):
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_random_variants_match_the_reference_and_lower(seed, long, small_blocks):
+@pytest.mark.long
+def test_random_variants_match_the_reference_and_lower(seed, small_blocks):
     function, arrays = random_variant(seed)
     assert_as_reference(function, arrays)
     with chip("v5e"):
@@ -213,12 +209,14 @@ def test_everything_at_once_matches_the_reference(small_blocks):
     assert_as_reference(everything, *arrays_for_everything(2, 2, 1, 100, 140))
 
 
-def test_everything_at_once_has_no_race_or_unset_memory(long, small_blocks, strict_interpreter):
+@pytest.mark.long
+def test_everything_at_once_has_no_race_or_unset_memory(small_blocks, strict_interpreter):
     assert_as_reference(everything, *arrays_for_everything(2, 2, 1, 100, 140))
 
 
+@pytest.mark.long
 def test_a_shared_bias_is_summed_over_rows_and_heads_and_is_0_in_skipped_blocks(
-    long, small_blocks, strict_interpreter
+    small_blocks, strict_interpreter
 ):
     def function(backend, q, k, v, bias):
         return ops.attention(q, k, v, ops.causal_mask(), bias=bias, backend=backend)
@@ -226,11 +224,11 @@ def test_a_shared_bias_is_summed_over_rows_and_heads_and_is_0_in_skipped_blocks(
     assert_as_reference(function, *normal((2, 130, 4, 8), *[(2, 260, 1, 8)] * 2, (130, 260)))
 
 
-@pytest.mark.parametrize(("length", "dtype"), [(100, jnp.bfloat16), (380, jnp.float16)])
-def test_short_rows_with_relative_biases_in_half_precision(length, dtype, request):
-    if length > 128:
-        request.getfixturevalue("long")
-
+@pytest.mark.parametrize(
+    ("length", "dtype"),
+    [(100, jnp.bfloat16), pytest.param(380, jnp.float16, marks=pytest.mark.long)],
+)
+def test_short_rows_with_relative_biases_in_half_precision(length, dtype):
     def function(backend, q, k, v, table):
         places = jnp.arange(length)
         bias = ops.relative_bias(places, places, table).astype(dtype)
@@ -244,8 +242,9 @@ def test_short_rows_with_relative_biases_in_half_precision(length, dtype, reques
     assert_as_reference(function, *(x.astype(dtype) for x in inputs), table, tolerance=0.03)
 
 
+@pytest.mark.long
 def test_gradients_of_queries_take_a_pass_of_their_own_when_memory_is_short(
-    long, small_blocks, strict_interpreter, monkeypatch
+    small_blocks, strict_interpreter, monkeypatch
 ):
     fitting = planning.fitting_tilings
     monkeypatch.setattr(
@@ -269,7 +268,8 @@ def test_under_vmap_and_checkpoint_with_traced_offsets_and_closures():
     assert_as_reference(function, *normal((2, 9, 2, 8), (20, 2, 8), (2, 2)))
 
 
-def test_a_huge_bias_on_a_whole_row_and_nan_under_the_mask_leave_gradients_right(long):
+@pytest.mark.long
+def test_a_huge_bias_on_a_whole_row_and_nan_under_the_mask_leave_gradients_right():
     q, k, v = normal(*[(9, 1, 8)] * 3)
     bias = np.where(np.arange(9)[:, None] == 4, -1e9, np.where(np.tri(9), 0, np.nan))
 
@@ -279,7 +279,8 @@ def test_a_huge_bias_on_a_whole_row_and_nan_under_the_mask_leave_gradients_right
     assert_as_reference(function, q, k, v)
 
 
-def test_on_a_mesh_indices_and_dropout_are_those_of_the_whole_batch(long):
+@pytest.mark.long
+def test_on_a_mesh_indices_and_dropout_are_those_of_the_whole_batch():
     script = """
 import jax
 from tests.ops import test_pallas as t
@@ -344,7 +345,8 @@ def test_products_of_float32_are_not_rounded():
     assert kernels.count("dot_general") == kernels.count("precision=(Precision.HIGHEST") == 7
 
 
-def test_every_operation_that_it_accepts_lowers(long):
+@pytest.mark.long
+def test_every_operation_that_it_accepts_lowers():
     def score(s, at):
         i, j, lax = at.query, at.key, jax.lax
         unary = (jnp.exp, jnp.exp2, jnp.log, jnp.log1p, jnp.tanh, lax.logistic, jnp.sin)
@@ -450,7 +452,8 @@ def test_inside_a_shard_map_it_needs_the_check_of_varying_axes_off():
             jax.eval_shape(functools.partial(function, True), x)
 
 
-def test_a_table_may_be_indexed_by_a_table_and_custom_derivatives_hold(long):
+@pytest.mark.long
+def test_a_table_may_be_indexed_by_a_table_and_custom_derivatives_hold():
     buckets, positions = jnp.arange(41) ** 2 % 32, np.arange(60) % 25
     shifted = jax.custom_vjp(lambda x: x + 1)
     shifted.defvjp(lambda x: (x + 1, None), lambda _, gradient: (2 * gradient,))

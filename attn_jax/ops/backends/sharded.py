@@ -104,7 +104,7 @@ def _in_shards(problem: Problem, split: Split, backend: Any) -> Result:
 def _closed_over(problem: Problem) -> list[Array]:
     """The arrays on a mesh that the score function and the predicates close over."""
     one = (1,) * (len(problem.leading) + 2)
-    at = At(*[jnp.zeros(one, jnp.int32)] * 4)
+    at = At(*[jnp.zeros(one, jnp.int32)] * len(At._fields))
     found = [x for part in parts(problem.mask) for f in part.predicates for x in closed_over(f, at)]
     found += [] if problem.score is None else closed_over(problem.score, jnp.zeros(one), at)
     return list({id(x): x for x in found if not jax.typeof(x).sharding.mesh.empty}.values())
