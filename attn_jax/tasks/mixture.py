@@ -124,6 +124,7 @@ class Mixture:
         train = self.config.train
         if self.config.data.edition > 1:  # runs of format 1 have trained every array
             fixed = named_weights(self.skeleton).keys() - trained_names(self.skeleton)
+            fixed -= self.base_names
             train = dataclasses.replace(train, freeze=(*train.freeze, *sorted(fixed)))
         if train.epochs is None or not self.fingerprints:
             return train
