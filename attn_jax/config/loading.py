@@ -151,8 +151,7 @@ def _check_keys(table: Table, origin: str) -> None:
 
 
 def _keys(table: Table) -> frozenset[str]:
-    """One of `embed.prompts` sets that key."""
-    return frozenset(re.sub(r"(?<=^embed\.prompts)\..*", "", key) for key, _ in flatten(table))
+    return frozenset(key for key, _ in flatten(table))
 
 
 def _layer(below: Table, above: Table) -> Table:

@@ -27,6 +27,9 @@ from attn_jax.errors import UserError
 
 MAX_BEAM = 1024
 
+TABLES = ("model.options", "embed.prompts")
+"""Keys whose entries the user names. To choose an entry is to choose its table too."""
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DataConfig(Checked, section="data"):
@@ -363,7 +366,9 @@ class Config(Checked, section=""):
             or_stored: Also those that come from a run's own `config.toml`, which has every key.
         """
         listed = self.origin.chosen | (self.origin.stored if or_stored else frozenset())
-        return frozenset(
+        entries = frozenset(key for key in listed if key.rpartition(".")[0] in TABLES)
+        listed |= {entry.rpartition(".")[0] for entry in entries}
+        return entries.union(
             key
             for key, section, name in each_key(self)
             if key in listed

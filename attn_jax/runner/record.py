@@ -12,7 +12,7 @@ from attn_jax import __version__
 from attn_jax.config import Config
 from attn_jax.config.checks import Origin, Trait, each_key
 from attn_jax.config.loading import ALTERNATIVES, FORMAT
-from attn_jax.config.schema import with_origin
+from attn_jax.config.schema import TABLES, with_origin
 from attn_jax.config.tables import from_table, has_trait, nested
 from attn_jax.data import Tokenizer
 from attn_jax.errors import UserError
@@ -39,6 +39,11 @@ def resumed(config: Config, stored: Config) -> Config:
         section, _, name = key.rpartition(".")
         if name in (group := ALTERNATIVES.get(section.rpartition(".")[2], ())):
             chosen.update(f"{section}.{each}" for each in group)
+    for table in chosen.intersection(TABLES):
+        kept = {
+            name: each for name, each in before[table].items() if f"{table}.{name}" not in chosen
+        }
+        now[table] = kept | now[table]
     if config.tasks and config.tasks.keys() != stored.tasks.keys():
         return config  # `changes` refuses it
     changed = {

@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import inspect
 import itertools
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -12,12 +13,13 @@ import numpy as np
 from attn_jax import notices
 from attn_jax.config import Config, ModelConfig, TaskConfig, TokenizerConfig
 from attn_jax.config.checks import Trait, default_of, hints, keys_with
-from attn_jax.config.schema import filled_in, named_tasks, replace_keys, with_tasks
+from attn_jax.config.schema import TABLES, filled_in, named_tasks, replace_keys, with_tasks
 from attn_jax.data import Tokenizer
 from attn_jax.data.tokenizers import load_tokenizer
 from attn_jax.data.tokenizers.vectors import with_vectors
 from attn_jax.errors import UserError
 from attn_jax.models import lora, named_weights
+from attn_jax.models.parts import parts_of
 from attn_jax.models.weights import Weights
 from attn_jax.parallel import hosts
 from attn_jax.pipelines import Pipeline
@@ -53,12 +55,17 @@ def inherit(config: Config, parent: Config) -> Config:
     # A stored config may name the vocabulary of a preset, which its run never used.
     idle = config.origin.stored - config.chosen_keys()
     vocabulary = ["vectors", *(key for key in hints(TokenizerConfig) if f"tokenizer.{key}" in idle)]
+    model = _with_own(parent.model, config.model, own)
+    options = {**_options_kept(parent.model, model), **config.model.options}
+    embed = dataclasses.replace(
+        config.embed, prompts={**parent.embed.prompts, **config.embed.prompts}
+    )
     inherited = filled_in(
         config,
-        model=_with_own(parent.model, config.model, own),
+        model=dataclasses.replace(model, options=options),
         tokenizer=_with_own(parent.tokenizer, config.tokenizer, vocabulary),
         decode=_laid_over(config.decode, parent.decode, "decode", chosen),
-        embed=_laid_over(config.embed, parent.embed, "embed", chosen),
+        embed=_laid_over(embed, parent.embed, "embed", chosen),
     )
     _check_agrees(config, inherited)
     for name in tasks:
@@ -70,10 +77,19 @@ def _with_own(parents: Any, own: Any, keys: Iterable[str]) -> Any:
     return dataclasses.replace(parents, **{key: getattr(own, key) for key in keys})
 
 
+def _options_kept(parent: ModelConfig, model: ModelConfig) -> dict[str, Any]:
+    """The parent's options for those of its parts that `model` has too."""
+    if not parent.options:
+        return {}
+    kept = set(parts_of(parent).values()) & set(parts_of(model).values())
+    named = {name for part in kept for name in inspect.signature(part.__init__).parameters}
+    return {name: value for name, value in parent.options.items() if name in named}
+
+
 def _check_agrees(config: Config, inherited: Config) -> None:
     """Refuses a shape or a vocabulary that the user chose, and that `init` would overrule."""
     mine, theirs = keys_of(config), keys_of(inherited)
-    chosen = config.chosen_keys(or_stored=True)
+    chosen = config.chosen_keys(or_stored=True).difference(TABLES)
     clashes = [
         f"{key}={spelled(theirs[key])}, not {spelled(value)}"
         for key, value in mine.items()
