@@ -82,7 +82,10 @@ def _options_kept(parent: ModelConfig, model: ModelConfig) -> dict[str, Any]:
     if not parent.options:
         return {}
     kept = set(parts_of(parent).values()) & set(parts_of(model).values())
-    named = {name for part in kept for name in inspect.signature(part.__init__).parameters}
+    makers = (
+        vars(cls)["__init__"] for part in kept for cls in part.__mro__ if "__init__" in vars(cls)
+    )
+    named = {name for maker in makers for name in inspect.signature(maker).parameters}
     return {name: value for name, value in parent.options.items() if name in named}
 
 

@@ -30,6 +30,7 @@ def test_overrides_own_files_and_programs_choose_keys_and_presets_do_not(tmp_pat
     config = replace(config, train=replace(config.train, average=1), decode=DecodeConfig(beam=4))
     config = replace_keys(config, "model", vocab_size=9)
     expected = {"model.heads", "embed.prompts", "train.seed", "train.average", "decode.beam"}
+    expected.add("embed.prompts.query")
     assert config.chosen_keys() == expected
     own = Config(train=TrainConfig(seed=0), tasks={"a": TaskConfig(kind="tagging")})
     assert own.chosen_keys() == {"train.seed", "tasks.a.kind"}
