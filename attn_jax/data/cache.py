@@ -87,11 +87,8 @@ def tokenised(
         with _alone_in(folder):
             if not (done := _done(folder, dtype)).fingerprint:  # another may have got further
                 _write(split, encode, folder, done, dtype)
-    fields = [
-        Sequences(_mapped(folder / f"{n}.ids", dtype, tokens), _offsets(folder, n, sequences))
-        for n, (sequences, tokens) in enumerate(zip(done.sequences, done.tokens, strict=True))
-    ]
-    return fields, f"{done.checksum:08x}:{done.tokens[0]}" if checksum else done.fingerprint
+    fingerprint = f"{done.checksum:08x}:{done.tokens[0]}" if checksum else done.fingerprint
+    return _fields(folder, done, dtype), fingerprint
 
 
 def token_dtype(tokenizer: Tokenizer) -> str:
@@ -212,8 +209,8 @@ def _record(folder: Path, done: _Done) -> None:
 def _fingerprint(folder: Path, done: _Done, dtype: str) -> str:
     digest, edges = hashlib.sha256(), [[0] * len(done.tokens), *done.groups, done.sequences]
     for firsts, afters in itertools.pairwise(edges):
-        for n, (first, after) in enumerate(zip(firsts, afters, strict=True)):
-            offsets = _offsets(folder, n, after)[first:]
+        for n, field in enumerate(_fields(folder, done, dtype)):
+            offsets = field.offsets[firsts[n] : afters[n] + 1]
             for start in range(offsets[0], offsets[-1], _BLOCK):  # read, since mapped pages stay
                 count, at = min(_BLOCK, offsets[-1] - start), start * np.dtype(dtype).itemsize
                 ids = np.fromfile(folder / f"{n}.ids", dtype, count, offset=at)
@@ -222,34 +219,28 @@ def _fingerprint(folder: Path, done: _Done, dtype: str) -> str:
     return digest.hexdigest()
 
 
-def _offsets(folder: Path, field: int, sequences: int) -> np.ndarray:
-    return _mapped(folder / f"{field}.offsets", "<i8", sequences + 1)
+def _fields(folder: Path, done: _Done, dtype: str) -> list[Sequences]:
+    def mapped(name: str, dtype: str, count: int) -> np.ndarray:
+        return np.asarray(np.memmap(folder / name, dtype, "r", shape=count) if count else [], dtype)
 
-
-def _mapped(path: Path, dtype: str, count: int) -> np.ndarray:
-    return np.asarray(np.memmap(path, dtype, "r", shape=count)) if count else np.zeros(0, dtype)
+    return [
+        Sequences(mapped(f"{n}.ids", dtype, tokens), mapped(f"{n}.offsets", "<i8", sequences + 1))
+        for n, (sequences, tokens) in enumerate(zip(done.sequences, done.tokens, strict=True))
+    ]
 
 
 def _done(folder: Path, dtype: str) -> _Done:
     """Nothing, where the cache is new or damaged."""
     with contextlib.suppress(OSError, ValueError, TypeError):
         done = _Done(**json.loads((folder / "done.json").read_bytes()))
-        for n, (sequences, tokens) in enumerate(zip(done.sequences, done.tokens, strict=True)):
-            _mapped(folder / f"{n}.ids", dtype, tokens)  # which fails if a file is cut short
-            _offsets(folder, n, sequences)
+        _fields(folder, done, dtype)  # which fails if a file is cut short
         return done
     return _Done()
 
 
-@contextlib.contextmanager
-def _alone_in(folder: Path) -> Iterator[None]:
+def _alone_in(folder: Path) -> contextlib.AbstractContextManager[Any]:
     lock = filelock.FileLock(folder / "lock")
-    try:
-        lock.acquire(blocking=False)
-    except filelock.Timeout:
-        notices.say("Waiting for another process, which is tokenising the same text.")
-        lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()
+    with contextlib.suppress(filelock.Timeout):
+        return lock.acquire(blocking=False)
+    notices.say("Waiting for another process, which is tokenising the same text.")
+    return lock

@@ -19,6 +19,7 @@ from attn_jax.data.examples import (
     TAGGED,
     TEXT_PAIRS,
 )
+from attn_jax.data.examples.glossary import read_glossary
 from attn_jax.data.examples.labels import classes_of, count_labels, find_labels, notes_on
 from attn_jax.data.files import memory
 from attn_jax.data.files.tags import entities, mark_entities
@@ -181,6 +182,22 @@ def test_a_header_is_no_example_unless_a_stored_run_took_it_for_one(opened, head
     lines = [header, *map("\t".join, SENTENCES)]
     assert list(opened(PAIRS, "a.tsv", lines, **keys)) == SENTENCES
     assert list(opened(PAIRS, "a.tsv", lines, **keys, edition=1))[1:] == SENTENCES
+
+
+def test_unknown_words_above_pairs_of_sentences_are_no_pair(opened, tmp_path):
+    lines = ["Frage\tAntwort", *map("\t".join, SENTENCES)]
+    with pytest.raises(aj.UserError, match=r"columns Frage and Antwort.*data\.columns"):
+        opened(PAIRS, "a.tsv", lines)
+    assert list(opened(TEXT_PAIRS, "a.tsv", lines)) == SENTENCES
+    for roles, above, keys in ((PAIRS, [], {"edition": 1}), (PAIRS, ["source\ttarget"], {})):
+        found = opened(roles, "a.tsv", [*above, *lines], **keys)
+        assert list(found) == [("Frage", "Antwort"), *SENTENCES]
+    assert read_glossary(write_lines(tmp_path / "terms.tsv", lines))["Frage"] == "Antwort"
+
+
+def test_one_rare_label_does_not_hide_a_header(opened):
+    lines = [f"{TEXTS[n % 12]},{'maybe' if n == 500 else ('no', 'yes')[n % 2]}" for n in range(900)]
+    assert len(list(opened(LABELLED, "a.csv", ["opinion,toxic", *lines]))) == 900
 
 
 def test_a_label_that_is_the_name_of_a_column_makes_no_header(opened):

@@ -100,7 +100,7 @@ def test_conll_u_has_parts_of_speech_and_no_contractions(tmp_path):
         (
             "a.json",
             ["[", '{"tokens": ["a"], "tags": ["O"]},', '{"tokens": [[1]], "tags": 2}]'],
-            "line 3, needs a list",
+            "record 2, needs a list",
         ),
     ],
 )

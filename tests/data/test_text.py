@@ -40,9 +40,10 @@ def test_only_a_line_feed_ends_a_line(tmp_path):
             "line 100001, is not valid utf-8.*--encoding",
         ),
         ("ok\n".encode("utf-16-le"), "line 1.*UTF-16"),
+        (b"ok\nT\xc3", "line 2, is not valid utf-8"),
         (gzip.compress(b"ok\n" * 100)[:-9], "damaged"),
     ],
-    ids=["latin-1", "utf-16", "cut"],
+    ids=["latin-1", "utf-16", "half a letter", "cut"],
 )
 def test_bad_bytes_are_located(tmp_path, content, message):
     (tmp_path / "bad").write_bytes(content)
@@ -53,6 +54,9 @@ def test_bad_bytes_are_located(tmp_path, content, message):
 def test_a_named_encoding_is_used(tmp_path):
     (tmp_path / "a").write_bytes("Tür".encode("latin-1"))
     assert list(read_lines(tmp_path / "a", encoding="latin-1")) == ["Tür"]
+    for encoding in ("ansi-ish", "hex", "utf-16"):
+        with pytest.raises(aj.UserError, match="encoding"):
+            list(read_lines(tmp_path / "a", encoding=encoding))
 
 
 def test_sides_of_unequal_length_are_refused_with_both_counts(tmp_path):

@@ -1,11 +1,16 @@
 """Terms and their set translations: read from a table, and found in a text as whole words."""
 
+import itertools
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import regex
 
-from attn_jax.data.examples.pairs import open_terms
+from attn_jax.config import DataConfig
+from attn_jax.data.examples.pairs import Pairs
+from attn_jax.data.examples.resolver import Found
+from attn_jax.data.examples.roles import Roles
+from attn_jax.data.files.tables import Table
 from attn_jax.errors import UserError
 from attn_jax.storage import PathLike
 
@@ -52,6 +57,31 @@ def _words(text: str) -> tuple[str, ...]:
     return tuple(_WORDS.findall(unicodedata.normalize("NFKC", text).replace("\u2019", "'")))
 
 
+class _Terms(Pairs):
+    """(term, translation, place) records. `source` may well be a term, so a header names both."""
+
+    text_names = tuple(itertools.product(("term", "source term"), ("target term", "translation")))
+    sentence_pairs = False
+    nouns = ("terms", "their translations", "")
+
+    def names(self, data: DataConfig) -> list[str]:
+        return []
+
+    def named_texts(self, table: Table, data: DataConfig) -> list[str]:
+        return super().named_texts(table, data) or Roles.named_texts(self, table, data)
+
+    def guess_texts(self, table: Table, targets: list[str]) -> list[str]:
+        if len(table.names) != 2:
+            raise UserError(
+                f"{table.name} has {len(table.names)} columns. Keep two, or name them source and "
+                "target in a header."
+            )
+        return table.names
+
+    def examples(self, table: Table, found: Found, labels: Sequence[str]) -> Iterator[tuple]:
+        return ((*cells, where) for where, cells in table.select(found.texts))
+
+
 def read_glossary(
     path: PathLike,
     source: str | None = None,
@@ -61,7 +91,8 @@ def read_glossary(
 ) -> dict[str, str]:
     """A table of two columns, or one whose header names these languages."""
     entries = dict[tuple[str, ...], tuple[str, str, str]]()
-    for *cells, where in open_terms(path, source, target, encoding=encoding).announced():
+    data = DataConfig(source=source or "source", target=target or "target")
+    for *cells, where in _Terms().open_file(path, data, encoding=encoding).announced():
         term, translation = (" ".join(cell.split()) for cell in cells)
         if not (term and translation):
             raise UserError(f"{where}, lacks a term. Fill it in, or take the line out.")

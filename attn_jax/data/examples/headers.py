@@ -22,7 +22,13 @@ _MOST_TITLES = 10  # rows
 
 
 def with_header(
-    table: Table, names: Collection[str], labels: Collection[str], *, numbered: bool, targets: bool
+    table: Table,
+    names: Collection[str],
+    labels: Collection[str],
+    *,
+    numbered: bool,
+    targets: bool,
+    pairs: bool,
 ) -> Table:
     """The table, which begins at its first record, with its header and its first example found.
 
@@ -31,6 +37,7 @@ def with_header(
         labels: The model's, if they are known yet.
         numbered: Whether the user has chosen columns by their numbers.
         targets: Whether a column of labels or numbers is due.
+        pairs: Whether a pair of sentences is.
     """
     top, keys = table.survey.top, table.survey.keys
     if not (rows := [place for place, row in enumerate(top) if row]):
@@ -55,7 +62,7 @@ def with_header(
         is_header = named or unlike
     else:
         recurs = any(cell in column.values or cell in labels for cell, column in cells)
-        unlike = _is_unlike(cells, numbered and targets) or _are_names(cells, numbered)
+        unlike = _is_unlike(cells, numbered and targets) or _are_names(cells, numbered or pairs)
         is_header = not recurs and (named or unlike)
     if is_header:
         return headed
@@ -69,9 +76,9 @@ def could_be_name(cell: str) -> bool:
 
 
 def stands_alone(cell: str, column: Column) -> bool:
-    """Whether it is the only label that does not recur."""
-    counts = collections.Counter(column.cells)
-    repeats = len(column.cells) >= 10 and min(counts.values()) > 1
+    """Whether it does not recur, where all but one label in hundreds do."""
+    rare = sum(count == 1 for count in collections.Counter(column.cells).values())
+    repeats = len(column.cells) >= max(10, 200 * rare + 1)
     return repeats and cell not in column.values and not unlabelled([cell])
 
 
@@ -96,13 +103,13 @@ def _is_unlike(cells: list[tuple[str, Column]], numbered: bool) -> bool:
     return numbers or (alone and any(map(_is_sentences, columns)))
 
 
-def _are_names(cells: list[tuple[str, Column]], numbered: bool) -> bool:
+def _are_names(cells: list[tuple[str, Column]], any_word: bool) -> bool:
     """Whether two are known as names; or they stand above sentences, and there is another sign."""
     if not all(could_be_name(cell) for cell, _ in cells):
         return False
     known = sum(bool(_NAME.fullmatch(plain_name(cell)) or "_" in cell) for cell, _ in cells)
     sentences = any(_is_sentences(column) for _, column in cells)
-    words = numbered and not any(" " in cell for cell, _ in cells)
+    words = any_word and not any(" " in cell for cell, _ in cells)
     return known > 1 or (sentences and (known > 0 or words))
 
 

@@ -99,7 +99,7 @@ class Labelled(_Texts):
     def check(self, table: Table, found: Found, data: DataConfig, *, training: bool) -> None:
         first, *rest = table.columns[found.targets[0]].cells or [""]
         is_guessed = not (table.header or table.survey.keys or table.former or data.label)
-        if training and is_guessed and stands_alone(first, Column(rest, frozenset(rest))):
+        if training and is_guessed and stands_alone(first, Column(rest)):
             raise UserError(
                 f"{table.name} seems to have a header of unusual names, with {first[:60]!r}. {CURE} "
                 "If that row is an example, check its label: no other has it."

@@ -28,6 +28,7 @@ class Pairs(Roles):
     """(source, target) records. Where a table has several references, the others follow."""
 
     counts = (2,)
+    sentence_pairs = True
     nouns = ("sources", "targets", "")
     suffixes = TABLE_SUFFIXES
 
@@ -86,7 +87,7 @@ class Pairs(Roles):
         raise UserError(
             f"{table.name} has the {table.listing()}, and it is not clear which are the source and "
             "the target. Set data.source and data.target to their languages, or name or number the "
-            "two, as in data.columns=1,2."
+            "two, as in data.columns=1,2. If that row is a pair, put the header source, target above it."
         )
 
     def check(self, table: Table, found: Found, data: DataConfig, *, training: bool) -> None:
@@ -96,10 +97,9 @@ class Pairs(Roles):
                 f"The targets of {table.name} may depend on its {table.listing(needed)}. Join that "
                 f"to the sources, or do without it: data.columns={','.join(found.texts)}."
             )
-        by_number = any(map(str.isdecimal, data.columns)) and found.texts != list(
-            data.found_columns
-        )
-        if by_number and not training and self.named_texts(table, data) == found.texts[::-1]:
+        is_as_trained = training or found.texts == list(data.found_columns)
+        by_number = any(map(str.isdecimal, data.columns)) and not is_as_trained
+        if by_number and self.named_texts(table, data) == found.texts[::-1]:
             raise UserError(
                 f"data.columns={','.join(data.columns)} would translate {table.name} from "
                 f"{found.texts[0]} into {found.texts[1]}, which looks backwards. Give it the order "
@@ -112,61 +112,23 @@ class Pairs(Roles):
             yield " ".join(sentences), *(references or [""])
 
 
-class _Terms(Pairs):
-    """(term, translation, place) records. `source` may well be a term, so a header names both."""
-
-    nouns = ("terms", "their translations", "")
-
-    def names(self, data: DataConfig) -> list[str]:
-        return []
-
-    def named_texts(self, table: Table, data: DataConfig) -> list[str]:
-        terms = named(table, ["term", "source term"])[:1]
-        translations = named(table, ["target term", "translation"])[:1]
-        return super().named_texts(table, data) or (
-            terms + translations if terms and translations else []
-        )
-
-    def guess_texts(self, table: Table, targets: list[str]) -> list[str]:
-        if len(table.names) != 2:
-            raise UserError(
-                f"{table.name} has {len(table.names)} columns. Keep two, or name them source and "
-                "target in a header."
-            )
-        return table.names
-
-    def examples(self, table: Table, found: Found, labels: Sequence[str]) -> Iterator[tuple]:
-        return ((*cells, where) for where, cells in table.select(found.texts))
-
-
-def open_terms(
-    path: PathLike, source: str | None, target: str | None, *, encoding: str | None
-) -> Split:
-    """A glossary: a table of two columns, or one whose header names these languages."""
-    data = DataConfig(source=source or "source", target=target or "target")
-    return _Terms().open_file(path, data, encoding=encoding)
-
-
 def file_pairs(source: PathLike, target: PathLike, *, encoding: str | None = None) -> Split:
     """Line n of one file with line n of the other."""
 
     def read() -> Iterator[tuple[str, ...]]:
         sides = read_texts(source, encoding=encoding), read_texts(target, encoding=encoding)
-        pairs = itertools.zip_longest(*sides)
-        for count, pair in enumerate(pairs):
-            if None in pair:
-                rest = [pair, *itertools.islice(pairs, 100)]
-                if not any(text and text.strip() for pair in rest for text in pair):
-                    if next(pairs, None) is None:
-                        return  # blank lines at the end of one file misalign nothing
-                    rest.append(pair)
-                longer = count + len(rest) + sum(1 for _ in pairs)
-                counts = (count, longer) if pair[0] is None else (longer, count)
-                raise UserError(
-                    f"{source} has {counts[0]:,} lines and {target} has {counts[1]:,}. Line n of "
-                    "one must translate line n of the other."
-                )
-            yield pair
+        counts, unmatched = [0, 0], False
+        for pair in itertools.zip_longest(*sides):
+            counts = [n + (text is not None) for n, text in zip(counts, pair, strict=True)]
+            if None not in pair:
+                yield pair
+            elif (pair[0] or pair[1] or "").strip():  # blank lines at the end misalign nothing
+                unmatched = True
+        if unmatched:
+            raise UserError(
+                f"{source} has {counts[0]:,} lines and {target} has {counts[1]:,}. Line n of one "
+                "must translate line n of the other."
+            )
 
     return Split(str(source), read, [as_path(source), as_path(target)], encoding, texts=2)
 

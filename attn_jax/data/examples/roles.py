@@ -38,6 +38,7 @@ class Roles:
     counts: ClassVar[Sequence[int]] = (1, 2)
     """How many texts a row may have."""
     several_targets: ClassVar[bool] = False
+    sentence_pairs: ClassVar[bool] = False
     nouns: ClassVar[Sequence[str]] = ("text", "labels")
     """For messages: all texts or each of them, and the targets."""
     suffixes: ClassVar[Sequence[str]] = (*TABLE_SUFFIXES, ".txt")
@@ -116,6 +117,7 @@ class Roles:
             labels,
             numbered=any(map(str.isdecimal, given)),
             targets=bool(self.target_names),
+            pairs=self.sentence_pairs,
         )
 
     def split(

@@ -32,6 +32,7 @@ class TextPairs(Roles):
         ("text", "text_pair"),
     )
     counts = (2,)
+    sentence_pairs = True
     nouns = ("first texts", "second texts", "scores")
 
     def guess_targets(self, table: Table, texts: list[str], labels: Sequence[str]) -> list[str]:
@@ -40,17 +41,17 @@ class TextPairs(Roles):
             return []
         others, columns = unclaimed(table, texts), table.columns
         usual = named(table, (*Scored.target_names, *LABEL_NAMES), texts)
-        apart = [n for n in others if _APART & set(map(str.lower, columns[n].values))]
-        apart = [
-            n
-            for n in apart
-            if n in usual
-            or columns[n].is_flags
-            or (not columns[n].is_numbers and columns[n].could_be_labels)
-        ]
+
+        def sets_apart(name: str) -> bool:
+            column = columns[name]
+            is_labels = column.is_flags or (column.could_be_labels and not column.is_numbers)
+            return bool(_APART & set(map(str.lower, column.values))) and (
+                name in usual or is_labels
+            )
+
         varied = [n for n in (usual if table.header else others) if len(columns[n].values) > 1]
-        are_labels = named(table, LABEL_NAMES)
-        return ([n for n in varied if columns[n].is_numbers or n in are_labels] or apart)[:1]
+        scores = [n for n in varied if columns[n].is_numbers or n in named(table, LABEL_NAMES)]
+        return (scores or list(filter(sets_apart, others)))[:1]
 
     def check(self, table: Table, found: Found, data: DataConfig, *, training: bool) -> None:
         if not training or table.former:

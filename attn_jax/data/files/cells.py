@@ -57,19 +57,15 @@ def as_list(cell: Cell) -> list[Any] | None:
         return cell
     if (cell := cell.strip())[:1] + cell[-1:] not in ("[]", "{}"):
         return None
-    for parse in (parse_json, _parse_python):
+    for parse in (json.loads, _parse_python):
         try:
-            value = parse(cell)
+            value = without_surrogates(parse(cell), cell)
         except (ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
             continue
         items = value if isinstance(value, list) else [value]
         # NumPy leaves out the middle of a long list.
         return None if ... in items or isinstance(value, set | tuple) else items
     return None
-
-
-def parse_json(text: str) -> Any:
-    return without_surrogates(json.loads(text), text)
 
 
 def without_surrogates(value: Any, source: str) -> Any:
@@ -86,4 +82,4 @@ def plain_name(name: str) -> str:
 
 def _parse_python(text: str) -> Any:
     plain = _NUMPY.sub(lambda found: (found["value"] or "") + "," * bool(found["gap"]), text)
-    return without_surrogates(ast.literal_eval(plain), text)
+    return ast.literal_eval(plain)

@@ -20,7 +20,6 @@ JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 TABLE_SUFFIXES = (".tsv", ".csv", *JSON_SUFFIXES, *arrow.SUFFIXES, ROWS)
 _SAMPLE = 200  # lines, which tell the format
 _MAX_JSON = 10**9  # characters. An array is often written as a single line.
-_GAP = re.compile(r"[\s,]*")
 
 Records = Iterator[tuple[str, Any]]
 """Places, such as `a.csv, line 3`, each with a dictionary, a list of cells or a bare value."""
@@ -34,15 +33,15 @@ def read_records(path: PathLike, encoding: str | None) -> Records:
     if suffix == ROWS:
         name = json.loads(next(lines))["name"]
         return ((f"{name}[{n}]", parsed(line, name)) for n, line in enumerate(lines))
-    rows: Iterator[tuple[int, Any]]
     if is_delimited(path, sample):
         rows = delimited_rows(lambda: sampled_lines(path, encoding)[0], sample, name, suffix)
-    elif _is_document(suffix, [line.strip() for line in sample if line.strip()]):
-        rows = _document("\n".join(lines), name)
-    else:
-        filled = ((n, line) for n, line in enumerate(lines, 1) if line.strip())
-        rows = ((n, parsed(line, f"{name}, line {n},")) for n, line in filled)
-    return ((f"{name}, line {n}", each) for n, row in rows for each in _by_rows(row))
+        return ((f"{name}, line {n}", row) for n, row in rows)
+    if _is_document(suffix, [line.strip() for line in sample if line.strip()]):
+        whole = parsed("\n".join(lines), name)
+        values = whole if isinstance(whole, list) else _by_rows(whole)
+        return ((f"{name}, record {n}", value) for n, value in enumerate(values, 1))
+    filled = ((f"{name}, line {n}", line) for n, line in enumerate(lines, 1) if line.strip())
+    return ((where, row) for where, line in filled for row in _by_rows(parsed(line, f"{where},")))
 
 
 def described(path: PathLike) -> tuple[str, dict[str, list[str]]]:
@@ -83,7 +82,8 @@ def parsed(text: str, where: str) -> Any:
     try:
         return without_surrogates(json.loads(text), text)
     except (ValueError, RecursionError) as error:
-        raise UserError(f"{where} is not valid JSON: {getattr(error, 'msg', error)}.") from None
+        at = f" at line {getattr(error, 'lineno', 1)}" * ("\n" in text)
+        raise UserError(f"{where} is not valid JSON{at}: {getattr(error, 'msg', error)}.") from None
 
 
 def _by_rows(value: Any) -> list[Any]:
@@ -107,20 +107,3 @@ def _is_document(suffix: str, lines: list[str]) -> bool:
     return bool(lines) and (
         lines[0][0] + lines[0][-1] in ("{{", "{[", "{,", "[[", "[{", "[,", "[}")
     )
-
-
-def _document(text: str, name: str) -> Iterator[tuple[int, Any]]:
-    """The items of an array, or values one after another, each with the line that it starts on."""
-    array, decoder = text.lstrip().startswith("["), json.JSONDecoder()
-    line, before, at = 1, 0, text.index("[") + 1 if array else 0
-    end = len(text.rstrip().removesuffix("]" * array))
-    while (at := _GAP.match(text, at).end()) < end:  # type: ignore[union-attr]
-        line, before = line + text.count("\n", before, at), at
-        try:
-            value, at = decoder.raw_decode(text, at)
-        except (ValueError, RecursionError) as error:
-            line, why = getattr(error, "lineno", line), getattr(error, "msg", error)
-            raise UserError(f"{name} is not valid JSON at line {line}: {why}.") from None
-        yield line, without_surrogates(value, text[before:at])
-    if array and not text[at:].startswith("]"):
-        raise UserError(f"{name} is cut short: its array does not end. Fetch it again.")

@@ -29,9 +29,7 @@ class Survey:
     top: list[list[str]]
     """The first rows. A blank one has no cells."""
     samples: list[list[str]]
-    """For each column, cells that are not blank, from all over the rest of the file."""
-    values: list[list[str]]
-    """For each column, the first different ones among all such cells."""
+    """For each column, cells from all over the rest of the file, its rare values among them."""
 
 
 def survey(
@@ -43,14 +41,14 @@ def survey(
 
 
 class _Tally:
-    """Keeps every `stride`-th cell, and doubles the stride whenever it has too many."""
+    """Keeps the first different cells, and every `stride`-th. Too many of those double the stride."""
 
     def __init__(self) -> None:
-        self.sample, self.values, self.count, self.stride = list[str](), dict[str, None](), 0, 1
+        self.sample, self.values, self.count, self.stride = list[str](), set[str](), 0, 1
 
     def add(self, cell: str) -> None:
         if len(self.values) < _VALUES:
-            self.values[cell] = None
+            self.values.add(cell)
         if self.count % self.stride == 0:
             self.sample.append(cell)
             if len(self.sample) > _SAMPLE:
@@ -63,9 +61,8 @@ def _survey(path: PathLike, records: Records, *, former: bool) -> list[Any]:
     keys, top, tallies = dict[str, None](), list[list[str]](), list[_Tally]()
     keyed, filled = None, 0
     for where, record in records:
-        if (keyed := isinstance(record, dict) if keyed is None else keyed) != isinstance(
-            record, dict
-        ):
+        keyed = isinstance(record, dict) if keyed is None else keyed
+        if keyed != isinstance(record, dict):
             raise UserError(f"{where}, is {'not ' * keyed}a JSON object, unlike the first record.")
         if keyed:
             named = dict(flattened(record))
@@ -82,8 +79,8 @@ def _survey(path: PathLike, records: Records, *, former: bool) -> list[Any]:
             for tally, cell in zip(tallies, row, strict=False):
                 if cell:
                     tally.add(cell)
-    samples, values = [t.sample for t in tallies], [list(t.values) for t in tallies]
-    return [*described(path), list(keys) if keyed else None, top, samples, values]
+    samples = [t.sample + sorted(t.values.difference(t.sample)) for t in tallies]
+    return [*described(path), list(keys) if keyed else None, top, samples]
 
 
 def _text(value: Any) -> str:

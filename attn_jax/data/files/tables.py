@@ -21,18 +21,18 @@ class Column:
 
     cells: list[str]
     """The first ones, and a sample of the rest."""
-    values: frozenset[str]
-    """The different ones: all of them, if they are few."""
 
-    def __add__(self, other: "Column") -> "Column":
-        return Column(self.cells + other.cells, self.values | other.values)
+    @functools.cached_property
+    def values(self) -> frozenset[str]:
+        """The different ones: all that the file has, if they are few."""
+        return frozenset(self.cells)
 
     def mostly(self, test: Callable[[str], object]) -> bool:
         return 2 * sum(bool(test(cell)) for cell in self.cells) > len(self.cells)
 
     @property
     def rows_per_value(self) -> float:
-        return len(self.cells) / len(set(self.cells))
+        return len(self.cells) / len(self.values)
 
     @property
     def is_numbers(self) -> bool:
@@ -92,16 +92,17 @@ class Table:
             return [c if c and c not in self.header[:n] else str(n + 1) for n, c in cells]
         rows = list(filter(None, self.survey.top[self.skipped :]))
         width = collections.Counter(map(len, reversed(rows))).most_common(1)[0][0] if rows else 0
-        while width > 1 and not any(self._column(n).cells for n in (width - 1, width)):
+        while width > 1 and not (self._cells(width - 1) or self._cells(width)):
             width -= 1  # every row ends in a separator
         return [str(number + 1) for number in range(width)]
 
     @functools.cached_property
     def columns(self) -> dict[str, Column]:
-        found = {name: self._column(place) for place, name in enumerate(self.names)}
+        found = {name: self._cells(place) for place, name in enumerate(self.names)}
         for shard in self.shards:
-            found |= {n: found[n] + column for n, column in shard.columns.items() if n in found}
-        return found
+            for name in found.keys() & shard.columns.keys():
+                found[name] += shard.columns[name].cells
+        return {name: Column(cells) for name, cells in found.items()}
 
     def find(self, name: str) -> str | None:
         """The column with this name, or with this number, counted from 1."""
@@ -168,14 +169,10 @@ class Table:
                     raise list_refused(row[place], where)
             yield where, [row[place] for place in places]
 
-    def _column(self, place: int) -> Column:
+    def _cells(self, place: int) -> list[str]:
         rows = (row for row in self.survey.top[self.skipped :] if row != self.header)
         cells = [row[place] for row in rows if place < len(row) and row[place]]
-        sample, values = (
-            each[place] if place < len(each) else []
-            for each in (self.survey.samples, self.survey.values)
-        )
-        return Column(cells + sample, frozenset(cells + sample + values))
+        return cells + (self.survey.samples[place] if place < len(self.survey.samples) else [])
 
 
 def list_refused(cell: Cell, where: str) -> UserError:

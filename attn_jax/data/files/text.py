@@ -31,7 +31,8 @@ _NOT_TEXT = {
 }
 # UTF-32 first: its little-endian mark starts with UTF-16's.
 _MARKED = ("utf-32-le", "utf-32-be", "utf-8", "utf-16-le", "utf-16-be")
-_ENCODING_OPTION = "--encoding (or data.encoding in a config)"
+# No text holds a zero, so that can mark the place of bytes that are not of the encoding.
+codecs.register_error(_AS_ZERO := "attn_jax.zero", lambda error: ("\0", len(error.object)))  # type: ignore[attr-defined]
 
 
 def read_lines(path: PathLike, *, encoding: str | None = None) -> Iterator[str]:
@@ -83,19 +84,29 @@ def line_groups(
 
 
 def _line_groups(stream: Any, name: str, encoding: str | None, longest: int) -> Iterator[list[str]]:
-    count, rest, ending = 0, "", ""
-    for text, error in _decoded(_chunks(stream, name), encoding):
+    first = next(chunks := _chunks(stream, name), b"")
+    marked = (each for each in _MARKED if first.startswith("\ufeff".encode(each)))
+    encoding, count, rest, ending = next(marked, encoding or "utf-8"), 0, "", ""
+    for text in _decoded(itertools.chain([first], chunks), name, encoding):
+        text, zero, _ = text.partition("\0")
         rest += text
-        if ending and ending not in text and not error and len(rest) <= longest:
+        if ending and ending not in text and not zero and len(rest) <= longest:
             continue
         if not ending and ("\n" in rest or len(rest) >= _CHUNK):
             ending = "\r" if "\n" not in rest and "\r" in rest[:-1] else "\n"
         *lines, rest = rest.split(ending or "\n")
-        if error or len(rest) > longest:
-            error = error or f"is over {longest:,} characters long. Put one text on each line"
-            raise UserError(f"{name}, line {count + len(lines) + 1}, {error}.")
+        count += len(lines)
+        if zero:
+            raise UserError(
+                f"{name}, line {count + 1}, is not valid {encoding}, or holds a zero byte. If it is "
+                "text, name its encoding with --encoding (or data.encoding in a config), such as "
+                "cp1252, or utf-16-le for UTF-16 without a mark."
+            )
+        if len(rest) > longest:
+            raise UserError(
+                f"{name}, line {count + 1}, is over {longest:,} characters long. Put one text on each line."
+            )
         if lines:
-            count += len(lines)
             yield _trimmed(lines)
     if rest:
         yield _trimmed(rest.removesuffix("\r").split("\r") if not ending else [rest])
@@ -121,27 +132,9 @@ def _chunks(stream: Any, name: str) -> Iterator[bytes]:
         raise UserError(f"{name} is damaged or cut short ({error}). Fetch it again.") from None
 
 
-def _decoded(chunks: Iterator[bytes], encoding: str | None) -> Iterator[tuple[str, str | None]]:
-    """Pieces of text. The last may come with what is wrong with the bytes after it."""
-    first = next(chunks, b"")
-    marked = (name for name in _MARKED if first.startswith("\ufeff".encode(name)))
-    encoding = next(marked, encoding or "utf-8")
+def _decoded(chunks: Iterator[bytes], name: str, encoding: str) -> Iterator[str]:
     try:
-        "".encode(encoding)
-        decoder = codecs.getincrementaldecoder(encoding)()
-    except LookupError:
-        raise UserError(f"Unknown encoding {encoding!r}. Try utf-8, cp1252 or utf-16.") from None
-    for chunk in itertools.chain([first], chunks, [None]):
-        problem = None
-        try:
-            text = decoder.decode(chunk or b"", final=chunk is None)
-        except UnicodeError as error:
-            good = error.object[: error.start] if isinstance(error, UnicodeDecodeError) else b""
-            text = good.decode(encoding, "replace")
-            problem = f"is not valid {encoding}. Name its encoding, such as cp1252 or latin-1, "
-            problem += f"with {_ENCODING_OPTION}"
-        if "\0" in text:
-            text = text[: text.index("\0")]
-            problem = "holds a zero byte, so it is not text, or it is UTF-16 without a mark. If "
-            problem += f"so, name utf-16-le or utf-16-be with {_ENCODING_OPTION}"
-        yield text, problem
+        "".encode(encoding)  # which refuses codecs such as hex
+        yield from codecs.iterdecode(chunks, encoding, _AS_ZERO)
+    except (LookupError, UnicodeError) as error:
+        raise UserError(f"{name}: {error}. Try the encoding utf-8, cp1252 or utf-16-le.") from None
