@@ -184,15 +184,33 @@ def test_a_header_is_no_example_unless_a_stored_run_took_it_for_one(opened, head
     assert list(opened(PAIRS, "a.tsv", lines, **keys, edition=1))[1:] == SENTENCES
 
 
-def test_unknown_words_above_pairs_of_sentences_are_no_pair(opened, tmp_path):
-    lines = ["Frage\tAntwort", *map("\t".join, SENTENCES)]
-    with pytest.raises(aj.UserError, match=r"columns Frage and Antwort.*data\.columns"):
+@pytest.mark.parametrize("names", [("Frage", "Antwort"), ("Column A", "Column B"), ("Q:", "A:")])
+def test_unknown_words_above_pairs_of_sentences_are_no_pair(opened, tmp_path, names):
+    lines = ["\t".join(names), *map("\t".join, SENTENCES)]
+    with pytest.raises(aj.UserError, match=rf"columns {' and '.join(names)}.*data\.columns"):
         opened(PAIRS, "a.tsv", lines)
     assert list(opened(TEXT_PAIRS, "a.tsv", lines)) == SENTENCES
     for roles, above, keys in ((PAIRS, [], {"edition": 1}), (PAIRS, ["source\ttarget"], {})):
         found = opened(roles, "a.tsv", [*above, *lines], **keys)
-        assert list(found) == [("Frage", "Antwort"), *SENTENCES]
-    assert read_glossary(write_lines(tmp_path / "terms.tsv", lines))["Frage"] == "Antwort"
+        assert list(found) == [names, *SENTENCES]
+    assert read_glossary(write_lines(tmp_path / "terms.tsv", lines))[names[0]] == names[1]
+
+
+def test_unknown_words_above_tags_are_no_word_and_tag(opened):
+    lines = ["Wort\tMarke", "Ann\tB-PER", "ran\tO"]
+    assert [words for words, *_ in opened(TAGGED, "a.tsv", lines)] == [["Ann", "ran"]]
+    assert next(iter(opened(TAGGED, "a.tsv", lines, edition=1)))[0][0] == "Wort"
+
+
+def test_files_that_were_joined_must_agree_on_their_columns(opened):
+    lines = ["en\tde", "dog\tHund"]
+    assert len(list(opened(PAIRS, "a.tsv", [*lines, "EN\tDE", "cat\tKatze"]))) == 2
+    with pytest.raises(aj.UserError, match="line 3, has the header in another order"):
+        list(opened(PAIRS, "a.tsv", [*lines, "de\ten", "Katze\tcat"]))
+    rows = [{"text": "x", "label": 0}, {"label": 0}, {"body": "y", "label": 1}]
+    with pytest.raises(aj.UserError, match="line 3, has no 'text', but body"):
+        list(opened(LABELLED, "a.jsonl", rows))
+    assert list(opened(LABELLED, "a.jsonl", rows, edition=1))[-1] == ("", "1")
 
 
 def test_one_rare_label_does_not_hide_a_header(opened):

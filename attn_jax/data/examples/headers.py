@@ -9,6 +9,7 @@ from attn_jax.data import languages
 from attn_jax.data.examples.labels import known_classes, unlabelled
 from attn_jax.data.files.cells import as_number, plain_name
 from attn_jax.data.files.tables import Column, Table
+from attn_jax.data.files.tags import has_prefix
 from attn_jax.errors import UserError
 
 # Names of columns, whatever the task. `positive` and `negative` are more often labels.
@@ -62,7 +63,7 @@ def with_header(
         is_header = named or unlike
     else:
         recurs = any(cell in column.values or cell in labels for cell, column in cells)
-        unlike = _is_unlike(cells, numbered and targets) or _are_names(cells, numbered or pairs)
+        unlike = _is_unlike(cells, numbered and targets) or _are_names(cells, numbered, pairs)
         is_header = not recurs and (named or unlike)
     if is_header:
         return headed
@@ -103,14 +104,19 @@ def _is_unlike(cells: list[tuple[str, Column]], numbered: bool) -> bool:
     return numbers or (alone and any(map(_is_sentences, columns)))
 
 
-def _are_names(cells: list[tuple[str, Column]], any_word: bool) -> bool:
-    """Whether two are known as names; or they stand above sentences, and there is another sign."""
-    if not all(could_be_name(cell) for cell, _ in cells):
+def _are_names(cells: list[tuple[str, Column]], numbered: bool, pairs: bool) -> bool:
+    """Whether two are known as names; or they stand above tags, or above sentences with another sign."""
+    if not all(could_be_name(cell.removesuffix(":")) for cell, _ in cells):
         return False
     known = sum(bool(_NAME.fullmatch(plain_name(cell)) or "_" in cell) for cell, _ in cells)
     sentences = any(_is_sentences(column) for _, column in cells)
-    words = any_word and not any(" " in cell for cell, _ in cells)
-    return known > 1 or (sentences and (known > 0 or words))
+    words = numbered and not any(" " in cell for cell, _ in cells)
+    tags = any(_is_tags(c.values) and not _is_tags({cell, *c.values}) for cell, c in cells)
+    return known > 1 or tags or (sentences and (known > 0 or words or pairs))
+
+
+def _is_tags(values: Collection[str]) -> bool:
+    return len(values) > 1 and {value for value in values if not has_prefix(value)} == {"O"}
 
 
 def _is_sentences(column: Column) -> bool:

@@ -134,17 +134,20 @@ class Table:
     ) -> Iterator[tuple[str, list[Cell]]]:
         """These cells of each row, with its place. Only the columns in `lists` may hold one.
 
-        With `blanks`, a blank row comes too, without cells. With `required`, a record that lacks the
-        first column's key is refused, since its text may well be under another.
+        With `blanks`, a blank row comes too, without cells. A record that lacks the first column's
+        key is refused if that is `required`, or if its text may be under a key that the first lacks.
         """
         places = [self.names.index(self.column(name)) for name in columns]
         texts = [place for name, place in zip(columns, places, strict=True) if name not in lists]
         keys, width, needed = self.survey.keys, len(self.names), max(places)
         strips = self.former and plain_suffix(self.name) == ".csv"
+        header, usual = [cell.lower() for cell in self.header or ()], set[str]()
         for number, (where, record) in enumerate(self.read()):
             if keys is not None:
                 cells = dict(flattened(record))
-                if required and cells and keys[places[0]] not in cells:
+                usual = usual or set(cells)
+                moved = not self.former and any(cells[key] for key in cells.keys() - usual)
+                if (required or moved) and cells and keys[places[0]] not in cells:
                     raise UserError(
                         f"{where}, has no {columns[0]!r}, but {', '.join(cells)}. Add it, or name "
                         "another with data.columns."
@@ -153,9 +156,14 @@ class Table:
             row = list(map(as_cell, record if isinstance(record, list) else [record]))
             if strips:
                 row = [str(cell).lstrip(" ") for cell in row]
-            # Files that were joined with `cat` repeat their header.
-            if number < self.skipped or (row == self.header and not (self.former or keys)):
+            if number < self.skipped:
                 continue
+            # Files that were joined with `cat` repeat their header.
+            if row and str(row[0]).lower() in header and not (self.former or keys):
+                if (again := [str(cell).lower() for cell in row]) == header:
+                    continue
+                if sorted(again) == sorted(header):
+                    raise UserError(f"{where}, has the header in another order. Keep to one.")
             if not any(isinstance(cell, list) or cell.strip() for cell in row):
                 yield from [(where, [])] * blanks
                 continue
