@@ -18,13 +18,14 @@ import common
 
 MODEL, EPOCHS, RATE, SENTENCES, WARMUP = "sentence-transformers/all-MiniLM-L6-v2", 3, 2e-4, 16, 24
 # As many tokens as 16 sentences have on average, so that both sides take about as many steps.
-OURS = ("data.row_length=64", "train.batch_tokens=512", "train.log_every=100")
+OURS = ("data.row_length=64", "data.too_long=cut", "train.batch_tokens=512", "train.log_every=100")
 
 
 def ours(folder: str, out: str, seed: int) -> float:
     settings = [f"init={MODEL}", "task.kind=tagging", f"data.path={folder}", "data.test=dev", *OURS]
     settings += [f"train.epochs={EPOCHS}", f"optimizer.learning_rate={RATE}", f"train.seed={seed}"]
     settings += ["train.validate_every=0", "train.checkpoint_every=10000"]
+    settings += [f"optimizer.warmup_steps={WARMUP}"]
     settings += ["model.attention_dropout=0.1"]  # as the model's config has it for Transformers
     command = [
         sys.executable,

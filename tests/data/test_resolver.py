@@ -348,3 +348,11 @@ def test_an_export_scores_the_column_that_was_trained_on(tmp_path, command):
     training.unlink()
     swapped = write_lines(tmp_path / "b.csv", table("text,stars,topic", [1, 2, 3], [1, 2]))
     assert aj.load(tmp_path / "export").evaluate_file(swapped) == expected
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_a_json_object_of_columns_is_a_table(tmp_path, indent):
+    columns = {"en": ["A dog runs.", "A cat sleeps."], "de": ["Ein Hund rennt.", "Eine Katze."]}
+    (tmp_path / "train.json").write_text(json.dumps(columns, indent=indent))
+    pairs = PAIRS.open(DataConfig(path=str(tmp_path)), "train")
+    assert list(pairs) == list(zip(*columns.values(), strict=True))

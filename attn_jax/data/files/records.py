@@ -38,7 +38,7 @@ def read_records(path: PathLike, encoding: str | None) -> Records:
         return ((f"{name}, line {n}", row) for n, row in rows)
     if _is_document(suffix, [line.strip() for line in sample if line.strip()]):
         whole = parsed("\n".join(lines), name)
-        values = whole if isinstance(whole, list) else _by_rows(whole)
+        values = whole if isinstance(whole, list) else _by_rows(whole, lists=True)
         return ((f"{name}, record {n}", value) for n, value in enumerate(values, 1))
     filled = ((f"{name}, line {n}", line) for n, line in enumerate(lines, 1) if line.strip())
     return ((where, row) for where, line in filled for row in _by_rows(parsed(line, f"{where},")))
@@ -86,9 +86,14 @@ def parsed(text: str, where: str) -> Any:
         raise UserError(f"{where} is not valid JSON{at}: {getattr(error, 'msg', error)}.") from None
 
 
-def _by_rows(value: Any) -> list[Any]:
-    """By default pandas writes one object, with an object for each column, from index to cell."""
+def _by_rows(value: Any, *, lists: bool = False) -> list[Any]:
+    """By default pandas writes one object, with an object for each column, from index to cell.
+
+    Where the object is a whole file, its columns may be `lists` too.
+    """
     columns = list(value.values()) if isinstance(value, dict) else []
+    if lists and columns[1:] and all(isinstance(column, list) for column in columns):
+        return [dict(zip(value, row, strict=True)) for row in itertools.zip_longest(*columns)]
     if not columns or not all(isinstance(c, dict) and "".join(c).isdecimal() for c in columns):
         return [value]
     return [{name: column.get(index) for name, column in value.items()} for index in columns[0]]
@@ -103,7 +108,7 @@ def _class_names(feature: Any) -> list[str] | None:
 def _is_document(suffix: str, lines: list[str]) -> bool:
     """Whether it is an array of records, or has values that span lines. Else each line is a record."""
     if len(lines) == 1:
-        return bool(re.match(r'\[\s*[{\["]' if suffix == ".json" else r"\[\s*\{", lines[0]))
+        return bool(re.match(r'\[\s*[{\["]|\{' if suffix == ".json" else r"\[\s*\{", lines[0]))
     return bool(lines) and (
         lines[0][0] + lines[0][-1] in ("{{", "{[", "{,", "[[", "[{", "[,", "[}")
     )
