@@ -42,9 +42,11 @@ class Audit:
 
     def __str__(self) -> str:
         return "\n".join(
-            f"{'ok' if check.passed else 'FAIL':<6}{check.name:<12}{check.detail}"
-            for check in self.checks
+            f"{self._mark(check):<6}{check.name:<12}{check.detail}" for check in self.checks
         )
+
+    def _mark(self, check: AuditCheck) -> str:
+        return "FAIL" if not check.passed else "note" if check.detail in self.remarks else "ok"
 
     @property
     def remarks(self) -> list[str]:

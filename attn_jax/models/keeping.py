@@ -59,7 +59,7 @@ def kept_by(stack: Any) -> Keeps:
     if not own_parts(config) and all(is_built_in(part) for _, part in keeps):
         return keeps
     found = find(config, stack.cross)
-    if not (found.decodes or config.allow_failing):
+    if not (found.decodes or {"causality", "decoding"} & set(config.allow_failing)):
         raise probing.refusal(config, "decoding", found.describe_last(config))
     # A part that was put there by hand, or whose name has since gone to another, was not tried.
     return {
