@@ -41,7 +41,7 @@ def is_wanted(config: ModelConfig, depth: int, *, training: bool) -> bool:
     return wanted
 
 
-def looped_lists(model: Any, device: Device) -> tuple[str, ...]:
+def scanned_lists(model: Any, device: Device) -> tuple[str, ...]:
     """The names of the model's lists of layers that train as a scan there."""
     stacks = {name: getattr(model, name) for name in ("encoder", "decoder") if hasattr(model, name)}
     scanned = (name for name in stacks if _scans(model.config, len(stacks[name].layers), device))

@@ -20,7 +20,7 @@ def model_flops(mixture: Mixture, mesh: Mesh) -> int:
     """Of one step, by the usual convention: what is recomputed or fused counts as if it were not."""
     config = mixture.config
     backend: Any = "reference" if config.model.window is None else "blockwise"
-    scanned = bool(scanning.looped_lists(mixture.skeleton, device_of(mesh)))  # which traces sooner
+    scanned = bool(scanning.scanned_lists(mixture.skeleton, device_of(mesh)))  # which traces sooner
     plain = mixture.with_model(remat=False, backend=backend, dtype="float32", scan=scanned)
     objective = plain.objective()
 

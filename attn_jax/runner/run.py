@@ -134,7 +134,7 @@ def make_program(
     )
     # Only Adam treats a stack as it treats its weights one by one, and only if none is frozen.
     stacks = own is None and config.optimizer.kind == "adam" and not config.train.freeze
-    scanned = scanning.looped_lists(mixture.skeleton, device_of(mesh)) if stacks else ()
+    scanned = scanning.scanned_lists(mixture.skeleton, device_of(mesh)) if stacks else ()
     shapes, batch = named_weights(mixture.skeleton), mixture.feed(mesh).shapes()
     return Program(
         config,
