@@ -224,3 +224,5 @@ def test_a_weight_with_no_axes_is_kept_and_a_variable_is_not_trained(tmp_path, e
     config = tiny(*keys, "model.attention=stepless", f"data.path={encoder_data / 'text'}")
     fixed = aj.load(aj.train(config, tmp_path)).model.decoder.layers[0].self_attention.fixed[...]
     assert (fixed.shape, float(fixed)) == ((), 1.5)
+    adapted = tiny(*keys, f"init={tmp_path}", "lora.rank=2", f"data.path={encoder_data / 'text'}")
+    assert aj.runner.plan(adapted, tpu="v5e-4").parameters

@@ -10,6 +10,7 @@ import attn_jax as aj
 from attn_jax.models import Linear, Tokens, named_weights
 from attn_jax.models.heads import pool
 from attn_jax.tasks import Loss, Task, register_task
+from attn_jax.tasks.encoder.classification import Classification
 from attn_jax.tasks.mixture import Mixture
 from attn_jax.training.gradients import batch_gradient
 from tests.helpers import assert_same_weights, generated, log_of, losses_of, tiny, write_lines
@@ -203,3 +204,10 @@ def test_a_task_of_ones_own_trains_beside_a_built_in_one_and_can_be_planned(tmp_
     run = aj.train(config, tmp_path)
     assert run.metrics[-1]["odd/parity_loss"] < 0.2 < run.metrics[0]["odd/parity_loss"]
     assert aj.runner.plan(config).parameters == aj.models.count_parameters(aj.load(run).model)
+
+
+def test_predict_reads_a_line_with_a_tab_as_classify_does(multi_task_run, command, monkeypatch):
+    read = []
+    monkeypatch.setattr(Classification, "predict", lambda _, __, texts: read.extend(texts) or texts)
+    command("predict", multi_task_run, "--task", "clauses", "A dog.\tA cat.")
+    assert read == [("A dog.", "A cat.")]
