@@ -48,8 +48,17 @@ def test_numbers_that_contradict_another_header_are_refused(tmp_path, header, me
 
 
 def test_a_first_pair_that_both_files_share_is_no_header(tmp_path):
-    table(tmp_path / "train.tsv", "dog Hund"), table(tmp_path / "val.tsv", "dog Hund")
-    assert list(PARALLEL.open(DataConfig(path=tmp_path), "val")) == [("dog", "Hund"), *PAIRS]
+    table(tmp_path / "train.tsv", "Go. Geh!"), table(tmp_path / "val.tsv", "Go. Geh!")
+    assert list(PARALLEL.open(DataConfig(path=tmp_path), "val")) == [("Go.", "Geh!"), *PAIRS]
+
+
+def test_two_bare_words_above_sentences_may_be_either_and_are_refused(tmp_path):
+    table(tmp_path / "train.tsv", "dog Hund")
+    with pytest.raises(aj.UserError, match=r"columns dog and Hund.* If that row is a pair"):
+        PARALLEL.open(DataConfig(path=tmp_path), "train")
+    lines = (tmp_path / "train.tsv").read_text().splitlines()
+    write_lines(tmp_path / "train.tsv", ["source\ttarget", *lines])
+    assert list(PARALLEL.open(DataConfig(path=tmp_path), "train")) == [("dog", "Hund"), *PAIRS]
 
 
 def test_numbers_that_read_another_header_backwards_are_refused(tmp_path):
