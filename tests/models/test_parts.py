@@ -145,7 +145,7 @@ def assert_scores_are_the_whole_pass(predictor, sources, beam, logits_of):
     options = {"beam": beam, "max_length": 5, "batch_size": 2, "length_penalty": 0}
     request = search_request(predictor.config.decode, 1, options, one_line=False)
     for source, (best, *_) in zip(sources, generate(predictor, sources, request), strict=True):
-        log_probs = jax.nn.log_softmax(logits_of(source, best.ids))
+        log_probs = np.asarray(jax.nn.log_softmax(logits_of(source, best.ids)))
         assert best.score == pytest.approx(
             log_probs[np.arange(len(best.ids)), np.array(best.ids)].sum(), abs=2e-3
         )
