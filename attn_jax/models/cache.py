@@ -57,7 +57,7 @@ class Cache(NamedTuple):
 
     def reorder(self, parents: Int[Array, "batch beams"]) -> "Cache":
         """The cache in which beam b goes on from what was beam `parents[:, b]`."""
-        rows = jnp.arange(len(parents))[:, None]
+        rows = jnp.arange(parents.shape[0])[:, None]
         return self._replace(
             past=map_past(lambda slots: slots, lambda own: own[rows, parents], self.past),
             history=jnp.take_along_axis(self.history, parents[..., None], axis=1),
