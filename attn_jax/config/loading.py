@@ -73,6 +73,8 @@ def loads(content: bytes, origin: str) -> Config:
     """The reverse of `dumps`. `origin` names the file in errors."""
     table = parse(content, origin)
     table.pop("format", None)
+    if "decode" not in table:  # every format has it, after all that describes the model
+        raise UserError(f"{origin} was cut short: it has no [decode]. Copy it again.")
     try:
         return with_origin(from_table(table), Origin(stored=_keys(table)))
     except UserError as error:

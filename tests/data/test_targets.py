@@ -170,7 +170,7 @@ def test_an_answer_that_is_elsewhere_is_found_nearby_or_not_at_all(tmp_path):
             [*FLAT, flat({"text": ["a"], "answer_start": [1, 2]})],
             "line 4, has 1 answer.* 2 answer_start",
         ),
-        ([flat([{"text": "a", "answer_start": "here"}])], "line 1, needs a text and a whole"),
+        ([flat([{"text": "a", "answer_start": "here"}])], "record 1, needs a text and a whole"),
         (
             [squad().replace('"question": "Why?"', '"q": 1')],
             r"paragraphs\[0\], qas\[1\], has no 'question'",

@@ -11,7 +11,7 @@ import pytest
 
 import attn_jax as aj
 from attn_jax.cli import compilation_cache
-from attn_jax.pretrained import folder as model_folder
+from attn_jax.pretrained import saving
 from attn_jax.tasks.encoder_decoder.translation import Translation
 from attn_jax.training import checkpoints
 from tests.helpers import (
@@ -136,7 +136,7 @@ def test_a_full_disk_leaves_no_half_of_an_export(command, run, tmp_path, monkeyp
     if exists:
         (tmp_path / "out").mkdir()
     with monkeypatch.context() as patch:
-        patch.setattr(model_folder, "write_tensors", full)
+        patch.setattr(saving, "write_tensors", full)
         errors = command("export", run, "--out", tmp_path / "out", status=2)[1]
     assert "No room is left" in errors
     assert [path.name for path in tmp_path.glob("*") if path.is_dir() and any(path.iterdir())] == [
@@ -151,7 +151,7 @@ def test_a_signal_leaves_no_half_of_an_export(translator, tmp_path, monkeypatch,
         assert signal.getsignal(number) != signal.SIG_DFL, "it would end the process at once"
         signal.raise_signal(number)
 
-    monkeypatch.setattr(model_folder, "write_tensors", signalled)
+    monkeypatch.setattr(saving, "write_tensors", signalled)
     before = signal.signal(number, signal.SIG_DFL)
     try:
         with pytest.raises(SystemExit, match=str(128 + number)):

@@ -198,9 +198,10 @@ def test_every_format_says_what_was_scored_and_none_where_it_lies(corpus, tmp_pa
     assert str(tmp_path) not in report.render("html")
 
 
-def test_a_multi_task_run_has_curves_and_a_sample_for_each_task(multi_task_run, capfd):
-    report = aj.runner.report(multi_task_run, tokenize="none")
-    assert "not tokenised anew" in capfd.readouterr().err
+def test_a_multi_task_run_has_curves_and_a_sample_for_each_task(multi_task_run):
+    with pytest.raises(aj.UserError, match="--tokenize needs one task"):
+        aj.runner.report(multi_task_run, tokenize="none")
+    report = aj.runner.report(multi_task_run)
     found = figures(*report.rows)
     for task in ("clauses", "german", "words"):
         figure, last = found[f"multi-task-run, task {task}"], report.rows[0].curves[0][-1]
