@@ -185,7 +185,7 @@ def test_damaged_tokens_and_vocabularies_in_the_cache_are_made_again(
     monkeypatch.setenv("ATTN_JAX_CACHE", str(tmp_path))
     arguments = ("prepare", "demo", f"data.path={corpus}", "data.test=none")
     packed = command(*arguments)[1].splitlines()[-1]
-    for path in [*tmp_path.glob("vocabularies/*"), *tmp_path.glob("tokens/*/*.lengths")]:
+    for path in [*tmp_path.glob("vocabularies/*"), *tmp_path.glob("tokens/*/*.offsets")]:
         os.truncate(path, 40)
     said = command(*arguments)[1]
     assert "is damaged, and is made again" in said
