@@ -52,6 +52,7 @@ def test_another_option_is_another_run(swept):
         )
 
 
+@pytest.mark.long
 def test_a_folder_of_the_users_own_called_code_is_left_alone(tiny_run, tmp_path):
     notes = write_lines(shutil.copytree(tiny_run, tmp_path / "run") / "code" / "notes.py", ["mine"])
     aj.train(tiny(), tmp_path / "run")
@@ -70,6 +71,7 @@ def test_changed_behaviour_stops_resuming_reporting_and_a_sweep(swept):
             use()
 
 
+@pytest.mark.long
 def test_a_task_is_known_by_its_losses_and_its_rows_and_its_file_is_kept(command, tmp_path):
     page = (ROOT / "docs" / "own-task.md").read_text()
     source = page[page.index("# stars.py") :].partition("```")[0]

@@ -67,6 +67,7 @@ def test_numbers_that_read_another_header_backwards_are_refused(tmp_path):
         PARALLEL.open(DataConfig(path=tmp_path, columns=[1, 2]), "val")
 
 
+@pytest.mark.long
 def test_a_trained_model_is_evaluated_in_its_own_direction(tmp_path):
     training = table(tmp_path / "train.tsv", "question answer")
     config = tiny(f"data.path={training}", "data.columns=1,2", "train.steps=1")

@@ -26,6 +26,7 @@ def prepared(folder, features, splits):
     return builder.data_dir
 
 
+@pytest.mark.long
 def test_multi30k_through_tfds_trains_as_from_its_files(tmp_path):
     files = DataConfig(path=shared("multi30k"))
     pairs = list(PAIRS.open(files, "val"))

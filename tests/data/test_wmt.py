@@ -134,6 +134,7 @@ def test_what_must_fail_does_so_before_any_download(statmt, overrides, before, m
     assert not statmt.requests
 
 
+@pytest.mark.long
 def test_a_bucket_that_cannot_be_written_fails_before_any_download(statmt, store):
     statmt.run("prepare", "de", status=2, **store.environment(), TFDS_DATA_DIR="gs://absent/tfds")
     assert not statmt.requests

@@ -58,6 +58,7 @@ def test_a_narrow_model_is_smaller_and_computes_nearly_the_same(format, share, e
     assert 0 < abs(logits(narrow) - logits(model)).max() < error
 
 
+@pytest.mark.long
 def test_a_model_in_int8_does_its_jobs_and_is_not_saved_as_if_whole(
     trained_run, translator, tmp_path
 ):

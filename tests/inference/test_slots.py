@@ -97,6 +97,7 @@ def test_slots_write_what_a_search_for_each_sentence_alone_does(
         np.testing.assert_allclose(ours.scores, plain.scores, atol=1e-4)
 
 
+@pytest.mark.long
 @on_cpu_only
 def test_an_output_that_outgrows_the_short_cache_is_written_whole():
     model, rules = (

@@ -47,9 +47,8 @@ def test_a_name_that_nothing_would_get_is_refused(settings, message):
         small_model(**settings)
 
 
-@pytest.mark.parametrize(
-    "how", [{"scan": True}, pytest.param({"remat": True}, marks=long)], ids=str
-)
+@long
+@pytest.mark.parametrize("how", [{"scan": True}, {"remat": True}], ids=str)
 def test_logs_and_losses_leave_a_scan_and_remat_as_they_leave_the_loop(how):
     def run(**more):
         kinds = {"attention": "value_residual,gated_output", "feed_forward": "sparse"}

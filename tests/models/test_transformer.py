@@ -114,6 +114,7 @@ def values_of(**settings):
     return jax.tree.leaves(traced.lower().compile()(model))
 
 
+@pytest.mark.long
 def test_remat_changes_no_gradient_and_bfloat16_changes_little():
     plain, remat, half = (
         values_of(encoder_layers=1, decoder_layers=1, **s)
@@ -176,6 +177,7 @@ def test_the_presets_have_the_papers_layers_and_one_embedding(preset, d, d_ff):
     assert count_parameters(model) == 37000 * d + 6 * (3 * attention + 2 * feed_forward)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("tie", ["all", "input", "output", "none"])
 def test_left_kernels_and_a_shortlist_give_the_plain_logits(tie):
     model, tokens = small_model(tie=tie, vocab_size=900, output_bias=True), np.array([2, 5, 7, 800])

@@ -77,6 +77,7 @@ def test_packed_texts_score_as_they_do_alone(settings):
     assert_allclose(logits(model, row(*SOURCES), row(*TARGETS)), np.concatenate(alone), atol=1e-5)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "settings",
     [BUILT_IN, *({"attention": name} for name in ("learned_table", "smoothed", "by_index"))],
@@ -93,6 +94,7 @@ def test_beams_that_change_places_score_as_a_whole_pass_does(settings):
         cache, order = cache.reorder(np.array([[1, 0]])), order[::-1]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("name", "cached"), [("as_the_paper", True), ("learned_table", True), ("wide_window", False)]
 )
@@ -148,6 +150,7 @@ def test_a_function_that_is_registered_again_replaces_the_compiled_one():
     assert abs(logits(small_model(attention="edited"), *inputs) - before).max() > 0.01
 
 
+@pytest.mark.long
 def test_an_object_without_a_hash_serves_as_a_function():
     @dataclasses.dataclass
     class Sharper:
@@ -185,6 +188,7 @@ def test_alibis_slopes_equal_blooms(heads):
     )
 
 
+@pytest.mark.long
 def test_a_subclass_learns_is_saved_decodes_and_is_shown(tmp_path):
     run = aj.train(tiny("model.attention=learned_table", "model.kv_heads=1"), tmp_path / "run")
     model = aj.load(run)

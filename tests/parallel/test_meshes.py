@@ -32,7 +32,7 @@ MESHES = {
     "narrow sums": ["train.reduce_dtype=bfloat16"],
     "muon": ["mesh.fsdp=2", "mesh.tensor=2", "optimizer.kind=muon"],
 }
-QUICK = ("fsdp", "mixed", "sequence")
+QUICK = ("fsdp", "mixed")
 SCRIPT = """
 import json, sys, jax, attn_jax as aj
 from attn_jax.runner.run import make_program

@@ -37,6 +37,7 @@ def test_the_search_finds_what_is_likeliest_under_the_mean_of_unlike_models():
     assert_allclose(found.scores[0, 0], scores.max(), rtol=1e-5)
 
 
+@pytest.mark.long
 def test_an_ensemble_of_runs(translator, trained_run, tiny_run, command):
     out, _ = command(
         "translate", trained_run, "--beam", 1, trained_run, stdin="\n".join(SOURCES).encode()

@@ -41,6 +41,7 @@ def test_what_is_no_text_or_would_not_be_read_is_refused_by_name(translator, cal
         call(translator)
 
 
+@pytest.mark.long
 def test_a_tiny_temperature_is_greedy_and_a_huge_one_is_not(translator):
     assert translator.translate(TEXTS, temperature=1e-40) == translator.translate(TEXTS, beam=1)
     (noise,) = translator.translate(TEXTS[0], temperature=1e40, max_length=20)

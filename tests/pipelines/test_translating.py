@@ -12,6 +12,7 @@ from tests.helpers import generated
 SOURCES, REFERENCES = map(list, zip(*generated("test", 12), strict=True))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("options", [{"beam": 1}, {"beam": 4}])
 def test_a_sentence_alone_and_among_longer_ones_is_translated_alike(translator, options):
     long = " ".join(SOURCES[:4])
@@ -78,6 +79,7 @@ def test_an_export_into_a_link_to_an_empty_folder_arrives(translator, tmp_path):
     assert (tmp_path / "empty" / "model.safetensors").exists()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("beam", [1, 4])
 def test_a_shortlist_limits_the_tokens_and_otherwise_changes_nothing(translator, beam):
     plain = translator.translate(SOURCES, beam=beam)

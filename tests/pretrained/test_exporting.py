@@ -20,6 +20,7 @@ def test_a_trained_model_gives_the_same_translations(translator, tmp_path, beam)
 
 
 def test_the_papers_architecture_becomes_marian(tmp_path):
+    pytest.importorskip("transformers")
     ours = aj.load(
         aj.train(tiny("model.pre_norm=false", "tokenizer.kind=unigram"), tmp_path / "run")
     )
@@ -30,6 +31,7 @@ def test_the_papers_architecture_becomes_marian(tmp_path):
 
 
 def test_our_bert_becomes_bert(tmp_path, encoder_data):
+    pytest.importorskip("transformers")
     small = (
         "model.encoder_layers=1",
         "model.d_model=16",
@@ -46,6 +48,7 @@ def test_our_bert_becomes_bert(tmp_path, encoder_data):
     assert_same_logits(ours, *open_peer(tmp_path / "out", "masked_lm"), TEXTS, 1e-4)
 
 
+@pytest.mark.long
 def test_a_model_of_no_family_is_refused_with_the_reason(tmp_path):
     ours = aj.load(aj.train(tiny("model.positions=rotary", "train.steps=1"), tmp_path / "run"))
     with pytest.raises(aj.UserError, match=r"pegasus, needs model\.positions=sinusoidal"):

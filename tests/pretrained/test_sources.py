@@ -113,6 +113,7 @@ def test_names_of_the_hub(name):
     assert isinstance(sources.open_source(name), sources.Hub)
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore:Transformers' length")
 def test_adapters_open_after_their_base_on_the_hub_is_updated(hub, tiny_run, tmp_path):
     aj.load(tiny_run).save(tmp_path / "model", format="huggingface")

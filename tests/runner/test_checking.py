@@ -82,6 +82,7 @@ def test_a_back_end_with_right_values_and_a_wrong_gradient_fails(broken):
         kernels.backend("blockwise")
 
 
+@pytest.mark.long
 def test_a_step_with_a_wrong_gradient_fails(run, monkeypatch):
     run.steps("data", "float32")
     norm = step.global_norm

@@ -32,6 +32,7 @@ def test_an_update_that_makes_the_weights_nan_is_never_saved(tmp_path):
     assert not (tmp_path / "model.safetensors").exists()
 
 
+@pytest.mark.long
 def test_a_retry_goes_on_from_before_a_checkpoint_that_diverged(tmp_path):
     for steps in (8, 12):  # the last checkpoint, and one on the way
         with pytest.raises(aj.UserError, match="NaN or infinite at step 9"):

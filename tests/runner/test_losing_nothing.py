@@ -54,6 +54,7 @@ def test_a_closed_pipe_on_the_log_saves(tmp_path):
     assert len(list((tmp_path / "checkpoints").glob("*[0-9]"))) == 1
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("change", "old_loss", "best"), [("row", 2.0, 4), ("key", 4.0, 8)])
 def test_the_old_best_is_scored_again_when_validation_changes(
     tmp_path, corpus, monkeypatch, capsys, change, old_loss, best
@@ -161,6 +162,7 @@ def test_a_signal_leaves_no_half_of_an_export(translator, tmp_path, monkeypatch,
     assert not any(tmp_path.iterdir())
 
 
+@pytest.mark.long
 def test_damaged_compiled_programs_are_replaced_without_a_word(tiny_run, tmp_path):
     def translate():
         variables = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path)}

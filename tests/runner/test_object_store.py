@@ -13,6 +13,7 @@ from attn_jax.runner import lock
 from tests.helpers import TINY, finish, losses_of, start
 
 
+@pytest.mark.long
 def test_a_run_in_a_bucket_resumes_past_a_torn_save_and_translates(store, tiny_run):
     def run(*arguments, text=None):
         return finish(start(*arguments, environment=store.environment()), text=text)

@@ -50,6 +50,7 @@ def first_batch(config, data=None):
     return jax.tree.leaves([task.batch(np.arange(40)) for task in mixture.tasks.values()])
 
 
+@pytest.mark.long
 def test_rows_in_memory_train_and_resume_as_the_same_rows_in_files(corpus, tmp_path):
     aj.train(tiny(f"data.path={corpus}", KEEP_TWO), tmp_path / "files")
     aj.train(tiny(KEEP_TWO), memory := tmp_path / "memory", data=PAIRS)
@@ -122,6 +123,7 @@ def test_it_resumes_exactly_and_another_that_does_not_fit_is_refused(tmp_path):
     assert aj.load(cut, checkpoint=8).translate(["A dog."])
 
 
+@pytest.mark.long
 def test_callbacks_get_each_line_and_one_that_raises_stops_the_run_after_a_save(tiny_run, tmp_path):
     def fail(line):
         if line["step"] == 2:
@@ -168,6 +170,7 @@ def texts(tmp_path):
     return tmp_path / "texts"
 
 
+@pytest.mark.long
 def test_a_task_in_one_file_trains_sharded_resumes_is_evaluated_reported_and_predicts(
     texts, tmp_path
 ):

@@ -84,6 +84,7 @@ def test_a_second_run_and_a_foreign_folder_are_refused(tmp_path):
         aj.train(tiny(), tmp_path)
 
 
+@pytest.mark.long
 def test_unusable_pairs_are_counted_and_minutes_end_a_run(tmp_path, capsys):
     write_lines(tmp_path / "train.en", ["a b", " ", "a " * 99, "c"])
     write_lines(tmp_path / "train.de", ["c d", "e", "f", ""])
@@ -190,6 +191,7 @@ def test_a_damaged_or_foreign_checkpoint_is_never_loaded(copied_run, trained_run
     assert losses_of(copied_run)
 
 
+@pytest.mark.long
 def test_a_failed_validation_loses_no_step_and_an_old_best_does_not_outlive_validation(
     tmp_path, monkeypatch
 ):

@@ -60,6 +60,7 @@ def write_splits(folder, kind):
     return folder
 
 
+@pytest.mark.long
 def test_an_export_reads_a_file_by_the_names_of_training(tmp_path):
     topic, stars = [1, 1, 2, 2] * 3, [1, 2, 2] * 4
     data = table(tmp_path / "data" / "a.csv", text=TEXTS, topic=topic, stars=stars)

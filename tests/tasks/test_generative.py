@@ -318,6 +318,7 @@ def test_rouge_takes_the_best_reference_in_any_script():
     ] == pytest.approx(65)
 
 
+@long
 def test_several_references_count_for_bleu_and_rouge(translator):
     import sacrebleu
 

@@ -118,6 +118,7 @@ def test_muon_matches_pytorchs_on_the_layers_matrices_and_is_adam_elsewhere():
             assert_allclose(directions[name], -tensor, atol=tolerance)
 
 
+@pytest.mark.long
 def test_the_consistency_loss_is_what_dropout_alone_causes():
     def losses(*settings):
         mixture, weights, rows = prepared(*settings)

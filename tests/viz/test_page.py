@@ -77,6 +77,7 @@ def test_hovering_tabbing_and_choosing_show_the_arrays(show):
     assert page.evaluate(background) != light
 
 
+@pytest.mark.long
 def test_a_large_page_is_small_and_works_inside_a_notebooks_frame(show):
     tokens = [f"t{n}" for n in range(128)]
     found = Attention(encoder=random_map(12, 12, tokens, tokens))
