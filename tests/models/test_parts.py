@@ -141,7 +141,8 @@ def padded(ids):
 def assert_scores_are_the_whole_pass(predictor, sources, beam, logits_of):
     from attn_jax.inference.generation import generate, search_request
 
-    options = {"beam": beam, "max_length": 5, "batch_size": 2, "length_penalty": 0}
+    options = {"beam": beam, "max_length": 5, "batch_size": 2}
+    options |= {"length_penalty": 0} if beam > 1 else {}
     request = search_request(predictor.config.decode, 1, options, one_line=False)
     for source, (best, *_) in zip(sources, generate(predictor, sources, request), strict=True):
         log_probs = np.asarray(jax.nn.log_softmax(logits_of(source, best.ids)))
