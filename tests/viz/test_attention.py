@@ -118,7 +118,9 @@ def test_an_attention_function_of_ones_own_is_trained_decoded_and_shown(tmp_path
         distance = abs(np.arange(q.shape[-3])[:, None] - np.arange(k.shape[-3]))
         return aj.attention(q, k, v, mask, scale=0.0, bias=-np.log(2) * distance)
 
-    model = aj.load(aj.train(tiny("model.attention=by_distance", "train.steps=2"), tmp_path))
+    # In a packed row, its cross-attention depends on where the two texts lie.
+    keys = ("model.attention=by_distance", "model.allow_failing=isolation", "train.steps=2")
+    model = aj.load(aj.train(tiny(*keys), tmp_path))
     weights = model.attention("A dog sleeps.", max_length=4).cross.weights
     halving = 0.5 ** abs(np.arange(weights.shape[-2])[:, None] - np.arange(weights.shape[-1]))
     expected = halving / halving.sum(axis=-1, keepdims=True)
