@@ -92,8 +92,7 @@ def _write_jobs(folder, split, pairs):
         }
         for n, (en, de) in enumerate(pairs)
     ]
-    for name in {split, f"{split}-v2.0"} - {"train-v2.0"}:
-        records(f"squad/{name}.json", [{"data": [{"paragraphs": paragraphs}]}])
+    records(f"squad/{split}-v2.0.json", [{"data": [{"paragraphs": paragraphs}]}])
 
 
 def write_stand_in(name, folder):
