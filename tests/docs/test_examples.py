@@ -62,12 +62,12 @@ def shortened(words):
     more = [] if "init" in given else ["model.d_model=16", "model.d_ff=32"]
     if words[0] == "plan":
         return [*words, *more, "model.encoder_layers=1", "model.decoder_layers=1"]
-    if words[1] in DATA_OF:
+    if words[1] in DATA_OF and "task.kind=translation" not in words:
         words = [word.replace("path=corpus", f"path={DATA_OF[words[1]]}") for word in words]
     if "multi30k" in words[1] and "data.path" not in given:
         more.append("data.path=corpus")
     if "table3" in words[1]:  # its variants differ in their sizes, and take minutes to compile
-        return [*words, "train.steps=2", "--shard", "0/1000"]
+        return [*words, "--shard", "0/1000"]
     words = [word for word in words if not re.match(r"train\.(steps|minutes|epochs)=", word)]
     return [*words, *more, "train.steps=2"]
 

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import re
 import shutil
 
 import attn_jax as aj
@@ -55,6 +56,8 @@ def write_data(folder):
     (folder / "c4" / "0.json.gz").write_bytes(gzip.compress(records.encode()))
     write_lines(folder / "stars/train.jsonl", ['["A fine film.", 4.5]', '["A dull film.", 1.5]'])
     shutil.copytree(ROOT / "experiments", folder / "experiments")
+    table3 = folder / "experiments/table3-multi30k.toml"  # a command may not override its steps
+    table3.write_text(re.sub(r"\bsteps = \d+", "steps = 2", table3.read_text()))
 
 
 def _write_jobs(folder, split, pairs):
