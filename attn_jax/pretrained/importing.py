@@ -162,10 +162,7 @@ def _task(family: Family, config: Json, tensors: Tensors, kinds: Mapping[str, Ki
 
     # A subclass that only inherits its heads does not claim other people's models.
     able = {
-        name: kind
-        for name, kind in kinds.items()
-        if family.model_type in kind.huggingface_heads
-        and vars(kind).keys() & {"huggingface_heads", "from_huggingface"}
+        n: k for n, k in kinds.items() if family.model_type in vars(k).get("huggingface_heads", ())
     }
     found = TaskConfig(kind="none")
     for name in sorted((n for n in able if n != "none"), key=lambda n: precedence(able[n])):

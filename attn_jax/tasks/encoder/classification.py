@@ -27,6 +27,7 @@ from attn_jax.tasks.base import (
 )
 from attn_jax.tasks.encoder.base import (
     LABEL_KEYS,
+    TEXT_HEADS,
     TEXT_KEYS,
     label_names,
     text_logits,
@@ -58,6 +59,7 @@ class Prediction(NamedTuple):
 class Classification(LabelledText):
     roles = LABELLED
     reads = (*TEXT_KEYS, *LABEL_KEYS)
+    huggingface_heads = TEXT_HEADS
 
     @classmethod
     def from_huggingface(cls, config: Mapping[str, Any], head: Any) -> TaskConfig | None:

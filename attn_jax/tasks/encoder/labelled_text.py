@@ -13,12 +13,10 @@ from attn_jax.data.examples.labels import (
     notes_on,
 )
 from attn_jax.data.files.splits import Split
-from attn_jax.tasks.encoder.base import TEXT_HEADS, TextTask
+from attn_jax.tasks.encoder.base import TextTask
 
 
 class LabelledText(TextTask):
-    huggingface_heads = TEXT_HEADS
-
     def texts(self) -> Iterable[str]:
         self._labels_in(
             self.open(self.data.train)

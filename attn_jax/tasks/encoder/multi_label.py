@@ -21,6 +21,7 @@ from attn_jax.models.heads import ClassificationHead
 from attn_jax.tasks.base import Metrics, blank_tokens, register_task
 from attn_jax.tasks.encoder.base import (
     LABEL_KEYS,
+    TEXT_HEADS,
     TEXT_KEYS,
     held_places,
     label_names,
@@ -50,6 +51,7 @@ class Labels(NamedTuple):
 class MultiLabel(LabelledText):
     roles = MULTI_LABELLED
     reads = (*TEXT_KEYS, *LABEL_KEYS)
+    huggingface_heads = TEXT_HEADS
 
     @classmethod
     def from_huggingface(cls, config: Mapping[str, Any], head: Any) -> TaskConfig | None:
