@@ -59,12 +59,8 @@ def leaks(stack: Any, length: int) -> dict[str, str]:
                 change, *reader = map(int, np.unravel_index(strongest, leak.shape))
                 changed = int(row.ravel()[change]), int(column.ravel()[change])
                 found[check] = _described(stack, place, check, rows, segments, reader, changed)
-    if "isolation" not in found:
-        found |= (
-            dict.fromkeys(["isolation"], difference)
-            if (difference := next(_unlike_alone(stack, rows), None))
-            else {}
-        )
+    if "isolation" not in found and (difference := next(_unlike_alone(stack, rows), None)):
+        found["isolation"] = difference
     return found
 
 

@@ -131,6 +131,11 @@ def each_key(config: Checked, prefix: str = "") -> Iterator[tuple[str, Checked, 
             yield prefix + name, config, name
 
 
+def keys_of(config: Checked) -> dict[str, Any]:
+    """Each value by its dotted key."""
+    return {key: getattr(section, name) for key, section, name in each_key(config)}
+
+
 def default_of(section: Any, name: str) -> Any:
     field = section.__dataclass_fields__[name]
     return field.default_factory() if field.default is dataclasses.MISSING else field.default

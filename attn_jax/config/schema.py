@@ -20,6 +20,7 @@ from attn_jax.config.checks import (
     Steps,
     default_of,
     each_key,
+    keys_of,
     setting,
 )
 from attn_jax.config.model import ModelConfig
@@ -393,8 +394,7 @@ def named_tasks(config: Config) -> Mapping[str, TaskConfig]:
 
 def with_origin(config: Config, origin: Origin) -> Config:
     """`config`, of which the user chose only what `origin` says."""
-    values = {key: getattr(section, name) for key, section, name in each_key(config)}
-    return dataclasses.replace(config, origin=origin._replace(values=values))
+    return dataclasses.replace(config, origin=origin._replace(values=keys_of(config)))
 
 
 def filled_in(config: Config, **sections: Any) -> Config:

@@ -11,8 +11,9 @@ from attn_jax import ops
 from attn_jax.data import Tokenizer
 from attn_jax.data.batching.packing import Rows
 from attn_jax.data.batching.sequences import Sequences
+from attn_jax.data.tokenizers.base import end_tokens
 from attn_jax.inference.batches import per_example, places_in
-from attn_jax.inference.generation import Request, end_tokens, generate
+from attn_jax.inference.generation import Request, generate
 from attn_jax.inference.likelihood import summed_by_place
 from attn_jax.inference.predictor import Predictor
 from attn_jax.models import Decoder, Tokens

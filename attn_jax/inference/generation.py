@@ -11,10 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from attn_jax.config import DecodeConfig
-from attn_jax.data import Tokenizer
 from attn_jax.data.examples.directions import Tags
 from attn_jax.data.examples.glossary import Glossary
-from attn_jax.data.tokenizers.base import start_token
+from attn_jax.data.tokenizers.base import end_tokens, start_token
 from attn_jax.decoding import Beam, Greedy, Rules, Sampling
 from attn_jax.decoding.constrained import Constrained
 from attn_jax.decoding.loop import Strategy
@@ -176,10 +175,6 @@ def generate(
             "it fewer glossary terms, a larger shortlist, or fewer limits in decode.*."
         )
     return written
-
-
-def end_tokens(decode: DecodeConfig, tokenizer: Tokenizer) -> tuple[int, ...]:
-    return decode.end_tokens or (tokenizer.end,)
 
 
 def output_limit(

@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 from attn_jax.data import Tokenizer
 from attn_jax.data.tokenizers import unicode_forms
+from attn_jax.data.tokenizers.base import end_tokens
 from attn_jax.data.tokenizers.sentences import join_sentences, split_sentences
 from attn_jax.errors import UserError
-from attn_jax.inference.generation import Output, Request, end_tokens
+from attn_jax.inference.generation import Output, Request
 from attn_jax.inference.predictor import Predictor
 from attn_jax.inference.terms import generate_with_terms
 

@@ -124,7 +124,7 @@ def own_parts(config: ModelConfig) -> dict[str, type[Part]]:
 def make_part(
     part: type[Part], config: ModelConfig, role: Role, layer: int, rngs: nnx.Rngs | None
 ) -> Any:
-    own = {name: config.options[name] for name in _options_of(part) if name in config.options}
+    own = {name: config.options[name] for name in options_of(part) if name in config.options}
     made = part(config, role=role, layer=layer, rngs=rngs, **own)
     if not is_built_in(part) and jax.tree.leaves(nnx.state(made, nnx.RngState)):
         raise UserError(
@@ -140,7 +140,7 @@ def check_names(config: ModelConfig) -> None:
     for kind in KINDS:
         if (count := len(getattr(config, kind).split(","))) > depth:
             raise UserError(f"model.{kind} lists {count} parts, and there are only {depth} layers.")
-    known = {name for part in parts_of(config).values() for name in _options_of(part)}
+    known = {name for part in parts_of(config).values() for name in options_of(part)}
     for name in sorted(config.options.keys() - known):
         raise UserError(
             f"model.options.{name} is for a part whose __init__ names it, and this model has none. "
@@ -171,7 +171,7 @@ def registering(kind: Kind, name: str, base: type, *methods: str) -> Callable[[S
             raise UserError(
                 f"{what} is built in, and stored models rely on it. Choose another name."
             )
-        options = dict.fromkeys([*_GIVEN_TO_ALL, *_options_of(part)])
+        options = dict.fromkeys([*_GIVEN_TO_ALL, *options_of(part)])
         check_call(what, "__init__(self, config, **options)", part.__init__, 2, *options)
         for method in methods:
             function = inspect.getattr_static(part, method.partition("(")[0], None)
@@ -189,7 +189,7 @@ def check_call(what: str, wanted: str, function: Any, positional: int, *keywords
         raise UserError(f"{what} must have {wanted}: {error}.") from None
 
 
-def _options_of(part: type) -> list[str]:
+def options_of(part: type) -> list[str]:
     """The arguments after `config` that its `__init__` names, or that of a class which it extends."""
     names = [
         each.name

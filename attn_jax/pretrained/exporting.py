@@ -12,7 +12,7 @@ from attn_jax.config import Config, DataConfig, ModelConfig, TaskConfig
 from attn_jax.config.checks import Trait, keys_with
 from attn_jax.config.schema import named_tasks
 from attn_jax.data.examples.directions import Tags, own_tags, tags_for
-from attn_jax.data.tokenizers.base import Frame, Tokenizer, start_token
+from attn_jax.data.tokenizers.base import Frame, Tokenizer, end_tokens, start_token
 from attn_jax.errors import UserError
 from attn_jax.models.weights import Axes
 from attn_jax.ops import sinusoidal_positions
@@ -82,7 +82,7 @@ def write_folder(
     files, pad = tokenizer_files(
         tokenizer, frame, typed=model.token_types > 1, limit=model.max_length, tags=tags
     )
-    ends = decode.end_tokens or (tokenizer.end,)
+    ends = end_tokens(decode, tokenizer)
     tokens: Json = {
         "pad_token_id": pad,
         "eos_token_id": ends[0],

@@ -10,7 +10,7 @@ from etils import epath
 
 from attn_jax import __version__
 from attn_jax.config import Config
-from attn_jax.config.checks import Origin, Trait, each_key
+from attn_jax.config.checks import Origin, Trait, keys_of
 from attn_jax.config.loading import ALTERNATIVES, FORMAT
 from attn_jax.config.schema import TABLES, with_origin
 from attn_jax.config.tables import from_table, has_trait, nested
@@ -74,11 +74,6 @@ def differences(config: Config, other: Config) -> list[str]:
         for key, value in keys_of(config).items()
         if key.startswith(("optimizer.", "train.", "mesh.")) and value != theirs[key]
     ]
-
-
-def keys_of(config: Config) -> dict[str, Any]:
-    """Each value by its dotted key."""
-    return {key: getattr(section, name) for key, section, name in each_key(config)}
 
 
 def changes(

@@ -2,7 +2,6 @@
 
 import dataclasses
 import hashlib
-import inspect
 import itertools
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -12,20 +11,20 @@ import numpy as np
 
 from attn_jax import notices
 from attn_jax.config import Config, ModelConfig, TaskConfig, TokenizerConfig
-from attn_jax.config.checks import Trait, default_of, hints, keys_with
+from attn_jax.config.checks import Trait, default_of, hints, keys_of, keys_with
 from attn_jax.config.schema import TABLES, filled_in, named_tasks, replace_keys, with_tasks
 from attn_jax.data import Tokenizer
 from attn_jax.data.tokenizers import load_tokenizer
 from attn_jax.data.tokenizers.vectors import with_vectors
 from attn_jax.errors import UserError
 from attn_jax.models import lora, named_weights
-from attn_jax.models.parts import parts_of
+from attn_jax.models.parts import options_of, parts_of
 from attn_jax.models.weights import Weights
 from attn_jax.parallel import hosts
 from attn_jax.pipelines import Pipeline
 from attn_jax.pipelines.loading import shape_of
 from attn_jax.runner import unread
-from attn_jax.runner.record import keys_of, spelled
+from attn_jax.runner.record import spelled
 from attn_jax.tasks.base import task_class
 from attn_jax.tasks.mixture import Mixture
 
@@ -82,10 +81,7 @@ def _options_kept(parent: ModelConfig, model: ModelConfig) -> dict[str, Any]:
     if not parent.options:
         return {}
     kept = set(parts_of(parent).values()) & set(parts_of(model).values())
-    makers = (
-        vars(cls)["__init__"] for part in kept for cls in part.__mro__ if "__init__" in vars(cls)
-    )
-    named = {name for maker in makers for name in inspect.signature(maker).parameters}
+    named = {name for part in kept for name in options_of(part)}
     return {name: value for name, value in parent.options.items() if name in named}
 
 

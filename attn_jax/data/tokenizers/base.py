@@ -134,5 +134,9 @@ class Tokenizer(abc.ABC):
         return hashlib.sha256(b"".join(self.files[name] for name in sorted(self.files))).hexdigest()
 
 
+def end_tokens(decode: DecodeConfig, tokenizer: Tokenizer) -> tuple[int, ...]:
+    return decode.end_tokens or (tokenizer.end,)
+
+
 def start_token(decode: DecodeConfig, tokenizer: Tokenizer) -> int:
     return tokenizer.start if decode.start_token is None else decode.start_token
