@@ -49,6 +49,12 @@ needs_cuda = pytest.mark.skipif(
 on_cpu_only = pytest.mark.skipif(jax.default_backend() != "cpu", reason="tests a path for CPUs")
 
 
+def first_and_long(values, first=1):
+    """Parameters of which only the first few run without `--long`."""
+    marked = [pytest.param(value, marks=pytest.mark.long) for value in values]
+    return [*list(values)[:first], *marked[first:]]
+
+
 def once(name, make):
     """One folder for all the workers of a test run."""
     folder = Path(os.environ["ATTN_JAX_CACHE"]) / name

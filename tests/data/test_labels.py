@@ -222,6 +222,7 @@ def test_real_files():
         LABELLED.open(DataConfig(path=shared("wnut17") / "train.conll"), "train")
 
 
+@pytest.mark.long
 def test_a_run_goes_on_with_the_classes_and_columns_that_it_began_with(tmp_path):
     data, run = tmp_path / "data", tmp_path / "run"
     lines = [f"r{n}\t{line}" for n, line in enumerate(labelled(["0", "1", "1.0", "-"]))]

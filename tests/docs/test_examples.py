@@ -23,7 +23,7 @@ from tests.helpers import ROOT, once
 
 DOCS = Path(os.environ.get("ATTN_JAX_DOCS", ROOT))
 PAGES = {path.stem: path for path in [DOCS / "README.md", *sorted(DOCS.glob("docs/*.md"))]}
-QUICK = ("README", "concepts", "kernel", "notebooks", "pretrained")
+QUICK = ("concepts", "kernel", "notebooks", "pretrained")
 NOT_RUN = {
     r"python3 -m venv|source |pip install|lint-imports|pytest ": "`.ci/run` does these",
     r"gcloud |ssh-add |export TFDS|experiments/tpu-spot|sbatch ": "tests/experiments has fakes",

@@ -195,6 +195,7 @@ def test_a_new_slice_that_cannot_be_reached_is_deleted(cloud):
 
 
 @pytest.mark.parametrize(("events", "verb"), [([], "ssh"), ([FINISH], "delete")])
+@pytest.mark.long
 def test_a_slice_that_is_left_behind_is_announced(cloud, events, verb):
     faults = [None] * (verb == "ssh") + ["permission"] * 20
     assert WARNING in cloud.run(*events, status=1, **{verb: faults})

@@ -69,7 +69,7 @@ def written(found):
 @pytest.mark.parametrize(
     ("make", "settings", "strategy"),
     [
-        (small_model, {"positions": "relative"}, Greedy()),
+        pytest.param(small_model, {"positions": "relative"}, Greedy(), marks=pytest.mark.long),
         (small_model, {"positions": "learned", "max_length": 32, "window": 3}, Beam(3, outputs=2)),
         (causal_model, {"positions": "rotary", "kv_heads": 1}, Beam(2)),
         pytest.param(small_model, {"positions": "alibi"}, Beam(20), marks=pytest.mark.long),

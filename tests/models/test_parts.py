@@ -175,6 +175,7 @@ def run(tmp_path_factory):
     return aj.train(tiny(*keys), tmp_path_factory.mktemp("parts"))
 
 
+@long
 @pytest.mark.xdist_group("parts")
 class TestARunOfParts:
     def test_its_log_has_their_numbers_and_its_validation_loss_does_not(self, run):
@@ -191,7 +192,6 @@ class TestARunOfParts:
         ):
             aj.load(run).save(tmp_path / "out", format="huggingface")
 
-    @long
     def test_it_takes_an_ensemble_a_glossary_low_precision_and_adapters(self, run, tmp_path):
         text, short = ["A dog sleeps."], {"max_length": 12}
         assert aj.load([run, run]).translate(text, **short) == aj.load(run).translate(text, **short)

@@ -61,6 +61,7 @@ def test_two_hosts_train_validate_stop_together_and_hand_over_to_one(tmp_path, c
     assert_allclose(two, one, atol=1e-4)
 
 
+@pytest.mark.long
 def test_two_hosts_count_every_sentence_once(trained_run, translator, corpus):
     files = ("--source", corpus / "val.en", "--reference", corpus / "val.de")
     first, second = together("evaluate", trained_run, *files, "--json", "--beam", 1)

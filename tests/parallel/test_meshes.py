@@ -32,7 +32,7 @@ MESHES = {
     "narrow sums": ["train.reduce_dtype=bfloat16"],
     "muon": ["mesh.fsdp=2", "mesh.tensor=2", "optimizer.kind=muon"],
 }
-QUICK = ("fsdp", "mixed")
+QUICK = ("mixed",)
 SCRIPT = """
 import json, sys, jax, attn_jax as aj
 from attn_jax.runner.run import make_program
@@ -40,7 +40,7 @@ from attn_jax.tasks.mixture import Mixture
 folder, run, meshes = json.loads(sys.argv[1])
 for name, mesh in meshes.items():
     aj.train(aj.load_config("demo", *run, *mesh), f"{folder}/{name}")
-mixture = Mixture(aj.load_config(f"{folder}/fsdp/config.toml"))
+mixture = Mixture(aj.load_config(f"{folder}/mixed/config.toml", "mesh.fsdp=8", "mesh.tensor=1"))
 mesh = aj.parallel.make_mesh(mixture.config.mesh, mixture.config.model)
 arrays = jax.tree.leaves(make_program(mixture, mesh).first_state(mixture.random_weights, {}))
 share = sum(a.addressable_shards[3].data.size for a in arrays) / sum(a.size for a in arrays)

@@ -93,7 +93,7 @@ def test_the_sst2_classifier_scores_as_in_transformers(both):
         labels
     )
     print(f"accuracy {accuracy:.4f}")
-    assert ours.evaluate_file(path)["accuracy"] == accuracy
+    assert ours.evaluate_file(path, classes=["NEGATIVE", "POSITIVE"])["accuracy"] == accuracy
 
 
 def test_t5s_sentinels_are_read_and_kept(both, capsys):

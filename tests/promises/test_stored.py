@@ -12,7 +12,7 @@ import pytest
 
 import attn_jax as aj
 from attn_jax.config.loading import FORMAT
-from tests.helpers import generated, log_of, write_corpus
+from tests.helpers import first_and_long, generated, log_of, write_corpus
 
 HERE = Path(__file__).parent
 STUDY = """
@@ -77,7 +77,7 @@ def test_a_run_its_checkpoint_and_its_export_translate_as_they_did(stored):
     assert translations("study/muon/seed-0", stored["sources"], checkpoint="last") == expected
 
 
-@pytest.mark.parametrize("optimizer", ["adam", "muon"])
+@pytest.mark.parametrize("optimizer", first_and_long(["adam", "muon"]))
 def test_a_run_resumes_with_the_losses_that_it_would_have_had(stored, optimizer):
     assert resumed_loss(f"study/{optimizer}/seed-0") == pytest.approx(stored[optimizer], abs=1e-3)
 

@@ -21,6 +21,7 @@ from attn_jax.config.loading import dumps, loads
 from attn_jax.data.tokenizers import load_tokenizer
 from attn_jax.runner import record
 from attn_jax.tasks.mixture import Mixture
+from tests.helpers import first_and_long
 
 HERE = Path(__file__).parent / "format-1"
 SMALL = ("model.encoder_layers=1", "model.d_model=8", "model.d_ff=16", "model.heads=2")
@@ -77,7 +78,7 @@ def rows_of(mixture):
     return [*mixture.fingerprints.values(), zlib.crc32(np.concatenate(arrays))]
 
 
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize("name", first_and_long(RUNS))
 def test_a_stopped_run_ends_with_the_losses_that_it_would_have_had(stored, name):
     expected = json.loads(Path(f"{name}.json").read_text())
     assert expected[-1][0] > RUNS[name][0]

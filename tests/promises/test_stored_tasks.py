@@ -20,7 +20,7 @@ from attn_jax.config.loading import FORMAT
 from attn_jax.data.batching.masking import MaskedText
 from attn_jax.data.batching.sequences import Sequences
 from attn_jax.data.tokenizers import load_tokenizer
-from tests.helpers import generated, log_of, write_corpus, write_lines
+from tests.helpers import first_and_long, generated, log_of, write_corpus, write_lines
 from tests.promises.test_stored import strip_this_machine
 
 HERE = Path(__file__).parent
@@ -99,7 +99,7 @@ def test_a_model_answers_as_it_did_with_no_other_file(stored, name):
     assert answers(name, stored["texts"]) == nearly(expected)
 
 
-@pytest.mark.parametrize("run", RUNS)
+@pytest.mark.parametrize("run", first_and_long(RUNS))
 def test_a_run_goes_on_with_the_losses_that_it_would_have_had(stored, run):
     assert Path(run, "model.safetensors").exists() == (run != "bert")
     assert going_on(run) == nearly(stored["going_on"][run])

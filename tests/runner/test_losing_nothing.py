@@ -18,6 +18,7 @@ from tests.helpers import (
     TINY,
     assert_same_weights,
     finish,
+    first_and_long,
     losses_of,
     start,
     tiny,
@@ -32,6 +33,7 @@ def run(tiny_run, tmp_path):
 
 
 @pytest.mark.parametrize("nohup", [False, True])
+@pytest.mark.long
 def test_a_hang_up_saves_unless_it_is_ignored(tmp_path, monkeypatch, nohup):
     monkeypatch.setattr(
         "attn_jax.training.display.Display.show", lambda *_: signal.raise_signal(signal.SIGHUP)
@@ -44,6 +46,7 @@ def test_a_hang_up_saves_unless_it_is_ignored(tmp_path, monkeypatch, nohup):
     assert (stopped.stopped_by, stopped.step) == ((0, 12) if nohup else (signal.SIGHUP, 7))
 
 
+@pytest.mark.long
 def test_a_closed_pipe_on_the_log_saves(tmp_path):
     endless = ("train.steps=1000000", "train.checkpoint_every=1000000")
     process = start("train", "demo", *TINY, *endless, "--out", tmp_path, stderr=subprocess.STDOUT)
@@ -76,7 +79,9 @@ def test_the_old_best_is_scored_again_when_validation_changes(
     assert capsys.readouterr().err.endswith(f"is that of step {best}.\n")
 
 
-@pytest.mark.parametrize("part", ["ledger/metadata", "optimizer/ocdbt.process_0/d/*"])
+@pytest.mark.parametrize(
+    "part", first_and_long(["optimizer/ocdbt.process_0/d/*", "ledger/metadata"])
+)
 def test_a_run_goes_on_from_before_a_truncated_checkpoint(tmp_path, tiny_run, capsys, part):
     aj.train(tiny("train.average=2"), tmp_path)
     for path in (tmp_path / "checkpoints" / "12").glob(part):

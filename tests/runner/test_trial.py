@@ -34,7 +34,7 @@ def with_wrong_gradient(problem):
     [
         (failing, "fails (NotImplementedError: Mosaic has no such layout)"),
         (with_wrong_gradient, "differs from the reference"),
-        (reference.attend, "takes 2.00 of the next best"),
+        pytest.param(reference.attend, "takes 2.00 of the next best", marks=pytest.mark.long),
     ],
 )
 def test_a_kernel_that_fails_differs_or_is_slower_is_left_out(
