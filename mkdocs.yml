@@ -38,6 +38,7 @@ nav:
       - training.md
       - data.md
       - translating.md
+      - mechanisms.md
       - variants.md
       - studies.md
       - notebooks.md

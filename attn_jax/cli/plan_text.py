@@ -24,11 +24,15 @@ def plan_text(plan: "Plan") -> str:
         "memory a device": f"{gib(plan.bytes_per_device)} of {gib(plan.capacity)}",
         "FLOPs a step": f"{plan.flops_per_step:.3g}",
         "collectives": collectives or ("none" if plan.fits else "unknown"),
-        "attention": ", ".join(plan.attention)
+        "attention": (", ".join(plan.attention) or "no softmax")
         + ", if it passes the run's trial" * ("pallas" in plan.attention),
         "fits": _verdict(plan),
         "step time": f"at least {1000 * bound:.1f} ms" if bound else "unknown for this device",
     }
+    if (kept := plan.decoding_state_bytes) is not None:
+        rows["decoding state"] = (
+            f"{kept:,} bytes for a text of {plan.decoding_state_length:,} tokens"
+        )
     if plan.estimated_seconds_per_step and plan.estimated_seconds_by_part:
         rows |= _estimate(plan, plan.estimated_seconds_per_step, plan.estimated_seconds_by_part)
     extra, done = ("tpu", "lowered") if plan.device.startswith("TPU") else ("cuda", "traced")

@@ -67,6 +67,16 @@ class ModelConfig(Checked, section="model"):
     """Added to the variance."""
     bias: bool = True
     """Biases in the attention and feed-forward projections."""
+    qkv_bias: bool = False
+    """Without `bias`: biases for the queries, keys and values alone, as Qwen2 has."""
+    qk_norm: bool = False
+    """RMSNorm on each head's queries and keys, before rotary positions."""
+    attention_gate: bool = False
+    """Multiply the heads' results by a sigmoid of a projection of the input (Qiu et al., 2025)."""
+    sinks: bool = False
+    """A learned score for each head that takes part in its softmax, so that it may attend to nothing."""
+    convolution: Annotated[int, Range(2, below=65)] | None = None
+    """Add a causal convolution over this many tokens to the input of each self-attention."""
     positions: Literal[
         "sinusoidal",
         "sinusoidal_halves",
@@ -92,6 +102,16 @@ class ModelConfig(Checked, section="model"):
     """Of the wavelengths of rotary positions."""
     window_rotary_base: Positive | None = None
     """The same in layers that have a window; `rotary_base` if unset."""
+    rotary_scaling: Literal["linear", "yarn", "llama3"] | None = setting(None, OWN_IF_SET)
+    """Slow the rotary positions down for longer texts: all of them, or only the slow ones."""
+    rotary_factor: Annotated[float, Range(1)] | None = setting(None, OWN_IF_SET)
+    """With `rotary_scaling`: by how much."""
+    rotary_length: Count | None = setting(None, OWN_IF_SET)
+    """For `yarn` and `llama3`: the length that the model had before it was scaled."""
+    rotary_turns: tuple[Positive, ...] = setting((), OWN_IF_SET)
+    """The turns in that length between which channels are partly slowed; 1,32 for `yarn`, else 1,4."""
+    rotary_gain: Positive | None = setting(None, OWN_IF_SET)
+    """For `yarn`: the factor on queries and keys; 1 + 0.1 · ln(`rotary_factor`) if unset."""
     score_cap: Positive | None = setting(None, OWN_IF_SET)
     """Squash attention's scores to within this of 0, by cap · tanh(score / cap)."""
     tie: Literal["all", "input", "output", "none"] = "all"
@@ -113,9 +133,9 @@ class ModelConfig(Checked, section="model"):
     dtype: Literal["auto", "float32", "bfloat16"] = setting("auto", OWN, MAY_CHANGE)
     """Of activations; `auto` is bfloat16 on accelerators, and float32 on a CPU. Weights are float32."""
     attention: Names = setting("softmax", OWN_IF_SET)
-    """The paper's, or a name given to `register_attention`. A list is repeated through the depth."""
+    """The paper's, [another built-in one](mechanisms.md), or your own. A list repeats through the depth."""
     feed_forward: Names = setting("dense", OWN_IF_SET)
-    """The paper's, or a name given to `register_feed_forward`. A list is repeated likewise."""
+    """The paper's, `experts`, or a name given to `register_feed_forward`. A list is repeated likewise."""
     options: Mapping[str, Any] = dataclasses.field(
         default_factory=dict, hash=False, metadata={"traits": (OWN_IF_SET,)}
     )
@@ -153,6 +173,15 @@ class ModelConfig(Checked, section="model"):
             raise UserError(f"Rotary positions need an even model.d_k, not {self.key_width}.")
         if self.positions == "relative" and self.relative_distance <= self.relative_buckets // 2:
             raise UserError("model.relative_distance must be over half of model.relative_buckets.")
+        if self.rotary_scaling and not self.rotary_factor:
+            raise UserError("model.rotary_scaling needs a model.rotary_factor, such as 4.")
+        if self.rotary_scaling in ("yarn", "llama3") and not self.rotary_length:
+            raise UserError(
+                f"model.rotary_scaling={self.rotary_scaling} needs model.rotary_length, the length "
+                "that the model was trained at."
+            )
+        if (turns := self.rotary_turns) and (len(turns) != 2 or turns[0] >= turns[1]):
+            raise UserError("model.rotary_turns takes two numbers, the smaller first, as in 1,32.")
 
     def window_in(self, layer: int) -> int | None:
         """The radius of that layer's self-attention, if it has one."""

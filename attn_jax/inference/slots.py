@@ -18,8 +18,9 @@ from attn_jax.decoding.loop import Strategy, one_token
 from attn_jax.decoding.progress import Progress, begin
 from attn_jax.models import Cache, Decoder, Tokens
 from attn_jax.models.cache import map_past, prompt_history
-from attn_jax.models.embeddings import AnyArray, activation_dtype
+from attn_jax.models.embeddings import AnyArray
 from attn_jax.models.ensemble import Ensemble
+from attn_jax.models.parts import activation_dtype
 from attn_jax.ops.device import current_device
 from attn_jax.ops.layout import constrain
 

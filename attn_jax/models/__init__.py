@@ -36,3 +36,6 @@ __all__ = [
     "weight",
     "with_weights",
 ]
+
+# Last, since the built-in parts are written against the names above.
+import attn_jax.variants  # noqa: F401

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jax.typing import ArrayLike
@@ -14,6 +15,7 @@ from attn_jax.config import ModelConfig
 from attn_jax.models.context import Context
 from attn_jax.models.layers import OUTPUT_GAIN, Linear
 from attn_jax.models.parts import Mixer, defines, registering
+from attn_jax.models.weights import weight
 from attn_jax.ops.layout import constrain
 from attn_jax.ops.masks import as_mask
 from attn_jax.ops.positions import alibi_slopes
@@ -42,16 +44,24 @@ class MultiHeadAttention(Mixer):
 
     def __init__(self, config: ModelConfig, **options: Any) -> None:
         super().__init__(config, **options)
-        self._rotary_base = config.rotary_base_in(self.layer)
         linear = functools.partial(
             Linear, bias=config.bias, axes=("embed", "heads"), rngs=options["rngs"]
         )
         query_gain = 1.0 if config.scale_attention else config.key_width**-0.5
-        self.query = linear(config.d_model, config.heads * config.key_width, gain=query_gain)
-        self.key = linear(config.d_model, config.key_heads * config.key_width)
-        self.value = linear(config.d_model, config.key_heads * config.value_width)
+        projection = functools.partial(linear, config.d_model, bias=config.bias or config.qkv_bias)
+        self.query = projection(config.heads * config.key_width, gain=query_gain)
+        self.key = projection(config.key_heads * config.key_width)
+        self.value = projection(config.key_heads * config.value_width)
         joined = config.heads * config.value_width
         self.output = linear(joined, config.d_model, gain=OUTPUT_GAIN, axes=("heads", "embed"))
+        # Only where they are asked for, since a subclass may have its own use for these names.
+        if config.qk_norm:
+            self.query_scale = weight(jnp.full(config.key_width, query_gain, jnp.float32), None)
+            self.key_scale = weight(jnp.ones(config.key_width), None)
+        if config.attention_gate:
+            self.output_gate = linear(config.d_model, joined)
+        if config.sinks:
+            self.sink_scores = weight(jnp.zeros(config.heads), None)
 
     def qkv(
         self, x: Float[Array, "rows length d_model"], context: Context
@@ -82,7 +92,12 @@ class MultiHeadAttention(Mixer):
         **options: Any,
     ) -> Float[Array, "*batch query heads d_v"]:
         """The whole of attention, between the projections. `options` are those of `attention`."""
-        return ops.attention(q, k, v, mask, **options)
+        if not self.config.sinks:
+            return ops.attention(q, k, v, mask, **options)
+        # One more term in the softmax's sum leaves the keys this share of the weight.
+        heads, log_sum = ops.attention(q, k, v, mask, **options, return_lse=True)
+        share = jax.nn.sigmoid(log_sum.swapaxes(-1, -2) - self.sink_scores[...])
+        return heads * share[..., None].astype(heads.dtype)
 
     def finish(
         self,
@@ -157,7 +172,8 @@ class MultiHeadAttention(Mixer):
         """Those of the same call, before dropout."""
         context = _one_text(x, positions).replace(mask=mask, bias=bias)
         q, memory = self._inputs(x, memory, context)
-        return self._weights(self._rotated(q, positions), memory.keys.swapaxes(-3, -2), context)
+        q = self._placed(q, positions, is_query=True)
+        return self._weights(q, memory.keys.swapaxes(-3, -2), context)
 
     def _inputs(
         self, x: Array, memory: KeysAndValues | None, context: Context
@@ -167,17 +183,19 @@ class MultiHeadAttention(Mixer):
         return self._queries(x, context), memory or self.project(x, positions=context.rotary)
 
     def _attended(self, q: Array, memory: KeysAndValues, x: Array, context: Context) -> Array:
-        q = self._rotated(q.astype(x.dtype), context.rotary)
+        q = self._placed(q.astype(x.dtype), context.rotary, is_query=True)
         k, v = (each.swapaxes(-3, -2) for each in memory)
         if context.is_read("weights"):
             context.tap("weights", self._weights(q, k, context))
         heads = self.attend(q, k, v, self._mask(context), **self._options(context))
-        heads = type(self).finish(self, heads, x, context).astype(x.dtype)
-        return checkpoint_name(self.output(ops.join_heads(heads)), PROJECTION)
+        joined = ops.join_heads(type(self).finish(self, heads, x, context).astype(x.dtype))
+        if self.config.attention_gate:
+            joined *= jax.nn.sigmoid(self.output_gate(x))
+        return checkpoint_name(self.output(joined), PROJECTION)
 
     def _weights(self, q: Array, k: Array, context: Context) -> Array:
         mask, options = self._mask(context), self._options(context.replace(key=None))
-        if self._defines("attend"):
+        if self._defines("attend") or self.config.sinks:
             return weights_of(lambda v: self.attend(q, k, v, mask, **options), k)
         scoring = {name: options[name] for name in ("bias", "scale", "score")}
         return ops.attention_weights(q, k, mask, **scoring)
@@ -192,13 +210,15 @@ class MultiHeadAttention(Mixer):
         return _heads(self.key(x), heads), _heads(self.value(x), heads)
 
     def _laid_out(self, k: Array, v: Array, x: Array, positions: Array | None) -> KeysAndValues:
-        k, v = self._rotated(k.astype(x.dtype), positions), v.astype(x.dtype)
-        return KeysAndValues(k.swapaxes(-3, -2), v.swapaxes(-3, -2))
+        k = self._placed(k.astype(x.dtype), positions, is_query=False)
+        return KeysAndValues(k.swapaxes(-3, -2), v.astype(x.dtype).swapaxes(-3, -2))
 
-    def _rotated(self, x: Array, positions: Array | None) -> Array:
-        return (
-            x if positions is None else ops.rotary_positions(x, positions, base=self._rotary_base)
-        )
+    def _placed(self, x: Array, positions: Array | None, *, is_query: bool) -> Array:
+        """Queries or keys, with their norm and their rotary positions."""
+        if self.config.qk_norm:
+            scale = self.query_scale if is_query else self.key_scale
+            x = ops.rms_norm(x, scale[...], epsilon=self.config.norm_epsilon)
+        return Mixer.rotate(self, x, positions)  # a subclass may have its own use for the name
 
     def _defines(self, *methods: str) -> bool:
         return defines(type(self), MultiHeadAttention, *methods)
@@ -220,7 +240,7 @@ class MultiHeadAttention(Mixer):
         return context.mask
 
     def _options(self, context: Context) -> dict[str, Any]:
-        config, steps = self.config, self._score_steps()
+        config, steps = self.config, [*filter(None, [context.score]), *self._score_steps()]
 
         def score(scores: Array, at: At) -> Array:
             return functools.reduce(lambda so_far, step: step(so_far, at), steps, scores)

@@ -11,11 +11,13 @@ from attn_jax.config import ModelConfig
 from attn_jax.errors import UserError
 from attn_jax.models.attention import KeysAndValues, MultiHeadAttention
 from attn_jax.models.context import Context
+from attn_jax.models.convolution import Convolution
 from attn_jax.models.layers import AddAndNorm
 from attn_jax.models.parts import Role, make_part, part_class
 from attn_jax.ops.dropout import split_key
 
 SELF, CROSS, FEED_FORWARD = SUBLAYERS = ("self_attention", "cross_attention", "feed_forward")
+CONVOLUTION = "convolution"
 
 
 class Sublayer(NamedTuple):
@@ -27,7 +29,7 @@ class Sublayer(NamedTuple):
     memory: KeysAndValues | None = None
 
     def __call__(self, x: Array, context: Context) -> Array:
-        if self.name == SELF:
+        if self.name in (SELF, CONVOLUTION):
             y = type(self.part).mix(self.part, x, context)  # a weight may be called `mix` too
         elif self.name == CROSS:
             y = self.part.across(x, self.memory, context)
@@ -65,6 +67,8 @@ class Block(nnx.Module):
         mixer, normed = part_class("attention", config, layer), config.first_norm or layer > 0
         self.window = config.window_in(layer)
         self.self_attention = make_part(mixer, config, **place)
+        if config.convolution:
+            self.convolution = Convolution(config, **place)
         self.self_residual = AddAndNorm(config, normed=normed or not config.pre_norm, **place)
         if decoder and cross:
             attention = mixer if issubclass(mixer, MultiHeadAttention) else MultiHeadAttention
@@ -72,6 +76,11 @@ class Block(nnx.Module):
             self.cross_residual = AddAndNorm(config, **place)
         self.feed_forward = make_part(part_class("feed_forward", config, layer), config, **place)
         self.feed_forward_residual = AddAndNorm(config, **place)
+
+    def mixers(self) -> list[Sublayer]:
+        """Those that read earlier tokens of their own text."""
+        before = [Sublayer(CONVOLUTION, self.convolution)] if hasattr(self, CONVOLUTION) else []
+        return [*before, Sublayer(SELF, self.self_attention, self.window)]
 
     def __call__(
         self,
@@ -81,7 +90,8 @@ class Block(nnx.Module):
         memory: KeysAndValues | None = None,
         run: Run = Sublayer.__call__,
     ) -> Float[Array, "*batch length d_model"]:
-        sublayers = [(Sublayer(SELF, self.self_attention, self.window), self.self_residual)]
+        *before, mixer = self.mixers()
+        sublayers = [(mixer, self.self_residual)]
         if memory is not None:
             sublayers += [
                 (Sublayer(CROSS, self.cross_attention, None, memory), self.cross_residual)
@@ -91,8 +101,10 @@ class Block(nnx.Module):
         keys = iter(split_key(context.key, 6))
         for sublayer, residual in sublayers:
             own = context.replace(part=sublayer.name, key=next(keys))
-            y = own.tap("input", residual.prepare(x))
+            y = residual.prepare(x)
             with jax.named_scope(sublayer.name):
-                y = run(sublayer, y, own)
+                if before and sublayer is mixer:
+                    y = run(before[0], y, own)
+                y = run(sublayer, own.tap("input", y), own)
             x = residual.add(x, own.tap("output", y), key=next(keys))
         return context.tap("output", x)

@@ -33,7 +33,8 @@ class Cache(NamedTuple):
 
     What is kept for each token lies in slots, along axis 2. A sentence's beams share one run of them:
     at step t, beam b writes slot t · beams + b. `history` says which slots each beam descends from,
-    so reordering beams copies no keys.
+    so reordering beams copies no keys. A layer with a window has slots for only so many steps, and
+    then starts again at the first.
     """
 
     memory: tuple[KeysAndValues, ...]
@@ -73,14 +74,19 @@ def map_past(in_slots: Callable[..., Array], own: Callable[..., Array], *pasts: 
     return jax.tree.map(each, *pasts, is_leaf=lambda state: isinstance(state, OwnState))
 
 
-def with_room(past: Past, slots: int) -> Past:
+def with_slots(state: Any, slots: int) -> Any:
     """With empty slots after those that it has, up to this many."""
 
     def padded(array: Array) -> Array:
         more = [(0, 0), (0, 0), (0, slots - array.shape[2])]
         return jnp.pad(array, more + [(0, 0)] * (array.ndim - 3))
 
-    return map_past(padded, lambda own: own, past)
+    return state if isinstance(state, OwnState) else jax.tree.map(padded, state)
+
+
+def ring_positions(last: Int[Array, "#batch 1"], slots: int) -> Int[Array, "#batch slots"]:
+    """The latest position up to `last` that each slot is for. It is negative in one that is empty."""
+    return last - (last - jnp.arange(slots)) % slots
 
 
 def written(slots: Any, new: Any, start: Int[Array, "*batch"]) -> Any:

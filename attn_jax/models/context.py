@@ -14,6 +14,7 @@ from attn_jax import ops
 from attn_jax.errors import UserError
 
 Model = TypeVar("Model")
+Slots = TypeVar("Slots")
 Found = dict[tuple[str, str], Array]
 """What has left one block, by its kind ("tap", "log" or "loss") and its name within the block."""
 
@@ -66,14 +67,19 @@ class Context:
     """Who may see whom in this layer: a `Mask` of the texts' borders, causality and its window."""
     bias: Float[Array, "... heads query key"] | None = None
     """With `model.positions=relative`: to add to the scores."""
+    score: Callable[[Array, ops.At], Array] | None = None
+    """A score function, which a subclass of `MultiHeadAttention` may hand to the methods of its base."""
     key: PRNGKeyArray | None = None
     """This part's own random key in training, and else None."""
     shared: dict[str, Any] = dataclasses.field(default_factory=dict)
     """What is put here, later layers of the same pass can read. Arrays are `[rows, length, ...]`."""
 
-    # The rest is between a stack and its own layers.
     rotary: Int[Array, "rows length"] | None = None
     """The positions, if queries and keys are to be rotated by them."""
+
+    # The rest is between a stack and its own layers.
+    sight: Callable[[int], dict[str, Any]] | None = None
+    """In a mixer's own step: the mask and the bias for a state with this many slots."""
     remember: Callable[[Any], Any] = lambda new: new
     """From these tokens' keys and values to all that they attend to: in decoding, a cache's too."""
     watcher: Watcher | None = None
@@ -84,7 +90,23 @@ class Context:
     """Such as `self_attention`."""
 
     def replace(self, **changes: Any) -> "Context":
+        """A copy with other values of these fields."""
         return dataclasses.replace(self, **changes)
+
+    def append(self, state: Slots, new: Slots) -> tuple[Slots, "Context"]:
+        """In a mixer's `step`: puts this token's arrays in the place of the oldest ones.
+
+        Those of `state` are `[rows, slots, ...]`, and those of `new` are `[rows, 1, ...]`. Returns the
+        new state, and a context whose mask and bias are for its slots.
+        """
+        if self.sight is None:
+            raise UserError("context.append is for a mixer's step, and not for its mix.")
+        rows, slots = jax.tree.leaves(state)[0].shape[:2]
+        place = jnp.arange(rows), self.positions[:, 0] % slots
+        state = jax.tree.map(
+            lambda old, a: old.at[place].set(a[:, 0].astype(old.dtype)), state, new
+        )
+        return state, self.replace(**self.sight(slots))
 
     def tap(self, name: str, x: Array) -> Array:
         """`x`, or what a caller patches in. It can be read as `decoder.layers.3.PART.NAME`."""

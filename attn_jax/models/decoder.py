@@ -7,7 +7,7 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from attn_jax.config import ModelConfig
-from attn_jax.models.cache import Cache, nan_if_overrun, prompt_history, with_room
+from attn_jax.models.cache import Cache, nan_if_overrun, prompt_history
 from attn_jax.models.embeddings import Embedding, Tokens
 from attn_jax.models.stack import Stack
 from attn_jax.models.weights import summary, weight
@@ -82,7 +82,8 @@ class Decoder(nnx.Module):
         ids, valid = (jnp.take_along_axis(each, order, axis=1) for each in (ids, valid))
         lengths, room = valid.sum(axis=1, dtype=jnp.int32), ids.shape[1] + length
         trail = self.decoder.read(self.embedding(ids), Tokens.padded(ids, valid))
-        past = with_room(self.decoder.past_after(trail, lengths, beams, room), room * beams)
+        past = self.decoder.past_after(trail, lengths, beams, room)
+        past = self.decoder.with_room(past, beams, room)
         return Cache((), valid[:, :0], past, prompt_history(lengths, room, beams), lengths)
 
     def step(

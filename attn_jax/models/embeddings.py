@@ -5,15 +5,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from attn_jax import ops
 from attn_jax.config import ModelConfig
 from attn_jax.models.layers import make_norm, random_weights
-from attn_jax.models.parts import Role
+from attn_jax.models.parts import Role, activation_dtype
 from attn_jax.ops import layout
-from attn_jax.ops.device import current_device
 from attn_jax.ops.fast import products
 from attn_jax.ops.positions import fairseq_positions
 
@@ -147,10 +146,6 @@ def with_finite_padding(
 ) -> Float[Array, "*batch length d_model"]:
     """An id or a position outside its table gives NaN, which in padding must harm nothing."""
     return jnp.where((segments != 0)[..., None] | jnp.isfinite(x), x, 0)
-
-
-def activation_dtype(config: ModelConfig) -> DTypeLike:
-    return jnp.dtype(current_device().activations if config.dtype == "auto" else config.dtype)
 
 
 def _deviation(config: ModelConfig) -> float:

@@ -10,7 +10,8 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
 from attn_jax.models.cache import Cache
-from attn_jax.models.embeddings import Tokens, activation_dtype
+from attn_jax.models.embeddings import Tokens
+from attn_jax.models.parts import activation_dtype
 from attn_jax.models.transformer import Transformer
 from attn_jax.models.weights import count_parameters
 

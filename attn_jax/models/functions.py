@@ -33,10 +33,10 @@ class FunctionAttention(MultiHeadAttention):
     function: ClassVar[Any]
 
     def __init__(self, config: ModelConfig, **options: Any) -> None:
-        if config.positions == "alibi" or config.score_cap:
+        if config.positions == "alibi" or config.score_cap or config.sinks:
             raise UserError(
-                f"The attention {type(self).__name__} is a plain function, which ALiBi and "
-                "model.score_cap cannot reach. Make it a subclass of MultiHeadAttention."
+                f"The attention {type(self).__name__} is a plain function, which ALiBi, model.sinks "
+                "and model.score_cap cannot reach. Make it a subclass of MultiHeadAttention."
             )
         super().__init__(config, **options)
 

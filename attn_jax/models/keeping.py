@@ -17,8 +17,8 @@ from attn_jax.config import ModelConfig
 from attn_jax.errors import first_line
 from attn_jax.models import probing
 from attn_jax.models.attention import KeysAndValues, MultiHeadAttention
-from attn_jax.models.block import SELF, Sublayer
-from attn_jax.models.cache import Cache, Inputs, OwnState, Past, prompt_history, with_room
+from attn_jax.models.block import CONVOLUTION, SELF, Sublayer
+from attn_jax.models.cache import Cache, Inputs, OwnState, Past, prompt_history
 from attn_jax.models.embeddings import Tokens
 from attn_jax.models.parts import Mixer, defines, is_built_in, own_parts
 from attn_jax.models.passes import Keeps
@@ -68,8 +68,8 @@ def kept_by(stack: Any) -> Keeps:
 
 
 def trail_shapes(stack: Any, dtype: Any) -> Any:
-    """Of what `stack.read` gives. Only a user's parts must be traced for that."""
-    config, mixers = stack.config, {type(block.self_attention) for block in stack.layers}
+    """Of what `stack.read` gives. Any part but the paper's must be traced for that."""
+    config, mixers = stack.config, {type(m.part) for b in stack.layers for m in b.mixers()}
     if mixers <= {MultiHeadAttention} and not own_parts(config):
         widths = config.key_width, config.value_width
         shapes: Any = [jax.ShapeDtypeStruct((1, config.key_heads, 1, n), dtype) for n in widths]
@@ -116,13 +116,15 @@ def _found(config: ModelConfig, cross: bool, parts: tuple[type, ...]) -> Finding
 
 def _cheapest(stack: Any) -> Keeps:
     def kept(name: str, part: type) -> type | None:
-        if name != SELF:
+        if name not in (SELF, CONVOLUTION):
             return None
         if defines(part, Mixer, "step"):
             return OwnState
         return KeysAndValues if issubclass(part, MultiHeadAttention) else Inputs
 
-    return {(name, part): kept(name, part) for _, name, part in probing.places_of(stack) if name}
+    parts = [(name, part) for _, name, part in probing.places_of(stack) if name]
+    parts += [(each.name, type(each.part)) for block in stack.layers for each in block.mixers()]
+    return {part: kept(*part) for part in parts}
 
 
 def _texts(stack: Any) -> tuple[probing.Rows, Any, np.ndarray]:
@@ -154,7 +156,7 @@ def _in_steps(stack: Any) -> probing.Taps:
     sources = sources[::2] if stack.cross else np.zeros((2, 0), np.int32)
     given = {"memories": memories, "memory_segments": sources}
     trail = stack.read(x[::2], Tokens.padded(tokens.ids[::2], valid), **given)
-    past = with_room(stack.past_after(trail, jnp.asarray(prompts), 2, length), 2 * length)
+    past = stack.with_room(stack.past_after(trail, jnp.asarray(prompts), 2, length), 2, length)
     cache = Cache(memories, sources != 0, past, prompt_history(prompts, length, 2), prompts)
 
     # Which beam each of the two final texts is in at each step, from the last back.

@@ -150,7 +150,7 @@ OUTPUT_GAIN = 0.5
 
 
 def random_weights(
-    shape: tuple[int, int], deviation: float, axes: Axes, rngs: nnx.Rngs
+    shape: tuple[int, ...], deviation: float, axes: Axes, rngs: nnx.Rngs
 ) -> nnx.Param:
     """Uniform weights with mean 0 and this standard deviation."""
     return weight(_uniform(rngs.params(), shape, deviation * 3**0.5), *axes)
@@ -158,5 +158,5 @@ def random_weights(
 
 # Jitted, so that a shape is traced once, however many layers have it.
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def _uniform(key: PRNGKeyArray, shape: tuple[int, int], limit: float) -> Array:
+def _uniform(key: PRNGKeyArray, shape: tuple[int, ...], limit: float) -> Array:
     return jax.random.uniform(key, shape, minval=-limit, maxval=limit)

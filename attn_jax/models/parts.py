@@ -3,15 +3,19 @@
 import collections
 import inspect
 from collections.abc import Callable
-from typing import Any, Literal, TypeVar, cast
+from typing import Any, ClassVar, Literal, TypeVar, cast
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
 
+from attn_jax import ops
 from attn_jax.config import ModelConfig
 from attn_jax.errors import UserError, suggestion
 from attn_jax.models.context import Context
+from attn_jax.ops.device import current_device
 
 Role = Literal["encoder", "decoder", "cross"]
 Kind = Literal["attention", "feed_forward", "norm"]
@@ -66,6 +70,14 @@ class Mixer(Part):
     Without `empty_state` and `step`, decoding computes this layer again from its stored inputs.
     """
 
+    causal_only: ClassVar[bool] = False
+    """Set it where a token can only ever see earlier ones. An encoder then refuses the part."""
+
+    def __init__(self, config: ModelConfig, **options: Any) -> None:
+        super().__init__(config, **options)
+        self._window = config.window_in(self.layer)
+        self._rotary_base = config.rotary_base_in(self.layer)
+
     def mix(
         self, x: Float[Array, "rows length d_model"], context: Context
     ) -> Float[Array, "rows length d_model"]:
@@ -85,6 +97,34 @@ class Mixer(Part):
         """
         raise NotImplementedError
 
+    def empty_slots(self, rows: int, length: int, *shape: int) -> Float[Array, "rows slots ..."]:
+        """For `context.append`: room for an array for each token that this layer's window holds."""
+        slots = slots_for(length, self._window)
+        return jnp.zeros((rows, slots, *shape), activation_dtype(self.config))
+
+    def rotate(
+        self,
+        x: Float[Array, "rows length heads width"],
+        positions: Int[Array, "rows length"] | None,
+    ) -> Float[Array, "rows length heads width"]:
+        """With this layer's rotary positions. Give it `context.rotary`, which may be None."""
+        if positions is None:
+            return x
+        config, scaling = self.config, None
+        if config.rotary_scaling and config.rotary_factor:
+            sizes = config.rotary_length, config.rotary_turns, config.rotary_gain
+            scaling = ops.RotaryScaling(config.rotary_scaling, config.rotary_factor, *sizes)
+        return ops.rotary_positions(x, positions, base=self._rotary_base, scaling=scaling)
+
+
+def slots_for(length: int, window: int | None) -> int:
+    """How many of a text's tokens its last one can see."""
+    return length if window is None else min(length, window + 1)
+
+
+def activation_dtype(config: ModelConfig) -> DTypeLike:
+    return jnp.dtype(current_device().activations if config.dtype == "auto" else config.dtype)
+
 
 def defines(kind: type, base: type, *methods: str) -> bool:
     """Whether a subclass of `base` has its own version of any of these."""
@@ -94,6 +134,11 @@ def defines(kind: type, base: type, *methods: str) -> bool:
 def is_built_in(definition: Any) -> bool:
     """Of a class or a function. The tests hold ours to what the audit checks in a user's."""
     return definition.__module__.startswith("attn_jax.")
+
+
+def is_replaceable(part: type) -> bool:
+    """Users had the names in `variants/` before we did, and their stored runs must still open."""
+    return not part.__module__.startswith("attn_jax.models.")
 
 
 def part_class(kind: Kind, config: ModelConfig, layer: int = 0) -> type[Part]:
@@ -124,6 +169,12 @@ def own_parts(config: ModelConfig) -> dict[str, type[Part]]:
 def make_part(
     part: type[Part], config: ModelConfig, role: Role, layer: int, rngs: nnx.Rngs | None
 ) -> Any:
+    if role == "encoder" and issubclass(part, Mixer) and part.causal_only:
+        name = next((k for k, v in parts_of(config).items() if v is part), part.__name__)
+        raise UserError(
+            f"{name} only looks back, so an encoder would miss all that follows a token. Use it in "
+            "a causal model, such as gpt-tiny, or choose an attention that looks both ways."
+        )
     own = {name: config.options[name] for name in options_of(part) if name in config.options}
     made = part(config, role=role, layer=layer, rngs=rngs, **own)
     if not is_built_in(part) and jax.tree.leaves(nnx.state(made, nnx.RngState)):
@@ -167,7 +218,7 @@ def registering(kind: Kind, name: str, base: type, *methods: str) -> Callable[[S
         what = f"The {kind.replace('_', '-')} {name}"
         if not (isinstance(part, type) and issubclass(part, base)):
             raise UserError(f"{what} must be a subclass of aj.models.{base.__name__}.")
-        if name in REGISTERED[kind] and is_built_in(REGISTERED[kind][name]):
+        if name in REGISTERED[kind] and not is_replaceable(REGISTERED[kind][name]):
             raise UserError(
                 f"{what} is built in, and stored models rely on it. Choose another name."
             )

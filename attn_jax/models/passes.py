@@ -14,10 +14,18 @@ from jaxtyping import Array, Int
 from attn_jax import ops
 from attn_jax.models.attention import KeysAndValues
 from attn_jax.models.block import CROSS, Sublayer
-from attn_jax.models.cache import Cache, Inputs, OwnState, slot_positions, steps_by_row, written
+from attn_jax.models.cache import (
+    Cache,
+    Inputs,
+    OwnState,
+    ring_positions,
+    slot_positions,
+    steps_by_row,
+    written,
+)
 from attn_jax.models.context import Context
 
-Bias = Callable[[Int[Array, "*batch query"], Int[Array, " key"]], Array | None]
+Bias = Callable[[Int[Array, "*batch query"], Int[Array, "*batch key"]], Array | None]
 States = dict[str, Any]
 """One block's, by the names of its sub-layers. A pass reads them, and puts the new ones there."""
 Keeps = Mapping[tuple[str, type], type | None]
@@ -89,11 +97,16 @@ class Step(Whole):
         return self.ages <= radius
 
     def run(self, states: States, sublayer: Sublayer, x: Array, context: Context) -> Array:
-        def remember(new: Any) -> Any:
-            states[sublayer.name] = written(state, new, self.cache.steps * self.cache.beams)
+        cache = self.cache
+
+        def remember(new: Any, step: Array = cache.steps) -> Any:
+            states[sublayer.name] = written(state, new, step * cache.beams)
             return states[sublayer.name]
 
         match state := states.get(sublayer.name):
+            case KeysAndValues() if (ring := state.keys.shape[2] // cache.beams) < cache.length:
+                in_ring = functools.partial(remember, step=cache.steps % ring)
+                return sublayer(x, context.replace(remember=in_ring, **self._ring(ring)))
             case KeysAndValues():
                 context = context.replace(remember=remember)
             case Inputs():
@@ -102,6 +115,16 @@ class Step(Whole):
                 y, states[sublayer.name] = self._own_step(sublayer, x, state, context)
                 return y
         return super().run(states, sublayer, x, context)
+
+    def _ring(self, steps: int) -> dict[str, Any]:
+        """The mask and the bias for slots that hold only the last so many steps: a whole window."""
+        history, now, beams = self.cache.history, steps_by_row(self.cache), self.cache.beams
+        before = jnp.repeat(ring_positions(now, steps), beams, axis=1)
+        slots = before * beams + jnp.arange(steps * beams) % beams
+        seen = jnp.take_along_axis(history, jnp.maximum(slots, 0)[:, None], axis=2)
+        mask = _placed(jnp.broadcast_to(now, history.shape[:2]), jnp.maximum(before, 0))
+        mask &= (seen & (before >= 0)[:, None])[:, None]
+        return {"mask": mask, "bias": self.bias_of(now, before)}
 
     def _own_step(
         self, sublayer: Sublayer, x: Array, own: OwnState, context: Context
@@ -180,14 +203,19 @@ def step_context(
     window: int | None, positions: Int[Array, "rows 1"], length: int, bias: Bias, like: Context
 ) -> Context:
     """For a mixer's own `step`, whose state may hold a key at each of `length` positions."""
-    ages = positions - jnp.arange(length)
-    seen = (ages >= 0) & (ages <= (length if window is None else window))
+
+    def sight(slots: int) -> dict[str, Any]:
+        before = ring_positions(positions, slots)
+        seen = (before >= 0) & (positions - before <= (slots if window is None else window))
+        mask = _placed(positions, jnp.maximum(before, 0)) & ops.padding_mask(seen)
+        return {"mask": mask, "bias": bias(positions, before)}
+
     return like.replace(
         positions=positions,
         segments=jnp.ones_like(positions),
-        mask=_placed(positions, jnp.arange(length)) & ops.padding_mask(seen),
-        bias=bias(positions, jnp.arange(length)),
         rotary=None if like.rotary is None else positions,
+        sight=sight,
+        **sight(length),
     )
 
 

@@ -13,12 +13,21 @@ from attn_jax import ops
 from attn_jax.config import ModelConfig
 from attn_jax.models import keeping, passes, scanning
 from attn_jax.models.attention import PROJECTION, KeysAndValues
-from attn_jax.models.block import SELF, Block, Sublayer
-from attn_jax.models.cache import Cache, OwnState, Past, claim_slots, steps_by_row, with_room
+from attn_jax.models.block import Block
+from attn_jax.models.cache import (
+    Cache,
+    OwnState,
+    Past,
+    claim_slots,
+    map_past,
+    ring_positions,
+    steps_by_row,
+    with_slots,
+)
 from attn_jax.models.context import Context, Watcher
-from attn_jax.models.embeddings import InputLayer, Tokens, activation_dtype, with_finite_padding
+from attn_jax.models.embeddings import InputLayer, Tokens, with_finite_padding
 from attn_jax.models.layers import make_norm, random_weights
-from attn_jax.models.parts import Role, check_names
+from attn_jax.models.parts import Role, activation_dtype, check_names, slots_for
 from attn_jax.ops.dropout import split_key
 
 _REMAT_POLICIES = {
@@ -90,12 +99,29 @@ class Stack(nnx.Module):
         """From the trail of one prompt a row: the prompts' own slots, and states for `room` tokens."""
         keeps, past = keeping.kept_by(self), []
         for block, states in zip(self.layers, trail, strict=True):
-            past.append(jax.tree.map(lambda array: jnp.repeat(array, beams, axis=2), states))
-            if keeps.get((SELF, type(block.self_attention))) is OwnState:
-                mixer = Sublayer(SELF, block.self_attention, block.window)
-                own: Any = passes.state_after(mixer, states[SELF], lengths, room, self._bias)  # type: ignore[arg-type]
-                past[-1][SELF] = OwnState(jax.tree.map(lambda a: jnp.stack([a] * beams, 1), own))
-        return tuple(past)
+            own: dict[str, Any] = dict(states)
+            for mixer in block.mixers():
+                kind, name = keeps.get((mixer.name, type(mixer.part))), mixer.name
+                if kind is OwnState:
+                    state = passes.state_after(mixer, own[name], lengths, room, self._bias)
+                    own[name] = OwnState(jax.tree.map(lambda a: jnp.stack([a] * beams, 1), state))
+                elif kind is KeysAndValues:
+                    own[name] = _latest(own[name], lengths, slots_for(room, mixer.window))
+            past.append(own)
+        return map_past(lambda a: jnp.repeat(a, beams, axis=2), lambda a: a, tuple(past))
+
+    def with_room(self, past: Past, beams: int, room: int) -> Past:
+        """With slots for so many tokens of each beam, or for all that a layer's window holds."""
+
+        def slots(block: Block, state: Any) -> int:
+            return beams * slots_for(
+                room, block.window if isinstance(state, KeysAndValues) else None
+            )
+
+        return tuple(
+            {name: with_slots(state, slots(block, state)) for name, state in states.items()}
+            for block, states in zip(self.layers, past, strict=True)
+        )
 
     def empty_past(self, rows: int, beams: int, room: int) -> Past:
         """With room for so many tokens of each beam."""
@@ -106,7 +132,8 @@ class Stack(nnx.Module):
                 lambda a: jnp.zeros((rows, a.shape[1], slots, *a.shape[3:]), a.dtype), shapes
             )
 
-        return with_room(self.past_after(zeros(0), jnp.zeros(rows, int), beams, room), room * beams)
+        past = self.past_after(zeros(0), jnp.zeros(rows, int), beams, room)
+        return self.with_room(past, beams, room)
 
     def step(
         self, x: Float[Array, "batch beams d_model"], cache: Cache
@@ -205,3 +232,11 @@ class Stack(nnx.Module):
             bidirectional=self.role == "encoder",
             max_distance=self.config.relative_distance,
         )
+
+
+def _latest(trail: KeysAndValues, lengths: Int[Array, " batch"], slots: int) -> KeysAndValues:
+    """The last so many tokens of each prompt, each in the slot that a step would have put it in."""
+    if trail.keys.shape[2] <= slots:
+        return trail
+    places = jnp.maximum(ring_positions(lengths[:, None] - 1, slots), 0)[:, None, :, None]
+    return jax.tree.map(lambda array: jnp.take_along_axis(array, places, axis=2), trail)

@@ -34,6 +34,8 @@ class Device:
     """With fewer queries, XLA's own fusion does as well."""
     attention_tile: int = 2**24
     """Scores, over all examples and heads, that the blockwise back end computes in one go at most."""
+    recurrence_chunk: int = 64
+    """Tokens that linear attention takes at a time. A power of 2."""
     product_tile: int = 1
     """A product costs as much as if its weights' sides were multiples of this."""
     kernel_on_trial: str | None = None
@@ -86,6 +88,7 @@ _PLATFORMS = {
         activations="float32",
         rounds_float32=False,
         attention_tile=2**21,
+        recurrence_chunk=32,
         deepest_unrolled=math.inf,
         shares_host_memory=True,
         cache_tokens=256,

@@ -1,6 +1,7 @@
 """The ways to tell a Transformer about word order (section 3.5, and two later ones)."""
 
 import math
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +18,7 @@ def sinusoidal_positions(
     >>> sinusoidal_positions(jnp.arange(3), 5)[0].tolist()
     [0.0, 1.0, 0.0, 1.0, 0.0]
     """
-    angles = _angles(positions, width)
+    angles = _angles(positions, _frequencies(width))
     pairs = jnp.stack([jnp.sin(angles), jnp.cos(angles)], axis=-1)
     return pairs.reshape(*angles.shape[:-1], 2 * angles.shape[-1])[..., :width].astype(dtype)
 
@@ -48,11 +49,48 @@ def learned_positions(
     return jnp.take(table, jnp.asarray(positions), axis=0, mode="fill", fill_value=jnp.nan)
 
 
+class RotaryScaling(NamedTuple):
+    """Slows rotary positions down by `factor`, so that a longer text has angles that the model knows.
+
+    "linear" slows every channel (Chen et al., 2023). "yarn" (Peng et al., 2023) and "llama3" slow
+    those that make under `turns[0]` turns in the trained `length`, leave those that make over
+    `turns[1]`, and blend the rest. "yarn" also multiplies queries and keys by `gain`.
+    """
+
+    kind: Literal["linear", "yarn", "llama3"]
+    factor: float
+    length: int | None = None
+    turns: tuple[float, ...] | None = None
+    gain: float | None = None
+
+    def apply(self, width: int, base: float) -> tuple[np.ndarray, float]:
+        """The frequencies of a head of this width, and the factor on its channels."""
+        frequencies, gain = _frequencies(width, base), 1.0
+        if self.kind == "linear":
+            return frequencies / self.factor, gain
+        if self.kind not in ("yarn", "llama3") or not self.length:
+            raise ValueError(
+                f'Rotary scaling is "linear", or "yarn" or "llama3" with a length: {self}.'
+            )
+        turns = frequencies * self.length / math.tau
+        if self.kind == "llama3":
+            slowed = np.interp(turns, self.turns or (1, 4), (1, 0))
+        else:  # it blends by a channel's number, between whole channels
+            last, first = (
+                np.log(turns[0] / np.array(self.turns or (1, 32))) * width / 2 / np.log(base)
+            )
+            first, last = max(math.floor(first), 0), min(math.ceil(last), width - 1)
+            slowed = np.clip((np.arange(len(turns)) - first) / ((last - first) or 1e-3), 0, 1)
+            gain = self.gain or 1 + 0.1 * math.log(self.factor)
+        return frequencies * (1 - slowed + slowed / self.factor), gain
+
+
 def rotary_positions(
     x: Float[Array, "*batch length heads dim"],
     positions: Int[ArrayLike, "*#batch length"],
     *,
     base: float = 10000.0,
+    scaling: RotaryScaling | None = None,
 ) -> Float[Array, "*batch length heads dim"]:
     """Turns queries or keys by their position, so that their products depend on distance alone.
 
@@ -64,8 +102,10 @@ def rotary_positions(
     """
     if x.shape[-1] % 2:
         raise ValueError(f"Rotary positions turn pairs of channels; {x.shape[-1]} is odd.")
-    angles = _angles(positions, x.shape[-1], base)[..., None, :]
-    sin, cos = jnp.sin(angles), jnp.cos(angles)
+    width = x.shape[-1]
+    frequencies, gain = scaling.apply(width, base) if scaling else (_frequencies(width, base), 1.0)
+    angles = _angles(positions, frequencies)[..., None, :]
+    sin, cos = gain * jnp.sin(angles), gain * jnp.cos(angles)
     a, b = jnp.split(x, 2, axis=-1)
     return jnp.concatenate([a * cos - b * sin, a * sin + b * cos], axis=-1).astype(x.dtype)
 
@@ -103,9 +143,12 @@ def relative_bias(
     return jnp.moveaxis(jnp.asarray(table)[bucket], -1, -3)
 
 
-def _angles(positions: ArrayLike, width: int, base: float = 10000.0) -> Float[Array, "... half"]:
+def _frequencies(width: int, base: float = 10000.0) -> Float[np.ndarray, " half"]:
+    return base ** (-np.arange(0, width, 2) / width)
+
+
+def _angles(positions: ArrayLike, frequencies: np.ndarray) -> Float[Array, "... half"]:
     """Always float32: bfloat16 cannot tell position 256 from 257."""
-    frequencies = base ** (-np.arange(0, width, 2) / width)
     return jnp.asarray(positions, jnp.float32)[..., None] * frequencies.astype(np.float32)
 
 

@@ -17,9 +17,9 @@ from attn_jax.data.tokenizers.base import start_token
 from attn_jax.errors import UserError, suggestion
 from attn_jax.inference.predictor import Predictor
 from attn_jax.models import Transformer, lora, named_weights, with_weights
-from attn_jax.models.embeddings import activation_dtype
 from attn_jax.models.ensemble import Ensemble
 from attn_jax.models.low_precision import narrowed
+from attn_jax.models.parts import activation_dtype
 from attn_jax.models.weights import Weights
 from attn_jax.ops.device import device_of
 from attn_jax.parallel import hosts, machine, make_mesh, weight_shardings

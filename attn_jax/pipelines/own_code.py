@@ -17,7 +17,7 @@ from attn_jax.config import LoraConfig, ModelConfig
 from attn_jax.config.schema import filled_in
 from attn_jax.errors import UserError
 from attn_jax.models import named_weights, probing, with_weights
-from attn_jax.models.parts import is_built_in, own_parts
+from attn_jax.models.parts import is_built_in, is_replaceable, own_parts, parts_of
 from attn_jax.models.weights import trained_names
 from attn_jax.storage import write_whole
 from attn_jax.tasks.mixture import Mixture
@@ -42,7 +42,13 @@ def write(run: epath.Path, mixture: Mixture, *, unless_stored: bool = False) -> 
         if unless_stored:
             return
         (run / FOLDER).rmtree()
+    model = mixture.config.model
     if not (classes := own_classes(mixture)):
+        if any(map(is_replaceable, parts_of(model).values())):
+            write_whole(
+                run / FOLDER / _PROBE,
+                json.dumps({"own_parts": [], "setup": {}, "found": {}}).encode(),
+            )
         return
     for each in classes:
         # A script or a notebook holds much else, so of that only the definition itself is kept.
@@ -58,13 +64,13 @@ def write(run: epath.Path, mixture: Mixture, *, unless_stored: bool = False) -> 
             if not (copy := run / FOLDER / f"{name.replace('/', '-')}.py").exists():
                 write_whole(copy, source.encode())
     setup = _setup(mixture)
-    stored = {"setup": setup, "found": _probe(mixture, setup)}
+    stored = {"own_parts": list(own_parts(model)), "setup": setup, "found": _probe(mixture, setup)}
     write_whole(run / FOLDER / _PROBE, json.dumps(stored).encode())
 
 
 def check(run: epath.Path, mixture: Mixture) -> None:
     """Raises if the code of today computes anything else. Runs of format 1 hold nothing to compare."""
-    if not (own_classes(mixture) and (run / FOLDER / _PROBE).exists()):
+    if not (run / FOLDER / _PROBE).exists():
         return
     try:
         stored = json.loads((run / FOLDER / _PROBE).read_bytes())
@@ -73,6 +79,9 @@ def check(run: epath.Path, mixture: Mixture) -> None:
         raise UserError(
             f"{run / FOLDER / _PROBE} is damaged. Restore it, or delete its folder."
         ) from None
+    _check_whose(run, mixture.config.model, stored.get("own_parts"))
+    if not (setup and own_classes(mixture)):
+        return
     for key, depth in _sizes(mixture.config.model).items():
         if key.endswith("layers"):  # an edit may have begun to tell deeper layers apart
             setup["sizes"][key] = max(depth, setup["sizes"].get(key, 0))
@@ -84,6 +93,20 @@ def check(run: epath.Path, mixture: Mixture) -> None:
                 "read, or train in a new folder. To use this run with the new code all the same, "
                 f"delete {run / FOLDER}."
             )
+
+
+def _check_whose(run: epath.Path, model: ModelConfig, were_own: list[str] | None) -> None:
+    """A user's part may take the name of one of ours, and must not be taken for it."""
+    for name, part in parts_of(model).items():
+        if were_own is None or is_built_in(part) != (name in were_own):
+            continue
+        raise CodeChanged(
+            f"{run} was trained with your own {name}. Import its code, of which {run / FOLDER} has "
+            "a copy if it could be read: in a command, with --import FILE."
+            if is_built_in(part)
+            else f"{run} was trained with the built-in {name}, which your own part has replaced. "
+            "Give yours another name."
+        )
 
 
 def _setup(mixture: Mixture) -> dict[str, Any]:

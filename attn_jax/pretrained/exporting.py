@@ -27,6 +27,7 @@ from attn_jax.storage import write_whole
 # These do not change what a trained model computes, or are dealt with here.
 _FREE_KEYS = {*keys_with(Trait.OWN, ModelConfig), "max_length", "tie", "d_k", "d_v", "output_bias"}
 _FREE_KEYS |= {"relative_buckets", "relative_distance", "family"}
+_FREE_KEYS |= {"rotary_factor", "rotary_length", "rotary_turns", "rotary_gain"}
 
 
 class Export(NamedTuple):
@@ -145,6 +146,7 @@ def _family_for(model: ModelConfig, task: TaskConfig, kind: Kind, tokenizer: Tok
         twin = settings.read_model_config(family, settings.write_model_config(family, fixed, {}))
         keys = {field.name for field in dataclasses.fields(model)} - _FREE_KEYS
         keys -= {"scale_output"} if not model.decoder_layers else set()
+        keys -= {"qkv_bias"} if model.bias and twin.bias else set()
         keys -= {"kv_heads"} if twin.key_heads == model.key_heads else set()
         needs = {
             f"model.{k}": getattr(twin, k)

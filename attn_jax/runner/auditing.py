@@ -11,7 +11,7 @@ from attn_jax.auditing.leaks import layout
 from attn_jax.config import Config, ModelConfig
 from attn_jax.errors import UserError
 from attn_jax.models import probing
-from attn_jax.models.parts import own_parts
+from attn_jax.models.parts import is_replaceable, own_parts, parts_of
 from attn_jax.runner.warm_start import without_data
 from attn_jax.tasks.mixture import Mixture
 
@@ -32,6 +32,8 @@ def check_parts(mixture: Mixture) -> None:
     """A sweep asks for each of its runs, so a verdict is kept for as long as the code is the same."""
     model = mixture.config.model
     if not (parts := own_parts(model)):
+        if any(map(is_replaceable, parts_of(model).values())):  # which refuse what they cannot do
+            jax.eval_shape(lambda: [probing.new_stack(model, *each) for each in stacks_of(model)])
         return
     key = (
         dataclasses.replace(probing.plain(model), vocab_size=None),

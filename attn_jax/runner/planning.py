@@ -34,6 +34,7 @@ from attn_jax.planning.compiled import COLLECTIVES
 from attn_jax.planning.estimating import estimate
 from attn_jax.planning.flops import model_flops
 from attn_jax.planning.slices import Slices
+from attn_jax.planning.state import decoding_state_bytes
 from attn_jax.runner import trial
 from attn_jax.runner.run import make_program
 from attn_jax.runner.warm_start import without_data
@@ -75,6 +76,9 @@ class Plan:
     """Without a compiler: False where the state alone is too large, and else None."""
     flops_per_step: int
     """Of the model's matrix products, over all devices, without recomputation."""
+    decoding_state_bytes: int | None = None
+    """What decoding keeps of one text of `decoding_state_length` tokens, which is the model's limit."""
+    decoding_state_length: int | None = None
     collectives: dict[str, int]
     """How many of each are in the compiled program, if there is one."""
     attention: list[str]
@@ -139,6 +143,8 @@ def _plan(config: Config, target: _Target) -> Plan:
     elif outcome:
         needed, fits = _bytes_in(str(outcome)), False
     flops = model_flops(mixture, mesh)
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        kept = decoding_state_bytes(mixture.skeleton, length := mixture.config.model.max_length)
     result = Plan(
         device=device_of(mesh).kind,
         devices=mesh.size,
@@ -151,6 +157,8 @@ def _plan(config: Config, target: _Target) -> Plan:
         capacity=capacity,
         fits=fits,
         flops_per_step=flops,
+        decoding_state_bytes=kept,
+        decoding_state_length=None if kept is None else length,
         collectives=dict(collections.Counter(_COLLECTIVE.findall((step and step.as_text()) or ""))),
         attention=attention,
         seconds_per_step=chip and max(flops / mesh.size / chip.flops, 2 * state / chip.bandwidth),

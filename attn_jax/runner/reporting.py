@@ -4,7 +4,7 @@ import contextlib
 import os
 import statistics
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from etils import epath
 
@@ -13,8 +13,10 @@ from attn_jax.config import Config
 from attn_jax.config.schema import named_tasks, replace_keys
 from attn_jax.errors import UserError, suggestion
 from attn_jax.metrics_file import Line, read_metrics
-from attn_jax.models import count_parameters
+from attn_jax.models import Decoder, count_parameters
 from attn_jax.pipelines import own_code
+from attn_jax.planning.flops import flops_per_token
+from attn_jax.planning.state import decoding_state_bytes
 from attn_jax.pretrained import folder as model_folder
 from attn_jax.runner import record, scoring, study_folder
 from attn_jax.runner.study_folder import Entry
@@ -54,8 +56,11 @@ def report(
         raise UserError("--tokenize chooses the tokenizer of BLEU, and no run is scored by that.")
     for problem in problems:
         notices.say(problem)
+    length = _row_length([entries[first], *entries])
     rows = [
-        _row(entry, runs, None if place == first else _p_value(scored[first], runs, tokenize))
+        _row(
+            entry, runs, None if place == first else _p_value(scored[first], runs, tokenize), length
+        )
         for place, (entry, runs) in enumerate(zip(entries, scored, strict=True))
     ]
     signatures = {
@@ -65,7 +70,9 @@ def report(
         for name, value in run.scores.metrics.items()
         if name.rpartition("/")[2] == "signature"
     }
-    return Report(rows=rows, baseline=names[first], signatures=sorted(filter(None, signatures)))
+    return Report(
+        rows=rows, baseline=names[first], signatures=sorted(filter(None, signatures)), length=length
+    )
 
 
 def _place(baseline: str, names: list[str]) -> int:
@@ -196,7 +203,7 @@ def _p_value(baseline: list[_Scored], runs: list[_Scored], tokenize: str | None)
     return bleu.paired_bootstrap(a.outputs, b.outputs, a.references, tokenize=tokenize)
 
 
-def _row(entry: Entry, scored: list[_Scored], p_value: float | None) -> Row:
+def _row(entry: Entry, scored: list[_Scored], p_value: float | None, length: int) -> Row:
     begun = [run for run in entry.runs if (run / model_folder.CONFIG).exists()]
     logs = {run: lines for run in begun if (lines := _log(run))}
     values: dict[str, list[float]] = {}
@@ -212,7 +219,7 @@ def _row(entry: Entry, scored: list[_Scored], p_value: float | None) -> Row:
         name=entry.name,
         runs=len(scored),
         planned=len(entry.runs),
-        parameters=_parameters(begun[0]) if begun else None,
+        **_sizes(begun[:1], length),
         values=values,
         p_value=p_value,
         allowed_to_fail=_allowed_to_fail(begun),
@@ -230,8 +237,22 @@ def _log(run: epath.Path) -> list[Line]:
         return []
 
 
-def _parameters(run: epath.Path) -> int | None:
-    try:
-        return count_parameters(Mixture(model_folder.read_config(run)).skeleton)
-    except UserError:  # a task or an attention of the user's own, which this process does not know
-        return None
+def _row_length(entries: Sequence[Entry]) -> int:
+    """Of the first run that has begun, so that all rows' costs are for one length."""
+    for run in (run for entry in entries for run in entry.runs):
+        with contextlib.suppress(UserError, OSError):
+            return model_folder.read_config(run).data.row_length
+    return 0
+
+
+def _sizes(runs: Sequence[epath.Path], length: int) -> dict[str, Any]:
+    for run in runs:
+        # It may have a task or a part of the user's own, which this process does not know.
+        with contextlib.suppress(UserError):
+            model = Mixture(model_folder.read_config(run)).skeleton
+            sizes: dict[str, Any] = {"parameters": count_parameters(model)}
+            if isinstance(model, Decoder):
+                sizes["flops_per_token"] = flops_per_token(model, length)
+                sizes["state_bytes"] = decoding_state_bytes(model, length)
+            return sizes
+    return {"parameters": None}

@@ -15,7 +15,7 @@ from jax.sharding import Mesh
 
 from attn_jax import notices
 from attn_jax.config import ModelConfig
-from attn_jax.models.embeddings import activation_dtype
+from attn_jax.models.parts import activation_dtype
 from attn_jax.models.weights import Weights
 from attn_jax.ops.device import device_of
 from attn_jax.ops.fast.products import true_float32

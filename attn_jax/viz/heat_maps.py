@@ -1,6 +1,7 @@
 """Plots of weights, masks and positions. Each takes an `ax` to draw on, and returns the figure."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -24,7 +25,7 @@ def plot_head(
     """One head's `[query, key]` weights. The keys of a square array are by default its queries."""
     array = _array(weights, "query key")
     ax = canvas.axes(ax, _inches(array.shape[1]) + 2.2, _inches(array.shape[0]) + 1.5)
-    image = ax.imshow(array, cmap=_COLOURS, vmin=min(0, array.min()), interpolation="nearest")
+    image = ax.imshow(array, **_scale(array), interpolation="nearest")
     ax.figure.colorbar(image, ax=ax, shrink=0.7, aspect=30, label="weight")
     return _finish(ax, array.shape, queries, keys, title)
 
@@ -61,7 +62,7 @@ def plot_heads(
     rows, columns = _labels(array.shape[2:], queries, keys)
     for row, column in np.ndindex(len(layers), len(heads)):
         cell = figure.add_subplot(grid[row, column], xticks=[], yticks=[])
-        cell.imshow(array[layers[row], heads[column]], cmap=_COLOURS, vmin=0, aspect="auto")
+        cell.imshow(head := array[layers[row], heads[column]], **_scale(head), aspect="auto")
         cell.spines[:].set_color("0.8")
         if row == 0:
             cell.set_title(f"head {heads[column]}", fontsize=9)
@@ -124,6 +125,13 @@ def plot_positions(table: ArrayLike, *, title: str | None = None, ax: Axes | Non
     ax.figure.colorbar(image, ax=ax, aspect=30)
     ax.set(xlabel="channel", ylabel="position")
     return _titled(ax, title)
+
+
+def _scale(weights: np.ndarray) -> dict[str, Any]:
+    """Negative weights, as differential attention has, are red."""
+    if (weights < -1e-6).any():
+        return {"cmap": "RdBu", "vmin": -abs(weights).max(), "vmax": abs(weights).max()}
+    return {"cmap": _COLOURS, "vmin": 0}
 
 
 def _array(values: ArrayLike, axes: str) -> np.ndarray:

@@ -36,6 +36,7 @@ _MEASURES = {
     "rougeL": ("ROUGE-L", 2),
     "tokens_per_second": ("tokens/s", 0),
 }
+_COSTS = {"flops_per_token": "FLOPs/token", "state_bytes": "state bytes"}
 _ENTITIES = {"&": "&amp;", "<": "&lt;"}
 
 
@@ -73,6 +74,10 @@ class Row:
     """Each run's `metrics.jsonl`."""
     scored_on: Sequence[Sample] = ()
     """The `task`, the `split` and the number of `sentences` that the values are of."""
+    flops_per_token: int | None = None
+    """Of a causal model's matrix products, forward and backward, in a text of the report's `length`."""
+    state_bytes: int | None = None
+    """What a causal model keeps while it decodes a text of that length."""
     allowed_to_fail: Sequence[str] = ()
     """The checks of the audit that `model.allow_failing` let through."""
 
@@ -91,6 +96,8 @@ class Report:
     baseline: str
     signatures: Sequence[str]
     """sacreBLEU's."""
+    length: int = 0
+    """The baseline's `data.row_length`, for which the rows' FLOPs and states are counted."""
 
     def __str__(self) -> str:
         return self.render("text")
@@ -147,6 +154,9 @@ class Report:
         rows = [row for row in self.rows if name in row.values]
         return name.rpartition("/")[2] == "loss" and all(twin in row.values for row in rows)
 
+    def _costs(self) -> list[str]:
+        return [name for name in _COSTS if any(getattr(row, name) for row in self.rows)]
+
     def _published(self) -> list[str]:
         return list(dict.fromkeys(name for row in self.rows for name in row.published))
 
@@ -157,6 +167,8 @@ class Report:
             "runs": [f"{r.runs}" + f" of {r.planned}" * (r.runs < r.planned) for r in self.rows],
             "parameters": [_number(row.parameters, 0) for row in self.rows],
         }
+        for name in self._costs():
+            columns[_COSTS[name]] = [_number(getattr(row, name), 0) for row in self.rows]
         for name in self._measures():
             if self._is_repeated(name):
                 continue
@@ -182,6 +194,10 @@ class Report:
         notes = self._samples()
         if any(len(values) > 1 for row in self.rows for values in row.values.values()):
             notes.append("Mean and standard deviation over seeds.")
+        if self._costs():
+            notes.append(
+                f"FLOPs of training, and the state of decoding, are for {self.length:,} tokens."
+            )
         if any(row.p_value is not None for row in self.rows):
             notes.append(
                 f"p: paired bootstrap of BLEU against {self.baseline}, on one run of each. "
@@ -212,6 +228,7 @@ class Report:
         tasks = sorted({sample.task for row in self.rows for sample in row.scored_on})
         about = [(task, field) for task in tasks for field in ("split", "sentences")]
         header += [f"{task}/{field}" if task else field for task, field in about]
+        header += [f"{name}_at_{self.length}" for name in self._costs()]
         writer.writerow(map(_for_spreadsheets, header))
         for row in self.rows:
             cells: list[object] = [_for_spreadsheets(row.label), row.runs, row.parameters]
@@ -220,7 +237,7 @@ class Report:
             for task, field in about:
                 found = {getattr(sample, field) for sample in row.scored_on if sample.task == task}
                 cells.append(_for_spreadsheets(" ".join(sorted(map(str, found - {None})))))
-            writer.writerow(cells)
+            writer.writerow(cells + [getattr(row, name) for name in self._costs()])
         return text.getvalue()
 
 

@@ -13,6 +13,8 @@ from numpy.testing import assert_allclose
 import attn_jax as aj
 from attn_jax.data.examples.directions import tags_for
 from attn_jax.models import Tokens
+from attn_jax.pretrained.families import FAMILIES
+from attn_jax.pretrained.settings import read_model_config
 from tests.helpers import _Oracle, generated, torch, transformers, write_lines
 from tests.pretrained.oracle import assert_same_logits, open_peer, peer_class
 from tests.pretrained.test_families import BART, CORPUS, T5, TEXTS, saved
@@ -112,6 +114,64 @@ def test_a_causal_model_imports_and_exports(tmp_path, family):
     again = open_peer(tmp_path / "ours", "causal_lm")
     assert type(again[0]) is type(peer)
     assert_same_causal(ours, *again)
+
+
+TRAINED = {"original_max_position_embeddings": 32}
+SCALED = {
+    "qwen2": ("qwen2", {}),
+    "qwen3-yarn": ("qwen3", {"rope_type": "yarn", "factor": 4.0, **TRAINED}),
+    "llama-3.1": (
+        "llama",
+        {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+        | TRAINED,
+    ),
+    "llama-linear": ("llama", {"rope_type": "linear", "factor": 2.0}),
+    "qwen2-own-yarn": (
+        "qwen2",
+        {"rope_type": "yarn", "factor": 2.0, "beta_fast": 3.0, "attention_factor": 1.3, **TRAINED},
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[long] * (n != "qwen3-yarn")) for n in SCALED]
+)
+def test_qwen_and_scaled_positions_import_and_export(tmp_path, name):
+    family, scaling = SCALED[name]
+    _, tokenizer = saved_causal(tmp_path / "theirs", "llama")
+    sizes = {key: value for key, value in CAUSAL["llama"].items() if key != "rope_theta"}
+    rotary = {"rope_type": "default", "rope_theta": 50.0} | scaling
+    sizes |= {"head_dim": 16, "rope_parameters": rotary, "max_position_embeddings": 128}
+    peer, _ = save_model(
+        tmp_path / "theirs", family, "causal_lm", tokenizer, **sizes, eos_token_id=0, bos_token_id=0
+    )
+    ours, ids = aj.load(tmp_path / "theirs"), np.random.default_rng(0).integers(2, 100, (1, 300))
+    expected = peer(torch.tensor(ids)).logits
+    found = ours.predictor.call(type(ours.model).__call__, Tokens.padded(ids))
+    print(f"largest difference {abs(found - expected.numpy()).max():.1e}")
+    assert_allclose(found, expected, rtol=0, atol=5e-4)
+    assert_same_causal(ours, peer, tokenizer, atol=5e-4)
+
+    ours.save(tmp_path / "ours", format="huggingface")
+    again, _ = open_peer(tmp_path / "ours", "causal_lm")
+    assert type(again) is type(peer)
+    assert torch.equal(again(torch.tensor(ids)).logits, expected)
+    assert aj.load(tmp_path / "ours").config.model == ours.config.model
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"rope_scaling": {"rope_type": "dynamic", "factor": 2}},
+        {"rope_scaling": {"rope_type": "yarn", "factor": 2, "truncate": False}},
+        {"partial_rotary_factor": 0.5},
+        {"use_sliding_window": True, "max_window_layers": 1},
+    ],
+)
+def test_positions_and_windows_that_we_cannot_follow_are_refused(keys):
+    config = CAUSAL["llama"] | {"vocab_size": 9, "max_position_embeddings": 64} | keys
+    with pytest.raises(aj.UserError, match="supported"):
+        read_model_config(FAMILIES["qwen2"], config)
 
 
 def assert_same_tokenizer_settings(theirs, ours):

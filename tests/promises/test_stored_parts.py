@@ -16,6 +16,14 @@ from tests.helpers import tiny
 
 HERE = Path(__file__).parent
 PARTS = ("model.attention=fading,value_residual", "model.feed_forward=sparse", "model.norm=tanh")
+PARTS += ("model.decoder_layers=2",)
+MECHANISMS = (
+    *("model.attention=latent,linear,delta,differential,forgetting", "model.decoder_layers=5"),
+    *("model.feed_forward=experts,dense,dense,dense,dense", "model.options.experts=3"),
+    *("model.qk_norm=true", "model.attention_gate=true", "model.sinks=true", "model.convolution=2"),
+    *("model.positions=rotary", "model.rotary_scaling=yarn"),
+    *("model.rotary_factor=2", "model.rotary_length=32"),
+)
 PAIR = "The small dog sleeps.", "Der kleine Hund schläft."
 
 
@@ -32,12 +40,18 @@ def test_its_probe_is_the_same_and_so_is_its_score(run, monkeypatch):
     assert aj.load(run).score(*PAIR) == pytest.approx(expected, abs=1e-3)
 
 
-if __name__ == "__main__":
-    import tests.auditing.parts  # noqa: F401
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "run", sorted(HERE.glob("format-*/mechanisms")), ids=lambda run: run.parent.name
+)
+def test_the_built_in_parts_compute_what_they_did(run):
+    expected = json.loads((run / "expected.json").read_text())
+    assert aj.load(run).score(*PAIR) == pytest.approx(expected, abs=1e-3)
 
-    target = HERE / f"format-{FORMAT}" / "parts"
+
+def store(target, keys):
     with tempfile.TemporaryDirectory() as folder:
-        run = aj.train(tiny(*PARTS, "model.decoder_layers=2", "model.max_length=64"), folder)
+        run = aj.train(tiny(*keys, "model.max_length=64"), folder)
         shutil.copytree(
             run, target, ignore=shutil.ignore_patterns("checkpoints", "tensorboard", ".*")
         )
@@ -45,3 +59,11 @@ if __name__ == "__main__":
     del record["working_folder"]
     (target / "run.json").write_text(json.dumps(record, indent=2))
     (target / "expected.json").write_text(json.dumps(aj.load(target).score(*PAIR)))
+
+
+if __name__ == "__main__":
+    import tests.auditing.parts  # noqa: F401
+
+    for name, keys in {"parts": PARTS, "mechanisms": MECHANISMS}.items():
+        if not (target := HERE / f"format-{FORMAT}" / name).exists():
+            store(target, keys)

@@ -196,6 +196,7 @@ def test_prompts_of_different_lengths_go_on_as_they_would_alone(settings):
         assert_allclose(found[:, row, 1], whole[row, 5 - first : 8 - first], atol=1e-4)
 
 
+@pytest.mark.long
 def test_adapters_alone_are_trained_and_saved_and_know_their_base(tmp_path, tiny_run, monkeypatch):
     monkeypatch.chdir(tmp_path)
     aj.load(tiny_run).save("base")

@@ -14,7 +14,7 @@ from attn_jax.training import local_gradient
 from attn_jax.training.gradients import Loss, Objective, batch_gradient
 from attn_jax.training.optimizer import learning_rate, make_optimizer
 from attn_jax.training.step import Signals, initial_state, train_step
-from tests.helpers import tiny, torch
+from tests.helpers import first_and_long, tiny, torch
 
 
 def prepared(*overrides):
@@ -42,7 +42,9 @@ def test_microbatches_of_unequal_weight_give_the_whole_batchs_gradient():
     assert_close(*(gradient(batch_gradient, mixture, weights, rows, parts) for parts in (1, 4)))
 
 
-@pytest.mark.parametrize("setting", ["model.attention_dropout=0.2", "task.consistency=2"])
+@pytest.mark.parametrize(
+    "setting", first_and_long(["model.attention_dropout=0.2", "task.consistency=2"])
+)
 def test_the_cpus_fast_path_gives_the_plain_gradient_dropout_included(setting):
     inputs = prepared(setting)
     fast = functools.partial(local_gradient.batch_gradient, width=16)

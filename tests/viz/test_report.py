@@ -182,6 +182,7 @@ def test_only_the_table_scrolls_sideways(show, width):
     assert page.evaluate("document.activeElement.className") == "table"
 
 
+@pytest.mark.long
 def test_every_format_says_what_was_scored_and_none_where_it_lies(corpus, tmp_path):
     first = aj.train(
         tiny(f"data.path={corpus}", "decode.max_length=4"), tmp_path / "a" / "run"
@@ -198,6 +199,7 @@ def test_every_format_says_what_was_scored_and_none_where_it_lies(corpus, tmp_pa
     assert str(tmp_path) not in report.render("html")
 
 
+@pytest.mark.long
 def test_a_multi_task_run_has_curves_and_a_sample_for_each_task(multi_task_run):
     with pytest.raises(aj.UserError, match="--tokenize needs one task"):
         aj.runner.report(multi_task_run, tokenize="none")

@@ -1,7 +1,7 @@
 """The families of Hugging Face models that we read and write. Each is data: no code knows its name."""
 
 from attn_jax.pretrained.families.bart import BART, M2M_100, MARIAN, PEGASUS
-from attn_jax.pretrained.families.decoders import GPT2, LLAMA
+from attn_jax.pretrained.families.decoders import GPT2, LLAMA, QWEN2, QWEN3
 from attn_jax.pretrained.families.encoders import BERT, DISTILBERT, ROBERTA, XLM_ROBERTA
 from attn_jax.pretrained.families.modernbert import MODERNBERT
 from attn_jax.pretrained.families.t5 import MT5, T5
@@ -23,5 +23,7 @@ FAMILIES = {
         M2M_100,
         GPT2,
         LLAMA,
+        QWEN2,
+        QWEN3,
     )
 }

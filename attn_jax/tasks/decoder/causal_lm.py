@@ -37,6 +37,8 @@ class CausalLM(RunningText):
     huggingface_heads: ClassVar[Heads] = {
         "gpt2": ("GPT2LMHeadModel", {}),
         "llama": ("LlamaForCausalLM", {}),
+        "qwen2": ("Qwen2ForCausalLM", {}),
+        "qwen3": ("Qwen3ForCausalLM", {}),
     }
     _ended = True
 
