@@ -42,10 +42,6 @@ def check_keys(config: Config) -> None:
             f"model.{key}": (has_scores or not getattr(model, key), softmax)
             for key in ("window", "attention_dropout")
         },
-        "model.positions": (
-            has_scores or model.positions not in ("rotary", "alibi", "relative"),
-            softmax,
-        ),
         "model.window_rotary_base": (model.window is not None, "a model.window"),
         "model.first_norm": (model.pre_norm, "model.pre_norm=true"),
         "model.norm_bias": (model.norm == "layer", "model.norm=layer"),

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import shutil
+import threading
 from collections.abc import Iterator, Sequence
 
 import jax
@@ -25,6 +26,7 @@ _UNREACHABLE = (
     "UNAUTHENTICATED",
     "ABORTED",
 )
+_PATIENCE = 30  # seconds, for a writer to end
 _NO_STATE = {"none": np.zeros((), np.int32)}  # of plain SGD: Orbax saves no empty tree
 
 
@@ -86,12 +88,20 @@ class CheckpointWriter:
             yield
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError
             if jax.process_count() == 1 and not is_remote(self._folder):
-                for draft in self._folder.glob("*.orbax-checkpoint-tmp*"):
-                    shutil.rmtree(draft, ignore_errors=True)
+                self._delete_drafts()
             raise UserError(
                 f"Could not write a checkpoint in {self._folder}: {first_line(error)}\nAny "
                 "earlier one is unharmed. Make room, and run the same command again."
             ) from error
+
+    def _delete_drafts(self) -> None:
+        # Orbax reports the first failure while its other writers go on, and would make the folder again.
+        for thread in threading.enumerate():
+            if type(thread).__module__.startswith("orbax."):
+                with contextlib.suppress(Exception):  # it raises what its write did
+                    thread.join(_PATIENCE)
+        for draft in self._folder.glob("*.orbax-checkpoint-tmp*"):
+            shutil.rmtree(draft, ignore_errors=True)
 
 
 def saved_steps(folder: epath.Path) -> list[int]:

@@ -43,7 +43,7 @@ class Experts(models.Part):
         self.experts = nnx.List([models.FeedForward(config, **options) for _ in range(experts)])
 
     def __call__(self, x: Array, context: models.Context) -> Array:
-        tokens, real = jnp.reshape(x, (-1, x.shape[-1])), context.segments.reshape(-1, 1) != 0
+        tokens, real = x.reshape(-1, x.shape[-1]), context.segments.reshape(-1, 1) != 0
         chances = jax.nn.softmax(self.router(jnp.float32(tokens)))
         shares, chosen = jax.lax.top_k(chances, self.top_k)
         if self.top_k > 1:  # a single share would always be 1, and the router would learn nothing

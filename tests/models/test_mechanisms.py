@@ -58,7 +58,9 @@ def layer(name, kind="attention", **keys):
             rotary=positions if config.positions == "rotary" else None,
             watcher=Watcher(scalars=True),
         )
-        return (part.mix if kind == "attention" else part)(X, context)[0], context.found
+        return (part.mix if kind == "attention" else part)(jnp.asarray(X), context)[
+            0
+        ], context.found
 
     y, found = jax.jit(run)(part)
     return y, jax.device_get(named_weights(part)), found

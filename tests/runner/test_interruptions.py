@@ -77,6 +77,7 @@ def test_a_failed_write_leaves_the_previous_checkpoint(tmp_path, tiny_run):
     script = f"{limit}; import attn_jax.__main__ as m; raise SystemExit(m.main())"
     command = [
         sys.executable,
+        "-B",  # or the limit would cut Python's own cached bytecode short
         "-c",
         script,
         "train",
