@@ -123,8 +123,7 @@ def test_the_newer_families_give_the_same_logits(name):
 @pytest.mark.parametrize("name", [MINI, "intfloat/e5-small-v2"])
 def test_vectors_are_those_of_sentence_transformers(name):
     texts = [*tweets()[:200], *paragraphs()[:20], " ".join(paragraphs()[:8]), "", " a "]
-    with pytest.warns(UserWarning, match="only their start is embedded"):
-        found = load(name).embed(texts, pooling="model")
+    found = load(name).embed(texts)  # whose recipe cuts the long one
     expected = sentence_transformers.SentenceTransformer(name).encode(texts)
     assert_allclose(found, expected, atol=1e-4)
     print(f"1 - lowest cosine {1 - (np.float64(found) * expected).sum(axis=1).min():.1e}")
