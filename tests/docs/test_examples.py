@@ -66,7 +66,8 @@ def shortened(words):
         words = [word.replace("path=corpus", f"path={DATA_OF[words[1]]}") for word in words]
     if "multi30k" in words[1] and "data.path" not in given:
         more.append("data.path=corpus")
-    if "table3" in words[1]:  # its variants differ in their sizes, and take minutes to compile
+    # Their variants differ in their sizes, and take minutes to compile.
+    if re.search("table3|gpt-modern.toml", words[1]):
         return [*words, "--shard", "0/1000"]
     words = [word for word in words if not re.match(r"train\.(steps|minutes|epochs)=", word)]
     return [*words, *more, "train.steps=2"]

@@ -56,8 +56,9 @@ def write_data(folder):
     (folder / "c4" / "0.json.gz").write_bytes(gzip.compress(records.encode()))
     write_lines(folder / "stars/train.jsonl", ['["A fine film.", 4.5]', '["A dull film.", 1.5]'])
     shutil.copytree(ROOT / "experiments", folder / "experiments")
-    table3 = folder / "experiments/table3-multi30k.toml"  # a command may not override its steps
-    table3.write_text(re.sub(r"\bsteps = \d+", "steps = 2", table3.read_text()))
+    for name in ("table3-multi30k", "gpt-modern"):  # their commands get no overrides
+        study = folder / f"experiments/{name}.toml"
+        study.write_text(re.sub(r"\bsteps = \d+", "steps = 2", study.read_text()))
 
 
 def _write_jobs(folder, split, pairs):
