@@ -1,9 +1,11 @@
 """Keeps the tests, and the processes that they start, off the network and out of the user's cache."""
 
 import atexit
+import gc
 import os
 import shutil
 import tempfile
+from pathlib import Path
 
 import hypothesis
 import pytest
@@ -73,6 +75,20 @@ def pytest_runtest_setup(item):
 
         jax.devices()  # this process keeps the flag, which XLA reads only once
     os.environ["XLA_FLAGS"] = "" if item.path.suffix == ".ipynb" else QUICK_COMPILING
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _room_for_programs():
+    """Each compiled program maps memory, and Linux aborts a process at 65,530 maps."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 35_000:
+        import jax
+
+        from attn_jax.inference import predictor
+
+        predictor.compiled.cache_clear()
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture(autouse=True)
