@@ -114,7 +114,8 @@ def test_a_float32_weight_leaves_the_activations_in_bfloat16():
     assert {leaf.dtype for leaf in jax.tree.leaves(found)} == {jnp.dtype(jnp.bfloat16)}
 
 
-@pytest.mark.parametrize("beam", [pytest.param(1, marks=long), 3, pytest.param(20, marks=long)])
+@pytest.mark.parametrize("beam", [1, 3, 20])
+@long
 def test_all_kinds_of_state_share_slots_prompts_and_beams(beam, translator):
     kinds = parts.ALL_AT_ONCE | {"decoder_layers": 5, "encoder_layers": 0, "max_length": 32}
     config = dataclasses.replace(translator.config.model, **kinds, d_model=16, positions="rotary")

@@ -19,6 +19,7 @@ def test_a_trained_model_gives_the_same_translations(translator, tmp_path, beam)
     assert aj.load(tmp_path).translate(TEXTS, beam=beam, max_length=59) == expected
 
 
+@pytest.mark.long
 def test_the_papers_architecture_becomes_marian(tmp_path):
     pytest.importorskip("transformers")
     ours = aj.load(

@@ -96,6 +96,7 @@ def test_the_sst2_classifier_scores_as_in_transformers(both):
     assert ours.evaluate_file(path, classes=["NEGATIVE", "POSITIVE"])["accuracy"] == accuracy
 
 
+@pytest.mark.long
 def test_t5s_sentinels_are_read_and_kept(both, capsys):
     ours, peer, tokenizer = both(T5)
     source, target = (
@@ -120,6 +121,7 @@ def test_an_export_of_an_instruct_model_has_all_of_its_tokenizer(both, tmp_path)
 
 @pytest.mark.long
 @pytest.mark.parametrize("name", ["distilbert/distilgpt2", SMOL, T5, "google/flan-t5-small"])
+@pytest.mark.long
 def test_int8_is_within_15_percent_of_the_perplexity(both, name, tmp_path):
     whole, narrow = both(name)[0], aj.load(name, weights="int8")
     if "t5" in name:

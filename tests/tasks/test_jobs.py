@@ -153,6 +153,7 @@ def prepare(model, kind, path, *keys):
     return Mixture(config).prepared(model.tokenizer).tasks[kind]
 
 
+@pytest.mark.long
 def test_each_task_learns(model):
     scores = {name: model.evaluate_split(task=name) for name in KINDS}
     assert scores["names"]["f1"] > 0.95
