@@ -4,11 +4,12 @@ import contextlib
 import errno
 import os
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 from tqdm import tqdm
 
-_silent = _pipe_closed = False
+_silent = _quiet = _pipe_closed = False
 
 
 def silence() -> None:
@@ -17,8 +18,19 @@ def silence() -> None:
     _silent = True
 
 
+@contextlib.contextmanager
+def quiet(wanted: bool = True) -> Iterator[None]:
+    """For work whose caller reports on it. Progress bars stay."""
+    global _quiet
+    before, _quiet = _quiet, _quiet or wanted
+    try:
+        yield
+    finally:
+        _quiet = before
+
+
 def say(message: str) -> None:
-    if not _silent:
+    if not (_silent or _quiet):
         write(message)
 
 

@@ -97,6 +97,19 @@ def make_parser() -> Parser:
     )
     flags.hosts(sweep)
 
+    compare = command(
+        "compare",
+        "Say whether a part is better than the paper's: as a language model, at recall and on longer "
+        "texts. Run it again to resume.",
+    )
+    compare.add_argument(
+        "name", metavar="NAME", help="of an attention, a feed-forward layer or a norm"
+    )
+    flags.overrides(compare)
+    compare.add_argument("--baseline", metavar="NAME", help="(default: softmax, dense or layer)")
+    compare.add_argument("--out", metavar="FOLDER", help="local or gs:// (default: runs/NAME)")
+    flags.hosts(compare)
+
     report = command("report", "Compare the runs of studies, or any runs, in a table.")
     report.add_argument("folders", nargs="+", metavar="FOLDER", help="a study's folder, or a run's")
     report.add_argument(
@@ -108,7 +121,12 @@ def make_parser() -> Parser:
         help="(default: as --out ends, or text)",
     )
     report.add_argument(
-        "--baseline", metavar="NAME", help="the row to test against (default: the first)"
+        "--baseline",
+        metavar="NAME",
+        help="the row or variant to judge against (default: the first)",
+    )
+    report.add_argument(
+        "--measure", metavar="NAME", help="for the verdicts (default: the task's own)"
     )
     report.add_argument("--split", metavar="NAME", help="to score on (default: data.validation)")
     flags.tokenize(report)
@@ -168,6 +186,14 @@ def make_parser() -> Parser:
     evaluate.add_argument(
         "--metric", choices=("bleu", "rouge"), help="for written texts (default: task.metric)"
     )
+    lengths = evaluate.add_argument_group("for a causal model")
+    lengths.add_argument(
+        "--length", type=flags.lengths, metavar="N,N", help="score the same tokens at each of these"
+    )
+    lengths.add_argument(
+        "--by-position", action="store_true", help="draw the loss against the position"
+    )
+    lengths.add_argument("--out", metavar="FILE", help="also to .html, .png, .svg or .pdf")
     flags.tokenize(evaluate)
     flags.encoding(evaluate)
     flags.as_json(evaluate)

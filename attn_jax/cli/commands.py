@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import json
+import textwrap
 from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import PurePath
@@ -14,7 +15,7 @@ from attn_jax import notices
 from attn_jax.cli import printing, process, streams
 from attn_jax.cli.plan_text import plan_text
 from attn_jax.config import MeshConfig
-from attn_jax.config.study import load_study
+from attn_jax.config.study import folder_name, load_study
 from attn_jax.data.examples.glossary import read_glossary
 from attn_jax.data.examples.pairs import file_pairs
 from attn_jax.data.examples.questions import asked_in
@@ -91,11 +92,31 @@ def sweep(arguments: Namespace) -> int:
     return 1 if failed else 0
 
 
+def compare(arguments: Namespace) -> int:
+    from attn_jax.runner import comparing
+
+    out = arguments.out or f"runs/{folder_name(arguments.name)}"
+    config = aj.load_config(comparing.LANGUAGE_MODEL, *arguments.overrides)
+    process.give_each_core_a_device(process.devices_for_training(config))
+    try:
+        result = aj.runner.compare(
+            arguments.name, out, *arguments.overrides, baseline=arguments.baseline
+        )
+    except comparing.Stopped as stop:
+        notices.say(str(stop))
+        return 128 + stop.signal
+    if hosts.is_first():
+        print(*(textwrap.fill(each, 100) for each in result.sentences()), sep="\n\n")
+        page, study = (f"{out.rstrip('/')}/{name}" for name in (comparing.PAGE, comparing.STUDY))
+        print(f"\nThe page is {page}. To scale this up, edit a copy of {study}, and sweep that.")
+    return 0
+
+
 def report(arguments: Namespace) -> None:
     from attn_jax.viz.report import format_of
 
     format = arguments.format or (format_of(arguments.out) if arguments.out else "text")
-    options = _pick(arguments, "baseline", "split", "tokenize")
+    options = _pick(arguments, "baseline", "measure", "split", "tokenize")
     process.give_each_core_a_device()
     result = aj.runner.report(*arguments.folders, **options)
     if arguments.out:
@@ -138,6 +159,9 @@ def evaluate(arguments: Namespace) -> None:
         raise UserError("--split names a part of the model's own data. Give it, or files.")
     if arguments.data is None and any(value is not None for value in table.values()):
         raise UserError("--columns, --label, --classes and --may-abstain go with --data.")
+    if arguments.length or arguments.by_position or arguments.out:
+        unused = options() | table | {"source": arguments.source, "reference": arguments.reference}
+        return _evaluate_lengths(arguments, [name for name, v in unused.items() if v is not None])
     if files == [True, True, False]:
         pairs = list(file_pairs(arguments.source, arguments.reference, encoding=arguments.encoding))
         scores = _load(arguments).evaluate(
@@ -157,6 +181,26 @@ def evaluate(arguments: Namespace) -> None:
         scores = _load(arguments).evaluate_split(arguments.split, **_pick(arguments, *_COMMON))
     if hosts.is_first():
         print(json.dumps(scores, default=float) if arguments.json else printing.scores(scores))
+
+
+def _evaluate_lengths(arguments: Namespace, options: Sequence[str]) -> None:
+    from attn_jax.viz import canvas
+
+    if unused := [name for name in options if name not in ("task", "columns")]:
+        raise UserError(
+            f"Scoring by length takes no --{unused[0].replace('_', '-')}. Leave it out."
+        )
+    if arguments.out and not arguments.by_position:
+        raise UserError("--out is for the picture of --by-position. Add that, or leave it out.")
+    if arguments.out:
+        canvas.picture_format(arguments.out)
+    model, given = _load(arguments), _pick(arguments, "split", "columns", "encoding", "task")
+    lengths = arguments.length or [model.config.model.max_length]
+    found = model.evaluate_lengths(lengths, arguments.data, **given)
+    if hosts.is_first():
+        print(printing.by_length(found, arguments.by_position, arguments.json))
+        if arguments.out:
+            found.save(arguments.out)
 
 
 def classify(arguments: Namespace) -> None:
@@ -309,7 +353,7 @@ def _load(arguments: Namespace) -> Pipeline:
         # An import's languages are only the config's defaults.
         own = (
             model.config.data.directions[0]
-            if (train.steps or train.epochs or train.minutes) and not model.config.data.pairs
+            if train.lengths and not model.config.data.pairs
             else (None, None)
         )
         languages = arguments.source_language or own[0], arguments.to or own[1]

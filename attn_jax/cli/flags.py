@@ -118,6 +118,12 @@ def shard(text: str) -> tuple[int, int]:
     return int(index), int(count)
 
 
+def lengths(text: str) -> list[int]:
+    if not all(part.strip().isdecimal() for part in text.split(",")):
+        raise argparse.ArgumentTypeError(f"write them as 128,512,2048, not {text}")
+    return list(map(int, text.split(",")))
+
+
 def as_json(parser: Parser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
 

@@ -29,7 +29,7 @@ _WRITTEN_BY_HAND = {".toml": "a config or a study", ".py": "code"}
 
 def check_output(arguments: argparse.Namespace) -> None:
     """The commands that write a folder take only a new one, or their own."""
-    if arguments.command in ("report", "attention"):
+    if arguments.command in ("report", "attention") or vars(arguments).get("by_position"):
         target = arguments.out
     elif hasattr(arguments, "output"):
         target = streams.named(arguments.output)

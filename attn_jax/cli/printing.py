@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from attn_jax.inference.translating import LINE_BREAKS
 from attn_jax.pipelines import Answer, Entity, Guess, Labels, Prediction
+from attn_jax.viz import LengthScores
 
 if TYPE_CHECKING:
     from attn_jax.runner import Checkup, Trial
@@ -19,6 +20,13 @@ def scores(values: Mapping[str, Any]) -> str:
         return f"{value:.{digits}f}" if isinstance(value, float) else str(value)
 
     return aligned({name: shown(name, value) for name, value in values.items()})
+
+
+def by_length(found: LengthScores, by_position: bool, as_json: bool) -> str:
+    if not as_json:
+        return str(found) + f"\n\n{found.bars()}" * by_position
+    values = {"loss": found.loss, "perplexity": found.perplexity, "tokens": found.tokens}
+    return json.dumps(values | ({"by_position": found.by_position.tolist()} if by_position else {}))
 
 
 def prediction(result: Prediction | Labels | None, as_json: bool) -> str:

@@ -50,7 +50,7 @@ def _is_a_job_of_its_own(arguments: argparse.Namespace) -> bool:
     launch = launchers.detect()
     given = (arguments.coordinator, arguments.num_processes, arguments.process_id) != (None,) * 3
     whole = (
-        arguments.command in ("train", "check", "sweep")
+        arguments.command in ("train", "check", "sweep", "compare")
         and getattr(arguments, "shard", (0, 1))[1] == 1
     )
     return not (launch is None or launch.always_together or given or whole)

@@ -12,14 +12,14 @@ import tomli_w
 
 from attn_jax.config.checks import Origin
 from attn_jax.config.overrides import parse_override
-from attn_jax.config.schema import Config, with_origin
+from attn_jax.config.schema import LENGTHS, Config, with_origin
 from attn_jax.config.tables import DATA_SOURCES, Table, flatten, from_table, hint_of, to_table
 from attn_jax.errors import UserError, suggestion
 
 FORMAT = 2
 """The version of what we store: configs, run folders and exported models."""
 
-STUDY_KEYS = ("variants", "grid", "seeds")
+STUDY_KEYS = ("variants", "grid", "seeds", "tune")
 
 _PRESETS = Path(__file__).parent / "presets"
 _MAX_EXTENDS = 32
@@ -28,7 +28,7 @@ _ENDLESS = re.compile(
     r"""(?:\.[ \t]*(?:[\w-]+|"[^"\n.]*"|'[^'\n.]*')[ \t]*){100}|[=,[]\s*[+-]?\d[\da-fA-Fxo_]{100}"""
 )
 # A layer that sets one key of a group replaces whichever the layers below it set.
-ALTERNATIVES = {"train": ("steps", "minutes", "epochs"), "data": DATA_SOURCES}
+ALTERNATIVES = {"train": LENGTHS, "data": DATA_SOURCES}
 
 
 class Layers(NamedTuple):

@@ -27,6 +27,8 @@ from attn_jax.config.model import ModelConfig
 from attn_jax.errors import UserError
 
 MAX_BEAM = 1024
+LENGTHS = ("steps", "minutes", "epochs", "tokens", "flops")
+"""The keys of `train` that say how long a run is."""
 
 TABLES = ("model.options", "embed.prompts")
 """Keys whose entries the user names. To choose an entry is to choose its table too."""
@@ -153,6 +155,12 @@ class TaskConfig(Checked, section="task"):
     """For answering: in tokens."""
     temperature: Positive = 0.05
     """For contrastive training: cosines are divided by this before the softmax."""
+    pairs: Size = 8
+    """For recall: the keys in a row, each with a value, and each asked for once."""
+    copied: Size = 16
+    """For copying: the length of the string."""
+    symbols: Annotated[int, Range(2, below=2**16)] = 256
+    """For recall and copying: how many different ones there are."""
     data: DataConfig | None = None
     """In a multi-task run: this task's data keys, laid over the top-level ones."""
 
@@ -183,7 +191,7 @@ class OptimizerConfig(Checked, section="optimizer"):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TrainConfig(Checked, section="train"):
-    """The run. Setting one of `steps`, `minutes` and `epochs` clears inherited values of the others."""
+    """The run. Setting one of its five lengths clears inherited values of the others."""
 
     steps: Steps | None = setting(None, MAY_CHANGE)
     """The run's length in optimizer steps."""
@@ -191,6 +199,10 @@ class TrainConfig(Checked, section="train"):
     """The run's length in wall time, over all restarts. Of several lengths, the first to run out ends it."""
     epochs: Positive | None = setting(None, MAY_CHANGE)
     """The run's length in passes over the training data; with several tasks, over the largest."""
+    tokens: Steps | None = setting(None, MAY_CHANGE)
+    """The run's length in token slots, as `batch_tokens` counts them, over all tasks."""
+    flops: Positive | None = setting(None, MAY_CHANGE)
+    """The run's length in FLOPs of matrix products, forward and backward, such as 1e15."""
     batch_tokens: Count = 25600
     """Token slots a side in one step, over all devices and microbatches, for each task."""
     microbatches: Annotated[int, Range(1, below=2**16)] = setting(1, MAY_CHANGE)
@@ -213,6 +225,11 @@ class TrainConfig(Checked, section="train"):
     """Trace five steps from this one on into the run's `tensorboard/`, for XProf or Perfetto."""
     freeze: tuple[str, ...] = ()
     """Weights that stay as they start, by name or pattern: `embedding`, `encoder.layers.[0-3]`."""
+
+    @property
+    def lengths(self) -> dict[str, float]:
+        """Those that are set."""
+        return {name: getattr(self, name) for name in LENGTHS if getattr(self, name)}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -1,12 +1,13 @@
-"""A study file: a config, with variants of it, a grid over its keys, and seeds."""
+"""A study file: a config, with variants of it, a grid over its keys, keys to tune, and seeds."""
 
 import dataclasses
+import functools
 import hashlib
 import itertools
 import math
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,12 @@ from attn_jax.config.tables import Table, flatten, hint_of, nested, to_table
 from attn_jax.errors import UserError
 
 MAX_RUNS = 10_000
+TUNING_SEED = 1_000_003
+"""No row has it, so a setting that was merely lucky in the search gains nothing in the table."""
 _LONGEST_FOLDER = 60
+
+Point = Mapping[str, Any]
+"""Values by their dotted keys."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -25,18 +31,50 @@ class Variant:
     """One row of a study's table."""
 
     name: str
+    folder: str
     config: Config
     seeds: tuple[int, ...]
     published: Mapping[str, float]
     """Figures from elsewhere, to show beside ours."""
+    group: str
+    """Its name without the grid's `point`."""
+    point: Point
+    tune: Mapping[str, Sequence[Any]]
+    """The values to try for each key, before its seeds run with the best."""
+    build: Callable[[Table], Config] = dataclasses.field(repr=False, compare=False)
 
-    @property
-    def folder(self) -> str:
-        """The name, as every file system takes it."""
-        plain = re.sub(r"[^\w.=+-]+", "-", self.name).strip(".-")
-        if plain and len(plain) <= _LONGEST_FOLDER:
-            return plain
-        return plain[:_LONGEST_FOLDER] + hashlib.sha256(self.name.encode()).hexdigest()[:8]
+    def at(self, point: Point) -> "Variant":
+        """With these values of the keys that are tuned."""
+        return dataclasses.replace(self, config=self.build(nested(point)))
+
+    def trying(self, point: Point) -> "Variant":
+        """One run of its search."""
+        label = label_of(point)
+        return dataclasses.replace(
+            self.at(point),
+            name=f"{self.name}, tuning {label}",
+            folder=f"{self.folder}/tuning/{folder_name(label)}",
+            seeds=(TUNING_SEED,),
+        )
+
+
+def points_of(axes: Mapping[str, Sequence[Any]]) -> list[Point]:
+    """Each combination of the values."""
+    return [dict(zip(axes, each, strict=True)) for each in itertools.product(*axes.values())]
+
+
+def label_of(point: Point) -> str:
+    short = [key.rpartition(".")[2] for key in point]
+    names = short if len(set(short)) == len(short) else list(point)
+    return ", ".join(f"{name}={value}" for name, value in zip(names, point.values(), strict=True))
+
+
+def folder_name(name: str) -> str:
+    """As every file system takes it."""
+    plain = re.sub(r"[^\w.=+-]+", "-", name).strip(".-")
+    if plain and len(plain) <= _LONGEST_FOLDER:
+        return plain
+    return plain[:_LONGEST_FOLDER] + hashlib.sha256(name.encode()).hexdigest()[:8]
 
 
 def load_study(name: str | os.PathLike[str], *overrides: str) -> list[Variant]:
@@ -44,11 +82,15 @@ def load_study(name: str | os.PathLike[str], *overrides: str) -> list[Variant]:
     path = Path(name).expanduser()
     if not path.is_file():
         raise UserError(f"{name} is not a study file. A study is TOML: see docs/studies.md.")
-    table = loading.parse(path.read_bytes(), str(path))
-    named, grid, seeds = (table.pop(key, None) for key in loading.STUDY_KEYS)
+    return study_in(path.read_bytes(), path, *overrides)
+
+
+def study_in(content: bytes, path: Path, *overrides: str) -> list[Variant]:
+    table = loading.parse(content, str(path))
+    named, grid, seeds, tune = (table.pop(key, None) for key in loading.STUDY_KEYS)
     base, changes = loading.resolve(table, path), loading.parse_overrides(overrides)
     try:
-        described = base, _table(named, "variants"), _table(grid, "grid"), seeds
+        described = base, _table(named, "variants"), _axes(grid, "grid"), _axes(tune, "tune"), seeds
         variants = list(_variants(*described, changes))
         if changes:
             _check_still_differ(variants, described)
@@ -59,11 +101,14 @@ def load_study(name: str | os.PathLike[str], *overrides: str) -> list[Variant]:
 
 
 def _variants(
-    base: loading.Layers, named: Table, grid: Table, seeds: Any, changes: Table
+    base: loading.Layers, named: Table, grid: Table, tune: Table, seeds: Any, changes: Table
 ) -> Iterator[Variant]:
-    points, runs, problems = _grid_points(grid), 0, []
-    for (name, given), (label, point) in itertools.product((named or {"": {}}).items(), points):
-        own, name = dict(_table(given, f"variants.{name}")), ", ".join(filter(None, (name, label)))
+    runs, problems, searched = 0, [], len(points_of(tune)) * bool(tune)
+    if "train.seed" in tune:
+        raise UserError("tune.train.seed would only pick a lucky run. List seeds in `seeds`.")
+    for (group, given), values in itertools.product((named or {"": {}}).items(), points_of(grid)):
+        own, point = dict(_table(given, f"variants.{group}")), nested(values)
+        name = ", ".join(filter(None, (group, label_of(values)))) or "base"
         try:
             own_seeds, published = (
                 own.pop("seeds", seeds),
@@ -78,17 +123,31 @@ def _variants(
                 raise UserError(
                     f"the grid would replace its {both[0]}. Set that in only one place."
                 )
-            config = loading.build(base, nested(dict(flatten(own))), point, changes)
+            if both := sorted(tune.keys() & {key for t in layers for key, _ in flatten(t)}):
+                raise UserError(f"[tune] would replace its {both[0]}. Set that in only one place.")
+            build = functools.partial(
+                loading.build, base, nested(dict(flatten(own))), point, changes
+            )
+            config = build({})
             variant = Variant(
-                name=name or "base",
+                name=name,
+                folder=folder_name(name),
+                group=group,
+                point=values,
+                tune=tune,
+                build=build,
                 config=config,
                 seeds=(config.train.seed,) if own_seeds is None else _seeds(own_seeds),
                 published={k: conform(v, float, f"published.{k}") for k, v in published.items()},
             )
+            for each in points_of(tune):
+                variant.at(each)
+            if tune and TUNING_SEED in variant.seeds:
+                raise UserError(f"the seed {TUNING_SEED} is kept for [tune]. Choose another.")
         except UserError as error:
-            problems.append(f"{name or 'base'}: {error}")
+            problems.append(f"{name}: {error}")
             continue
-        if (runs := runs + len(variant.seeds)) > MAX_RUNS:
+        if (runs := runs + len(variant.seeds) + searched) > MAX_RUNS:
             raise UserError(f"a study has {MAX_RUNS:,} runs at most. Split it.")
         yield variant
     refuse(problems)
@@ -103,24 +162,17 @@ def refuse(problems: Sequence[str]) -> None:
         )
 
 
-def _grid_points(grid: Table) -> list[tuple[str, Table]]:
-    """Each combination of the grid's values, as a label and a table."""
-    axes = dict(flatten(grid))
+def _axes(table: Any, section: str) -> dict[str, list[Any]]:
+    axes = dict(flatten(_table(table, section)))
     for key, values in axes.items():
         hint_of(key)
         if not isinstance(values, list) or not values:
-            raise UserError(f"grid.{key} must list its values, as in [0.1, 0.3].")
+            raise UserError(f"{section}.{key} must list its values, as in [0.1, 0.3].")
+        if len(set(map(repr, values))) < len(values):
+            raise UserError(f"{section}.{key} has a value twice. Remove one.")
     if math.prod(map(len, axes.values())) > MAX_RUNS:
-        raise UserError(f"the grid has over {MAX_RUNS:,} points. Split it.")
-    short = [key.rpartition(".")[2] for key in axes]
-    names = short if len(set(short)) == len(short) else list(axes)
-    return [
-        (
-            ", ".join(f"{name}={value}" for name, value in zip(names, values, strict=True)),
-            nested(dict(zip(axes, values, strict=True))),
-        )
-        for values in itertools.product(*axes.values())
-    ]
+        raise UserError(f"[{section}] has over {MAX_RUNS:,} points. Split it.")
+    return axes
 
 
 def _table(value: Any, key: str) -> Table:

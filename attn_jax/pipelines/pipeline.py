@@ -10,6 +10,7 @@ from typing import Any, Literal, Unpack
 import numpy as np
 from jaxtyping import Float
 
+from attn_jax.config.checks import Size, conform
 from attn_jax.data.batching.sequences import in_chunks
 from attn_jax.errors import UserError
 from attn_jax.inference.encoding import pooled
@@ -21,11 +22,12 @@ from attn_jax.pipelines.options import Options, TooLong, refuse_unread
 from attn_jax.storage import PathLike
 from attn_jax.tasks import Task, jobs
 from attn_jax.tasks.base import Metrics, checked
+from attn_jax.tasks.decoder.causal_lm import CausalLM
 from attn_jax.tasks.encoder.answering import Answer
 from attn_jax.tasks.encoder.contrastive import Contrastive
 from attn_jax.tasks.encoder.masked_lm import Guess
 from attn_jax.tasks.encoder.tagging import Entity
-from attn_jax.viz import Attention
+from attn_jax.viz import Attention, LengthScores
 
 
 class Pipeline(LoadedModel):
@@ -166,6 +168,30 @@ class Pipeline(LoadedModel):
         options = {"too_long": too_long, "task": task}
         chosen, predictor, _ = self._job(Task, "be evaluated", options, jobs.evaluates)
         return self._mixture.evaluate(chosen, predictor, split)
+
+    def evaluate_lengths(
+        self,
+        lengths: Iterable[int],
+        path: PathLike | None = None,
+        *,
+        split: str | None = None,
+        columns: Sequence[str] | None = None,
+        encoding: str | None = None,
+        task: str | None = None,
+    ) -> LengthScores:
+        """A causal model's loss on the same tokens at each length of context, past its limit too.
+
+        The text is the file `path`, or else a split of its own data; by default, validation.
+        """
+        chosen, predictor, _ = self._job(CausalLM, "be scored by length", {"task": task})
+        lengths = [conform(length, Size, "a length") for length in lengths]
+        if not lengths or (path is not None and split is not None):
+            raise UserError("Give one length or more, and at most one of a file and a split.")
+        table = {k: v for k, v in {"columns": columns, "encoding": encoding}.items() if v}
+        text = (
+            chosen.open_file(path, chosen.data, table) if path else split or chosen.data.validation
+        )
+        return chosen.scores_by_length(predictor, lengths, text)
 
     def predict(
         self,

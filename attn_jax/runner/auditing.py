@@ -28,13 +28,16 @@ def audit(config: Config) -> Audit:
     return audit_model(mixture.config.model, _row_length(mixture))
 
 
-def check_parts(mixture: Mixture) -> None:
-    """A sweep asks for each of its runs, so a verdict is kept for as long as the code is the same."""
+def check_parts(mixture: Mixture) -> Audit | None:
+    """None without a part of the user's.
+
+    A sweep asks for each of its runs, so a verdict is kept for as long as the code is the same.
+    """
     model = mixture.config.model
     if not (parts := own_parts(model)):
         if any(map(is_replaceable, parts_of(model).values())):  # which refuse what they cannot do
             jax.eval_shape(lambda: [probing.new_stack(model, *each) for each in stacks_of(model)])
-        return
+        return None
     key = (
         dataclasses.replace(probing.plain(model), vocab_size=None),
         *parts.values(),
@@ -52,6 +55,7 @@ def check_parts(mixture: Mixture) -> None:
         for remark in _done[key].remarks:
             notices.say(remark)
     _done[key].raise_if_failed(model)
+    return _done[key]
 
 
 def _row_length(mixture: Mixture) -> int:

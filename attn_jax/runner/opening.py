@@ -22,8 +22,11 @@ from attn_jax.tasks.mixture import Mixture
 
 
 def check_has_length(config: Config) -> None:
-    if not (config.train.steps or config.train.minutes or config.train.epochs):
-        raise UserError("The run has no length. Set train.steps, train.epochs or train.minutes.")
+    if not config.train.lengths:
+        raise UserError(
+            "The run has no length. Set train.steps, train.epochs, train.minutes, train.tokens or "
+            "train.flops."
+        )
 
 
 def prepare_data(config: Config) -> None:
@@ -110,5 +113,5 @@ def given_weights(
 
 def record_changes(folder: epath.Path, stored: Config, config: Config) -> None:
     if changes := record.changes(stored, config, folder, prepared=True):
-        notices.say(f"Changed: {'; '.join(changes)}.")
+        notices.say(f"Changed: {'; '.join(changes.values())}.")
     hosts.on_first_host(lambda: record.update(folder, config))

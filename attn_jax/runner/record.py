@@ -78,8 +78,8 @@ def differences(config: Config, other: Config) -> list[str]:
 
 def changes(
     stored: Config, config: Config, folder: epath.Path, *, prepared: bool = False
-) -> list[str]:
-    """How `config` differs from the run's. Raises if it would make another run of it.
+) -> dict[str, str]:
+    """How each key of `config` differs from the run's. Raises if it would make another run of it.
 
     Until it is `prepared`, rows that are shorter than the run's may still grow to fit the data.
     """
@@ -102,7 +102,7 @@ def changes(
             f"{folder} holds a run with another config: {'; '.join(refused)}. Undo that to resume "
             f"it, or choose another --out (with init={folder} to start from its weights)."
         )
-    return list(different.values())
+    return different
 
 
 def spelled(value: Any) -> str:

@@ -1,10 +1,11 @@
-"""Gathers runs into a table: means and spreads over seeds, and a test against the baseline."""
+"""Gathers runs into a table: means and spreads over seeds, costs, and verdicts."""
 
 import contextlib
+import dataclasses
 import os
 import statistics
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from etils import epath
 
@@ -13,41 +14,42 @@ from attn_jax.config import Config
 from attn_jax.config.schema import named_tasks, replace_keys
 from attn_jax.errors import UserError, suggestion
 from attn_jax.metrics_file import Line, read_metrics
-from attn_jax.models import Decoder, count_parameters
+from attn_jax.models import count_parameters
+from attn_jax.parallel import hosts
 from attn_jax.pipelines import own_code
-from attn_jax.planning.flops import flops_per_token
+from attn_jax.planning.flops import step_flops
 from attn_jax.planning.state import decoding_state_bytes
 from attn_jax.pretrained import folder as model_folder
-from attn_jax.runner import record, scoring, study_folder
+from attn_jax.runner import judging, record, scoring, study_folder
+from attn_jax.runner.judging import Scored
 from attn_jax.runner.study_folder import Entry
 from attn_jax.storage import PathLike, as_path
+from attn_jax.tasks import Task
 from attn_jax.tasks.metrics import bleu
 from attn_jax.tasks.mixture import Mixture
-from attn_jax.viz.report import Report, Row, Sample
-
-
-class _Scored(NamedTuple):
-    seed: int
-    scores: scoring.Scores
-    samples: list[Sample]
+from attn_jax.viz.report import Report
+from attn_jax.viz.rows import Row, Sample
 
 
 def report(
     *folders: PathLike,
     baseline: str | None = None,
+    measure: str | None = None,
     split: str | None = None,
     tokenize: str | None = None,
 ) -> Report:
     """A table of studies and runs. Runs that differ only in their seed share a row.
 
     Args:
-        baseline: The name of the row that the others are tested against; by default the first.
+        baseline: The row that the others are judged against, or a variant, whose row at the same point
+            of the grid then serves. By default it is the first variant.
+        measure: What the verdicts are on; by default, what chooses the baseline's best checkpoint.
         split: To score on; by default each run's validation split.
         tokenize: sacreBLEU's tokenizer, such as "none" for text that is tokenised already.
     """
     entries = _entries([as_path(folder) for folder in folders])
     names = [entry.name for entry in entries]
-    first = 0 if baseline is None else _place(baseline, names)
+    first = 0 if baseline is None else _place(baseline, entries)
     problems: list[str] = []
     scored = [list(_scored(entry, split, tokenize, problems)) for entry in entries]
     if problems and split is not None and not any(scored):
@@ -56,13 +58,14 @@ def report(
         raise UserError("--tokenize chooses the tokenizer of BLEU, and no run is scored by that.")
     for problem in problems:
         notices.say(problem)
-    length = _row_length([entries[first], *entries])
-    rows = [
-        _row(
-            entry, runs, None if place == first else _p_value(scored[first], runs, tokenize), length
-        )
-        for place, (entry, runs) in enumerate(zip(entries, scored, strict=True))
-    ]
+    rows = [_row(entry, runs) for entry, runs in zip(entries, scored, strict=True)]
+    for place, runs in enumerate(scored):
+        pair = entries[first], entries[place]
+        if place != first and all(len(each.runs) == 1 and not each.study for each in pair):
+            p_value = _p_value(scored[first], runs, tokenize)
+            rows[place] = dataclasses.replace(rows[place], p_value=p_value)
+    sides = list(map(judging.Side, entries, rows, scored))
+    rows, measure, unit = judging.judged(sides, first, measure, by_point=baseline not in names)
     signatures = {
         value
         for runs in scored
@@ -71,14 +74,19 @@ def report(
         if name.rpartition("/")[2] == "signature"
     }
     return Report(
-        rows=rows, baseline=names[first], signatures=sorted(filter(None, signatures)), length=length
+        rows=rows,
+        baseline=names[first],
+        signatures=sorted(filter(None, signatures)),
+        measure=measure,
+        budget_unit=unit,
     )
 
 
-def _place(baseline: str, names: list[str]) -> int:
+def _place(baseline: str, entries: Sequence[Entry]) -> int:
     """A row that is named by the end of its path also goes by the whole path."""
-    if baseline in names:
-        return names.index(baseline)
+    names, groups = [entry.name for entry in entries], [entry.group for entry in entries]
+    if baseline in names or (baseline and baseline in groups):
+        return (names if baseline in names else groups).index(baseline)
     if endings := [name for name in names if "/" in name and baseline.endswith(f"/{name}")]:
         return names.index(max(endings, key=len))
     raise UserError(f"No row is named {baseline}. {suggestion(baseline, names)}")
@@ -92,7 +100,11 @@ def _entries(folders: Sequence[epath.Path]) -> list[Entry]:
     for folder in folders:
         if (folder / study_folder.MANIFEST).exists():
             prefix = f"{_ending(folder, folders)}: " * (len(folders) > 1)
-            groups += [(None, e._replace(name=prefix + e.name)) for e in study_folder.read(folder)]
+            for found in study_folder.read(folder):
+                speeds = () if prefix else found.speeds  # two studies have not taken turns
+                groups.append(
+                    (None, dataclasses.replace(found, name=prefix + found.name, speeds=speeds))
+                )
         elif model_folder.is_run(folder):
             config = model_folder.read_config(folder)
             alike = (entry for other, entry in groups if other and _differ_in_seed(other, config))
@@ -118,7 +130,9 @@ def _by_origin(entry: Entry) -> Iterator[Entry]:
         runs = [run for run in entry.runs if origins.get(run, (distinct or [origin])[0]) == origin]
         what = "" if not number else "data" if origin[0] != distinct[0][0] else "init"
         names = ", ".join(run.name for run in runs)
-        yield entry._replace(name=entry.name + f" (other {what}: {names})" * bool(what), runs=runs)
+        yield dataclasses.replace(
+            entry, name=entry.name + f" (other {what}: {names})" * bool(what), runs=runs
+        )
 
 
 def _origin(run: epath.Path) -> tuple[str, str]:
@@ -143,7 +157,7 @@ def _differ_in_seed(one: Config, other: Config) -> bool:
 
 def _scored(
     entry: Entry, split: str | None, tokenize: str | None, problems: list[str]
-) -> Iterator[_Scored]:
+) -> Iterator[Scored]:
     for run in filter(scoring.is_finished, entry.runs):
         _check_code(run)
         try:
@@ -162,7 +176,7 @@ def _scored(
                 f"--tokenize needs one task, one direction and one reference, which {run} has not. "
                 "Score it with evaluate --tokenize."
             )
-        yield _Scored(config.train.seed, scores, list(_samples(config, scores, split)))
+        yield Scored(run, config, scores, list(_samples(config, scores, split)))
 
 
 def _check_code(run: epath.Path) -> None:
@@ -194,16 +208,16 @@ def _samples(config: Config, scores: scoring.Scores, split: str | None) -> Itera
             yield Sample(prefix[:-1], shown, scores.metrics.get(f"{prefix}sentences"))
 
 
-def _p_value(baseline: list[_Scored], runs: list[_Scored], tokenize: str | None) -> float | None:
-    """Between one run of each, with the same seed where they have one in common."""
-    pairs = [(a, b) for a in baseline for b in runs if a.scores.references == b.scores.references]
-    if not pairs or not pairs[0][0].scores.outputs:
+def _p_value(baseline: list[Scored], runs: list[Scored], tokenize: str | None) -> float | None:
+    if not (baseline and runs):
         return None
-    a, b = (run.scores for run in min(pairs, key=lambda pair: pair[0].seed != pair[1].seed))
+    a, b = baseline[0].scores, runs[0].scores
+    if not a.outputs or a.references != b.references:
+        return None
     return bleu.paired_bootstrap(a.outputs, b.outputs, a.references, tokenize=tokenize)
 
 
-def _row(entry: Entry, scored: list[_Scored], p_value: float | None, length: int) -> Row:
+def _row(entry: Entry, scored: list[Scored]) -> Row:
     begun = [run for run in entry.runs if (run / model_folder.CONFIG).exists()]
     logs = {run: lines for run in begun if (lines := _log(run))}
     values: dict[str, list[float]] = {}
@@ -212,16 +226,28 @@ def _row(entry: Entry, scored: list[_Scored], p_value: float | None, length: int
             if isinstance(value, float):
                 values.setdefault(name, []).append(value)
     # The median leaves out the intervals that held a validation or a start.
-    for run in [run for run in logs if scoring.is_finished(run)] or logs:
-        rates = [line.get("tokens_per_second", 0) for line in logs[run]]
+    finished = [log for run, log in logs.items() if scoring.is_finished(run)]
+    for log in finished or logs.values():
+        rates = [line.get("tokens_per_second", 0) for line in log]
         values.setdefault("tokens_per_second", []).append(statistics.median(rates))
+    if entry.speeds:
+        values["tokens_per_second"] = [statistics.median(entry.speeds)]
+    sizes: dict[str, Any] = {"parameters": None} | (_sizes(begun[0]) if begun else {})
     return Row(
         name=entry.name,
         runs=len(scored),
         planned=len(entry.runs),
-        **_sizes(begun[:1], length),
+        failed=sum(
+            study_folder.has_failed(run) for run in set(entry.runs) - {s.run for s in scored}
+        ),
+        **sizes,
+        budget=_budget(finished, sizes.get("flops_per_step")),
         values=values,
-        p_value=p_value,
+        is_timed=bool(entry.speeds),
+        tuned=entry.tuning.get("values", {}),
+        at_edge=entry.tuning.get("edge", ()),
+        group=entry.group,
+        point=entry.point,
         allowed_to_fail=_allowed_to_fail(begun),
         published=entry.published,
         curves=list(logs.values()),
@@ -237,22 +263,39 @@ def _log(run: epath.Path) -> list[Line]:
         return []
 
 
-def _row_length(entries: Sequence[Entry]) -> int:
-    """Of the first run that has begun, so that all rows' costs are for one length."""
-    for run in (run for entry in entries for run in entry.runs):
-        with contextlib.suppress(UserError, OSError):
-            return model_folder.read_config(run).data.row_length
-    return 0
+def _sizes(run: epath.Path) -> dict[str, Any]:
+    sizes = dict[str, Any]()
+    # It may have a task or a part of the user's own, which this process does not know.
+    with contextlib.suppress(UserError):
+        mixture = Mixture(model_folder.read_config(run))
+        sizes["parameters"] = count_parameters(mixture.skeleton)
+        length = max(
+            task.data.target_length or task.data.row_length for task in mixture.tasks.values()
+        )
+        sizes["state_bytes"] = decoding_state_bytes(mixture.skeleton, length)
+        if all(type(task).blank is not Task.blank for task in mixture.tasks.values()):
+            sizes["flops_per_step"] = _kept_flops(run, mixture)
+            sizes["flops_per_token"] = sizes["flops_per_step"] // mixture.tokens_per_step
+    return sizes
 
 
-def _sizes(runs: Sequence[epath.Path], length: int) -> dict[str, Any]:
-    for run in runs:
-        # It may have a task or a part of the user's own, which this process does not know.
-        with contextlib.suppress(UserError):
-            model = Mixture(model_folder.read_config(run)).skeleton
-            sizes: dict[str, Any] = {"parameters": count_parameters(model)}
-            if isinstance(model, Decoder):
-                sizes["flops_per_token"] = flops_per_token(model, length)
-                sizes["state_bytes"] = decoding_state_bytes(model, length)
-            return sizes
-    return {"parameters": None}
+def _kept_flops(run: epath.Path, mixture: Mixture) -> int:
+    """Counting takes seconds, and nothing that decides it can change in a run."""
+    file = run / "flops.json"
+    if not isinstance(flops := study_folder.kept(file).get("step"), int):
+        flops = step_flops(mixture)
+        if hosts.is_first() and scoring.is_finished(run):
+            with contextlib.suppress(OSError):  # it may be read-only
+                study_folder.keep(file, {"step": flops})
+    return flops
+
+
+def _budget(logs: Sequence[list[Line]], flops_per_step: int | None) -> dict[str, float]:
+    if not logs:
+        return {}
+    tokens, seconds, steps = (
+        statistics.fmean(log[-1].get(name, 0) for log in logs)
+        for name in ("target_tokens", "seconds", "step")
+    )
+    found = {"tokens": tokens, "seconds": seconds, "FLOPs": steps * (flops_per_step or 0)}
+    return {unit: amount for unit, amount in found.items() if amount}

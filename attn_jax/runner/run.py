@@ -28,7 +28,7 @@ from attn_jax.planning.chips import CHIPS
 from attn_jax.planning.estimating import estimate
 from attn_jax.planning.flops import model_flops
 from attn_jax.pretrained import folder as model_folder
-from attn_jax.runner import opening, record, trial, unread
+from attn_jax.runner import budget, opening, record, trial, unread
 from attn_jax.runner.lock import check_is_shared, locked
 from attn_jax.storage import PathLike, as_path, check_is_new_or_ours, write_whole
 from attn_jax.tasks.base import Metrics
@@ -126,7 +126,7 @@ def make_program(
     mixture: Mixture, mesh: Mesh, own: optax.GradientTransformation | None = None
 ) -> Program:
     config, axes = (
-        dataclasses.replace(mixture.config, train=mixture.train),
+        dataclasses.replace(mixture.config, train=budget.in_steps(mixture)),
         weight_axes(mixture.skeleton),
     )
     optimizer = (

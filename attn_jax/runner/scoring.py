@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from etils import epath
 
 from attn_jax import notices
+from attn_jax.config import Config
 from attn_jax.config.schema import named_tasks
 from attn_jax.data.tokenizers import load_tokenizer
 from attn_jax.errors import UserError
@@ -30,6 +31,7 @@ class Scores(NamedTuple):
     outputs: list[str]
     """Of a run with one task, which writes texts: what significance tests resample."""
     references: list[str]
+    data: Digests
 
 
 def is_finished(run: epath.Path) -> bool:
@@ -86,17 +88,30 @@ def digests(mixture: Mixture, split: str | None = None) -> Digests:
 def score(run: epath.Path, split: str | None = None) -> Scores:
     """On the validation split, unless another is named."""
     notices.say(f"Scoring {run}.")
-    model, mixture, found = load(run), _mixture(run), Scores({}, [], [])
+    model, mixture = load(run), _mixture(run)
+    found = Scores({}, [], [], digests(mixture, split))
     for task in mixture.tasks.values():
         metrics = mixture.evaluate(task, model.predictor, split)
         found.metrics.update({mixture.label(task, key): metrics[key] for key in metrics})
-        found = found if model.config.tasks else Scores(found.metrics, *texts_of(metrics))
-    stored = {"of": _subject(run, split), "data": digests(mixture, split)} | found._asdict()
+        found = (
+            found if model.config.tasks else Scores(found.metrics, *texts_of(metrics), found.data)
+        )
+    stored = {"of": _subject(run, split)} | found._asdict()
     text = json.dumps(stored, indent=1, default=float)
     if hosts.is_first():
         with contextlib.suppress(OSError):  # a read-only run is scored anew each time
             write_whole(_file(run, split), text.encode())
     return found
+
+
+def standing(config: Config, metrics: Metrics) -> float | None:
+    """What a run's validations are judged by, of which higher is better. None if it has no scores."""
+    if config.tasks:
+        losses = [(task.weight, metrics.get(f"{name}/loss")) for name, task in config.tasks.items()]
+        return -sum(weight * loss for weight, loss in losses if loss is not None) or None
+    with contextlib.suppress(UserError, KeyError):  # the task may be one that this process lacks
+        return float(next(iter(Mixture(config).tasks.values())).score(metrics))
+    return -metrics["loss"] if "loss" in metrics else None
 
 
 def _mixture(run: epath.Path) -> Mixture:

@@ -1,54 +1,21 @@
-"""Runs a study: checks every variant, then trains and scores whatever is not done yet."""
+"""Runs a study: checks every variant, tunes it, and trains and scores whatever is not done yet."""
 
-import contextlib
 import dataclasses
 import functools
-import math
-import operator
 import os
-import traceback
-from collections.abc import Callable, Collection, Sequence
-from typing import Literal
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from etils import epath
 
-from attn_jax import notices
-from attn_jax.config import Config
-from attn_jax.config.schema import replace_keys, with_origin
-from attn_jax.config.study import Variant, load_study, refuse
-from attn_jax.data.files.splits import MissingSplit
-from attn_jax.data.tokenizers import load_tokenizer
-from attn_jax.errors import OUT_OF_MEMORY, UserError, is_out_of_memory
+from attn_jax.config.study import TUNING_SEED, Variant, load_study, points_of
+from attn_jax.errors import UserError
 from attn_jax.inference import predictor
-from attn_jax.models import count_parameters, named_weights
-from attn_jax.parallel import connect, hosts, make_mesh
-from attn_jax.pipelines import own_code
-from attn_jax.pipelines.loading import load_init
-from attn_jax.pretrained import folder as model_folder
-from attn_jax.runner import auditing, record, scoring, study_folder, warm_start
-from attn_jax.runner.lock import FolderInUse
-from attn_jax.runner.opening import check_has_length
-from attn_jax.runner.run import train
-from attn_jax.storage import PathLike, as_path, write_whole
-from attn_jax.tasks.mixture import Mixture
-from attn_jax.training import checkpoints
-from attn_jax.training.optimizer import trainable_names
-
-_CUT_OFF = "This run was going when its process ended."
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Trial:
-    """One variant with one seed."""
-
-    variant: str
-    seed: int
-    folder: epath.Path
-    config: Config = dataclasses.field(repr=False)
-    parameters: int
-    """If the vocabulary reaches `tokenizer.size`."""
-    state: Literal["waiting", "finished", "failed"] = "waiting"
-    error: str | None = None
+from attn_jax.parallel import connect, hosts
+from attn_jax.runner import scoring, speeds, study_folder, tuning
+from attn_jax.runner.progress import Progress
+from attn_jax.runner.study_runs import Trial, attempt, checked_trials
+from attn_jax.storage import PathLike, as_path
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -57,12 +24,38 @@ class Sweep:
 
     folder: epath.Path
     trials: list[Trial]
-    """Those of this shard."""
+    """Those of this shard. A dry run lists those of `[tune]` too."""
     stopped_by: int = 0
     """The number of the signal that interrupted it, or 0."""
 
     def __fspath__(self) -> str:
         return os.fspath(self.folder)
+
+
+class Work(NamedTuple):
+    """A study that has been checked, and one process's share of it."""
+
+    variants: Sequence[Variant]
+    folder: epath.Path
+    trials: list[Trial]
+    """Those that can start now: with `[tune]`, the searches'."""
+    to_tune: Sequence[Variant] = ()
+
+    @property
+    def runs_left(self) -> int:
+        """Unless a search widens."""
+        later = [
+            study_folder.run_folder(self.folder, variant.folder, seed)
+            for variant in self.to_tune
+            for seed in variant.seeds
+        ]
+        waiting = sum(trial.state != "finished" for trial in self.trials)
+        return waiting + sum(not scoring.is_finished(run) for run in later)
+
+
+class _Stopped(Exception):
+    def __init__(self, signal: int, trials: list[Trial]) -> None:
+        self.signal, self.trials = signal, trials
 
 
 def sweep(
@@ -76,7 +69,8 @@ def sweep(
 
     Args:
         overrides: `section.key=value`, for all variants.
-        shard: (I, N) takes every Nth run from the Ith on. Count from 0 or from 1: N stands for 0.
+        shard: (I, N) takes every Nth run from the Ith on, or with `[tune]` every Nth variant. Count
+            from 0 or from 1: N stands for 0.
         dry_run: Only check and list the runs. No data is read, and nothing is written.
     """
     index, count = shard
@@ -84,161 +78,65 @@ def sweep(
         raise UserError(f"The shard {index}/{count} does not exist. Take one from 1/N to N/N.")
     connect()
     variants, folder = load_study(study, *overrides), as_path(out)
-    study_folder.check_is_ours(folder)
-    trials = _checked_trials(variants, folder, with_data=not dry_run)[index % count :: count]
+    work = check_study(variants, folder, slice(index % count, None, count), with_data=not dry_run)
     if dry_run:
-        return Sweep(folder=folder, trials=trials)
+        chosen = [variant.at(tuning.kept_values(variant, folder)) for variant in work.to_tune]
+        later = checked_trials(chosen, folder, with_data=False)
+        return Sweep(folder=folder, trials=work.trials + later)
+    return run_study(work, Progress(work.runs_left), is_whole=count == 1)
 
+
+def check_study(
+    variants: Sequence[Variant],
+    folder: epath.Path,
+    share: slice = slice(None),
+    *,
+    with_data: bool = True,
+) -> Work:
+    """Checks all variants, whatever the share."""
+    study_folder.check_is_ours(folder)
+    if not variants[0].tune:
+        return Work(variants, folder, checked_trials(variants, folder, with_data=with_data)[share])
+    searches = [variant.trying(point) for variant in variants for point in points_of(variant.tune)]
+    own = {folder / variant.folder for variant in variants[share]}
+    trials = checked_trials(searches, folder, with_data=with_data)
+    return Work(
+        variants, folder, [t for t in trials if t.folder.parents[2] in own], variants[share]
+    )
+
+
+def run_study(work: Work, progress: Progress, *, is_whole: bool = True) -> Sweep:
+    """Speeds are measured only by a process that has the whole study."""
+    folder = work.folder
+    hosts.on_first_host(lambda: study_folder.write(folder, work.variants))
+    run = functools.partial(_run, folder=folder, progress=progress)
+    try:
+        trials = run(work.trials)
+        if work.to_tune:
+            found = [tuning.tuned(each, folder, trials, run, progress) for each in work.to_tune]
+            ready = [each for each in found if isinstance(each, Variant)]
+            lost = [trial for each in found if isinstance(each, list) for trial in each]
+            trials = run(checked_trials(ready, folder, with_data=True)) + lost
+    except _Stopped as stop:
+        return Sweep(folder=folder, trials=stop.trials, stopped_by=stop.signal)
+    if is_whole:
+        speeds.measure(folder)
+    return Sweep(folder=folder, trials=trials)
+
+
+def _run(trials: list[Trial], *, folder: epath.Path, progress: Progress) -> list[Trial]:
     # A run that failed may take the whole process with it, so it waits until the others are done.
     waiting = [place for place, trial in enumerate(trials) if trial.state != "finished"]
-    waiting.sort(key=lambda place: _failure_note(trials[place]).exists())
-    hosts.on_first_host(lambda: study_folder.write(folder, variants))
-    stopped_by, previous = 0, None
-    for number, place in enumerate(waiting, len(trials) - len(waiting) + 1):
-        trial = trials[place]
-        if previous not in (None, trial.variant):
+    waiting.sort(key=lambda place: study_folder.failure_note(trials[place].folder).exists())
+    trials, previous = list(trials), None
+    for place in waiting:
+        if previous not in (None, (trial := trials[place]).variant):
             predictor.compiled.cache_clear()  # seeds share programs; other variants' only take memory
-        notices.say(f"Run {number} of {len(trials)}: {trial.variant}, seed {trial.seed}.")
-        (trials[place], stopped_by), previous = _attempt(trial), trial.variant
+        with progress.run(trial.variant + f", seed {trial.seed}" * (trial.seed != TUNING_SEED)):
+            trials[place], stopped_by = attempt(trial, quietly=progress.is_brief)
+        if trials[place].state == "finished":  # it may be of other code than was timed
+            hosts.on_first_host(lambda: (folder / study_folder.SPEEDS).unlink(missing_ok=True))
         if stopped_by:
-            break
-    return Sweep(folder=folder, trials=trials, stopped_by=stopped_by)
-
-
-def _checked_trials(
-    variants: Sequence[Variant], folder: epath.Path, *, with_data: bool
-) -> list[Trial]:
-    trials, problems, digests = list[Trial](), list[str](), dict[object, scoring.Digests]()
-    once_set = study_folder.chosen_keys(folder)
-    checksum = functools.cache(lambda init: warm_start.checksum_of(load_init(init)))
-    for variant in variants:
-        try:
-            check_has_length(variant.config)
-            mixture = Mixture(warm_start.without_data(variant.config))
-            mixture.check()
-            trainable_names(named_weights(mixture.skeleton), variant.config.train.freeze)
-            sources = tuple((task.settings.kind, task.data) for task in mixture.tasks.values())
-            auditing.check_parts(mixture)
-            if with_data:
-                make_mesh(mixture.config.mesh, mixture.config.model)
-                if sources not in digests:
-                    digests[sources] = _checked_data(mixture)
-            for seed in variant.seeds:
-                run = study_folder.run_folder(folder, variant.folder, seed)
-                config = _with_seed(
-                    variant.config, seed, once_set.get(variant.folder, ()) if run.exists() else ()
-                )
-                is_done = _is_done(config, run, digests.get(sources), checksum)
-                trial = Trial(
-                    variant=variant.name,
-                    seed=seed,
-                    folder=run,
-                    config=config,
-                    parameters=count_parameters(mixture.skeleton),
-                    state="finished" if is_done else "waiting",
-                )
-                trials.append(trial)
-        except UserError as error:
-            problems.append(f"{variant.name}: {error}")
-    refuse(problems)
+            raise _Stopped(stopped_by, trials)
+        previous = trial.variant
     return trials
-
-
-def _checked_data(mixture: Mixture) -> scoring.Digests:
-    for task in mixture.tasks.values():
-        next(iter(task.texts()), None)
-        for split in filter(None, (task.data.validation, task.data.test)):
-            try:
-                task.check_split(split)
-            except MissingSplit as error:
-                raise UserError(f"Its runs could not be scored. {error}") from None
-    return scoring.digests(mixture)
-
-
-def _with_seed(config: Config, seed: int, once_set: Collection[str]) -> Config:
-    """Taking a key out of a variant edits it too, so a run does not keep that key's stored value."""
-    chosen = config.chosen_keys().union(once_set, ["train.seed"])
-    return with_origin(
-        replace_keys(config, "train", seed=seed), config.origin._replace(chosen=chosen)
-    )
-
-
-def _is_done(
-    config: Config, run: epath.Path, data: scoring.Digests | None, checksum: Callable[[str], str]
-) -> bool:
-    """Raises where going on would give another result than starting with this config."""
-    if not (scoring.is_finished(run) or checkpoints.saved_steps(run / "checkpoints")):
-        return False
-    stored = model_folder.read_config(run)
-    record.check_preset(run, config)
-    mixture = Mixture(record.resumed(config, stored))
-    now = mixture.config
-    before, after = (
-        [length or math.inf for length in (c.train.steps, c.train.minutes, c.train.epochs)]
-        for c in (stored, now)
-    )
-    extends = now.optimizer.schedule in ("paper", "constant") and all(
-        map(operator.le, before, after)
-    )
-    changes = record.changes(stored, now, run)
-    edits = [each for each in changes if not _leaves_the_weights(each.partition(" ")[0], extends)]
-    if (
-        data is not None
-        and (began := record.read(run).get("init"))
-        and began != checksum(str(now.init))
-    ):
-        edits.append(f"the weights of init={now.init} have changed")
-    if edits:
-        raise UserError(
-            f"{run} was trained otherwise: {'; '.join(edits)}. Rename the variant, delete that "
-            "folder, or choose another --out."
-        )
-    kept = scoring.kept_scores(run, data=data)
-    if data is not None and (own_code.own_classes(mixture) or not (kept and any(data))):
-        mixture = mixture.prepared(load_tokenizer(run))
-        record.check_data(run, mixture.fingerprints)
-    own_code.check(run, mixture)
-    return not changes and bool(kept)
-
-
-def _leaves_the_weights(key: str, extends: bool) -> bool:
-    """Of the keys that a run may resume with, those that leave its final model what it would be."""
-    section, _, name = key.rpartition(".")
-    if section == "train":
-        lengths = ("steps", "minutes", "epochs") * extends
-        return name in ("microbatches", "log_every", "profile", *lengths)
-    if section == "model":
-        return name != "dtype"
-    return section != "optimizer" and key != "tokenizer.vectors"
-
-
-def _attempt(trial: Trial) -> tuple[Trial, int]:
-    """The trial afterwards, and the signal that stopped it."""
-    _note(trial, _CUT_OFF)
-    try:
-        if not (stopped_by := train(trial.config, trial.folder).stopped_by):
-            scoring.score(trial.folder)
-            trial = dataclasses.replace(trial, state="finished")
-    except FolderInUse:
-        notices.say("Another process is training it.")
-        return trial, 0
-    except Exception as error:  # whatever it is, the other runs may be free of it
-        message = OUT_OF_MEMORY if is_out_of_memory(error) else str(error)
-        _note(trial, message if isinstance(error, UserError) else traceback.format_exc())
-        notices.say(f"{trial.variant}, seed {trial.seed}, failed: {message}")
-        return dataclasses.replace(trial, state="failed", error=message), 0
-    _note(trial, None)
-    return trial, stopped_by
-
-
-def _failure_note(trial: Trial) -> epath.Path:
-    return trial.folder.with_suffix(".failed")
-
-
-def _note(trial: Trial, text: str | None) -> None:
-    if hosts.is_first():
-        with contextlib.suppress(OSError):  # a full disk is for the run itself to report
-            if text is None:
-                _failure_note(trial).unlink(missing_ok=True)
-            else:
-                write_whole(_failure_note(trial), f"{text}\n".encode())

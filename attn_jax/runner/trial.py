@@ -14,7 +14,7 @@ from etils import epath
 from jax.sharding import Mesh
 
 from attn_jax import notices
-from attn_jax.config import ModelConfig
+from attn_jax.config import Config, ModelConfig
 from attn_jax.models.parts import activation_dtype
 from attn_jax.models.weights import Weights
 from attn_jax.ops.device import device_of
@@ -66,6 +66,13 @@ def backend_for(
         lambda: write_whole(folder / _CHOICE, json.dumps(choice, indent=2).encode())
     )
     return kernel if passed else "auto"
+
+
+def backend_of(run: epath.Path, config: Config, mesh: Mesh) -> str:
+    """That which a run took, if it was on such devices as these."""
+    before = _stored(run)
+    was_here = before.get("case", {}).get("device") == device_of(mesh).kind
+    return before["backend"] if was_here else config.model.backend
 
 
 def _stored(folder: epath.Path) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from attn_jax.data.files.splits import MissingSplit
 from attn_jax.inference.batches import places_in
 from attn_jax.inference.predictor import Predictor
 from attn_jax.tasks.base import Task, register_task
-from attn_jax.tasks.decoder import causal_lm  # noqa: F401  (they register themselves)
+from attn_jax.tasks.decoder import causal_lm, copying, recall  # noqa: F401  (they register themselves)
 from attn_jax.tasks.encoder import (  # noqa: F401  (they register themselves)
     answering,
     classification,

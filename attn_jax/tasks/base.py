@@ -83,6 +83,9 @@ class Task:
         """What an export's `config.json` needs beside the labels, for `from_huggingface` to read."""
         return {}
 
+    def check_settings(self) -> None:
+        """Raises what is wrong with its settings, before any data is read."""
+
     def records(self, split: str) -> list[Any]:
         """The rows of a split, such as `self.data.train`, or of a file with that path.
 

@@ -120,29 +120,27 @@ class Mixture:
 
     @property
     def train(self) -> TrainConfig:
-        """With all that is no `nnx.Param` frozen, and with `epochs` of the largest task as steps."""
+        """With all that is no `nnx.Param` frozen."""
         train = self.config.train
         if self.config.data.edition > 1:  # runs of format 1 have trained every array
             fixed = named_weights(self.skeleton).keys() - trained_names(self.skeleton)
             fixed -= self.base_names
             train = dataclasses.replace(train, freeze=(*train.freeze, *sorted(fixed)))
-        if train.epochs is None or not self.fingerprints:
-            return train
-        rows = {task: task.rows_per_epoch() for task in self.tasks.values()}
-        steps = [
-            train.epochs * count / self._rows_per_step(task)
-            for task, count in rows.items()
-            if count
-        ]
-        if not steps:
-            raise UserError("train.epochs needs a task with `rows_per_epoch`. Set train.steps.")
-        return dataclasses.replace(
-            train, steps=int(min(math.ceil(max(steps)), train.steps or math.inf))
-        )
+        return train
+
+    def rows_per_step(self, task: Task) -> int:
+        return max(1, self.config.train.batch_tokens // task.data.row_length)
+
+    @property
+    def tokens_per_step(self) -> int:
+        """Token slots a side, of all tasks."""
+        return sum(self.rows_per_step(task) * task.data.row_length for task in self.tasks.values())
 
     def check(self) -> None:
         """Raises what is wrong with the config whatever its data: unread keys, and rows' lengths."""
         check_keys(self.config, self.tasks.values())
+        for task in self.tasks.values():
+            task.check_settings()
         length, limit = (
             max(task.data.row_length for task in self.tasks.values()),
             self.config.model.max_length,
@@ -217,7 +215,7 @@ class Mixture:
     def feed(self, mesh: Mesh) -> Feed:
         train, sources = self.config.train, {}
         for name, task in self.tasks.items():
-            rows = self._rows_per_step(task)
+            rows = self.rows_per_step(task)
             sources[name] = Source(rows, task.batch, jax.tree.map(np.asarray, task.blank()))
         return Feed(sources, train.microbatches, mesh)
 
@@ -277,9 +275,6 @@ class Mixture:
         prepare = type(task).prepare
         if not self.fingerprints and (prepare is Task.prepare or not is_built_in(prepare)):
             task.prepare(tokenizer)
-
-    def _rows_per_step(self, task: Task) -> int:
-        return max(1, self.config.train.batch_tokens // task.data.row_length)
 
     def _check_splits(self, task: Task, tokenizer: Tokenizer) -> bool:
         """Whether the task is validated."""

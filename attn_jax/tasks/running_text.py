@@ -53,11 +53,18 @@ class Corpus(ReadingTask):
             super().check_split(split)
 
     def evaluate(self, predictor: Predictor, split: str, *, quick: bool = False) -> Metrics:
+        held_out = self.held_out(predictor.tokenizer, split)
+        return (
+            super().evaluate(predictor, split)
+            if held_out is None
+            else self.measure(predictor, held_out)
+        )
+
+    def held_out(self, tokenizer: Tokenizer, split: str) -> Any:
+        """The split's tokens, if it is the end of the training text."""
         if self._unigram_losses is None and is_held_out(self.data, split):
-            self.prepare(predictor.tokenizer)
-        if self._held_out is not None and split == self.data.validation:
-            return self.measure(predictor, self._held_out)
-        return super().evaluate(predictor, split)
+            self.prepare(tokenizer)
+        return self._held_out if split == self.data.validation else None
 
     def evaluate_split(self, predictor: Predictor, split: Split) -> Metrics:
         return self.measure(predictor, self.tokens_of(split, predictor.tokenizer)[0])

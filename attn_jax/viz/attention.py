@@ -2,7 +2,6 @@
 
 import dataclasses
 import html
-import io
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,11 +9,9 @@ import numpy as np
 from jaxtyping import Float
 
 from attn_jax.errors import UserError, suggestion
-from attn_jax.storage import PathLike, as_path, write_whole
-from attn_jax.viz import heat_maps, page, words
+from attn_jax.storage import PathLike
+from attn_jax.viz import canvas, heat_maps, page, words
 from attn_jax.viz.canvas import Axes, Figure
-
-_PICTURES = (".png", ".svg", ".pdf")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -161,16 +158,8 @@ class Attention:
         head: int | None = None,
     ) -> None:
         """The page as .html, or the plot as .png, .svg or .pdf."""
-        file = as_path(path)
-        if (suffix := file.suffix.lower()) in (".html", ".htm"):
-            write_whole(file, self.to_html(kind=kind, layer=layer, head=head).encode())
-        elif suffix in _PICTURES:
-            self.plot(kind, layer=layer, head=head).savefig(
-                buffer := io.BytesIO(), format=suffix[1:], dpi=130
-            )
-            write_whole(file, buffer.getvalue())
-        else:
-            raise UserError(f"{path} must end in .html, {', '.join(_PICTURES)}.")
+        place: dict[str, Any] = {"kind": kind, "layer": layer, "head": head}
+        canvas.save(path, lambda: self.to_html(**place), lambda: self.plot(**place))
 
     def _repr_html_(self) -> str:
         tokens = max(max(each.weights.shape[2:]) for each in self._maps().values())

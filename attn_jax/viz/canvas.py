@@ -4,11 +4,12 @@ import functools
 import importlib
 import io
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from attn_jax.errors import UserError
+from attn_jax.storage import PathLike, as_path, write_whole
 
 # Matplotlib is optional, and slow to import.
 Axes: TypeAlias = Any
@@ -31,6 +32,23 @@ def new_figure(width: float, height: float) -> Figure:
 
 def axes(ax: Axes | None, width: float, height: float) -> Axes:
     return new_figure(width, height).add_subplot() if ax is None else ax
+
+
+def picture_format(path: PathLike) -> str:
+    suffix = as_path(path).suffix.lower()
+    if suffix not in (".html", ".htm", ".png", ".svg", ".pdf"):
+        raise UserError(f"{path} must end in .html, .png, .svg, .pdf.")
+    return "html" if suffix == ".htm" else suffix[1:]
+
+
+def save(path: PathLike, page: Callable[[], str], plot: Callable[[], Figure]) -> None:
+    """Whichever of the two the name's ending asks for."""
+    buffer = io.BytesIO()
+    if (format := picture_format(path)) == "html":
+        buffer.write(page().encode())
+    else:
+        plot().savefig(buffer, format=format, dpi=130)
+    write_whole(as_path(path), buffer.getvalue())
 
 
 def label_ticks(axis: Any, labels: Sequence[str], inches: float, **style: Any) -> None:

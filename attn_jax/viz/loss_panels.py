@@ -6,19 +6,21 @@ from typing import NamedTuple
 
 from attn_jax.metrics_file import Line
 from attn_jax.viz import scales
+from attn_jax.viz.rows import Row
 from attn_jax.viz.scales import Scale
 
-Curve = list[tuple[float, float]]
-"""Target tokens, and the loss after them."""
 _START = 0.15  # the share of a run whose fall may lie above the scale, or it would flatten the rest
 _FAR = 3  # a variant that needs so many times the best one's height gets a scale of its own
 
 
-class Variant(NamedTuple):
-    name: str
-    logs: Sequence[Sequence[Line]]
-    unscored: int
-    is_baseline: bool
+class Point(NamedTuple):
+    step: int
+    tokens: float
+    seconds: float
+    loss: float
+
+
+Curve = list[Point]
 
 
 class Losses(NamedTuple):
@@ -35,10 +37,10 @@ class Losses(NamedTuple):
 
 
 class Panel(NamedTuple):
-    name: str
+    row: Row
     losses: Losses
+    against: Row | None
     baseline: Losses
-    x: Scale
     y: Scale
     warnings: list[str]
 
@@ -46,7 +48,7 @@ class Panel(NamedTuple):
 _NO_LOSSES = Losses([], [], None)
 
 
-def by_task(variants: Sequence[Variant]) -> dict[str, list[Panel]]:
+def by_task(variants: Sequence[Row]) -> dict[str, list[Panel]]:
     """A panel for each variant that has the task. Runs with no named tasks come under ""."""
     tasks = [_tasks(variant) for variant in variants]
     return {
@@ -57,17 +59,18 @@ def by_task(variants: Sequence[Variant]) -> dict[str, list[Panel]]:
     }
 
 
-def _tasks(variant: Variant) -> set[str]:
-    keys = {key for log in variant.logs for line in log for key in line}
+def _tasks(variant: Row) -> set[str]:
+    keys = {key for log in variant.curves for line in log for key in line}
     return {key.partition("/")[0] for key in keys if "/" in key and key.endswith("_loss")} or {""}
 
 
-def _panels(variants: list[Variant], task: str) -> Iterator[Panel]:
-    found = [_losses(variant.logs, task) for variant in variants]
-    baseline = next((f for v, f in zip(variants, found, strict=True) if v.is_baseline), _NO_LOSSES)
+def _panels(variants: list[Row], task: str) -> Iterator[Panel]:
+    found = [_losses(variant.curves, task) for variant in variants]
+    by_name = {v.name: (v, f) for v, f in zip(variants, found, strict=True)}
     shared = _shared_scale([_span(losses.curves) for losses in found if losses.curves])
     for variant, losses in zip(variants, found, strict=True):
-        behind = _NO_LOSSES if variant.is_baseline else baseline
+        name = variant.difference.against if variant.difference else ""
+        against, behind = by_name.get(name, (None, _NO_LOSSES))
         both, y, warnings = losses.curves + behind.curves, shared, []
         if losses.curves and not fits(losses.curves, shared):
             peak = _span(losses.curves)[1]
@@ -83,12 +86,13 @@ def _panels(variants: list[Variant], task: str) -> Iterator[Panel]:
             warnings.append(f"A loss is NaN or infinite at step {losses.broken_at:,}.")
         elif not losses.curves:
             warnings.append("No step is logged.")
-        if count := variant.unscored:
+        if count := variant.planned - variant.runs - variant.failed:
             warnings.append(
                 f"{count} {'run is' if count == 1 else 'runs are'} unfinished or unscored."
             )
-        x = scales.counting_to(max([10, *(curve[-1][0] for curve in both)]))
-        yield Panel(variant.name, losses, behind, x, y, warnings)
+        if variant.failed:
+            warnings.append(f"{variant.failed} of its {variant.planned} runs failed.")
+        yield Panel(variant, losses, against, behind, y, warnings)
 
 
 def _losses(logs: Sequence[Sequence[Line]], task: str) -> Losses:
@@ -98,7 +102,8 @@ def _losses(logs: Sequence[Sequence[Line]], task: str) -> Losses:
         for line in log:
             for curve, loss in zip(run, _read(line, task), strict=True):
                 if loss is not None and math.isfinite(loss):
-                    curve.append((line["target_tokens"], loss))
+                    place = int(line["step"]), line["target_tokens"], line.get("seconds", 0)
+                    curve.append(Point(*place, loss))
                 elif loss is not None:
                     broken.append(int(line["step"]))
         for curves, curve in zip(kinds, run, strict=True):
@@ -122,10 +127,10 @@ def _span(curves: list[Curve]) -> tuple[float, float]:
     kept = [
         loss
         for curve in curves
-        for tokens, loss in curve
-        if tokens >= _START * curve[-1][0] or loss > curve[0][1] + abs(curve[0][1]) / 10
+        for step, *_, loss in curve
+        if step >= _START * curve[-1].step or loss > curve[0].loss + abs(curve[0].loss) / 10
     ]
-    return min(loss for curve in curves for _, loss in curve), max(kept)
+    return min(loss for curve in curves for *_, loss in curve), max(kept)
 
 
 def fits(curves: list[Curve], scale: Scale) -> bool:

@@ -7,16 +7,15 @@ import io
 import math
 import re
 import statistics
-from collections.abc import Mapping, Sequence
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Literal
 
 from tabulate import tabulate
 
 from attn_jax.errors import UserError, suggestion
-from attn_jax.metrics_file import Line
 from attn_jax.storage import PathLike, as_path, write_whole
-from attn_jax.viz import report_page
-from attn_jax.viz.loss_panels import Variant
+from attn_jax.viz import report_page, scales
+from attn_jax.viz.rows import MEASURES, Difference, Row, one_line, title_of
 
 Format = Literal["text", "markdown", "csv", "latex", "html"]
 _SUFFIXES: dict[str, Format] = {
@@ -26,66 +25,9 @@ _SUFFIXES: dict[str, Format] = {
     ".tex": "latex",
     ".html": "html",
 }
-# In the order of the columns, with the digits after the point. Other measures come before the last.
-_MEASURES = {
-    "perplexity": ("perplexity", 2),
-    "bleu": ("BLEU", 2),
-    "chrf": ("chrF", 2),
-    "rouge1": ("ROUGE-1", 2),
-    "rouge2": ("ROUGE-2", 2),
-    "rougeL": ("ROUGE-L", 2),
-    "tokens_per_second": ("tokens/s", 0),
-}
 _COSTS = {"flops_per_token": "FLOPs/token", "state_bytes": "state bytes"}
+_BUDGETS, _ABOUT_IT = ("tokens", "FLOPs", "seconds"), ("low", "high", "could_miss")
 _ENTITIES = {"&": "&amp;", "<": "&lt;"}
-
-
-class Sample(NamedTuple):
-    """What a task was scored on."""
-
-    task: str
-    """Empty, unless the run has named tasks."""
-    split: str
-    sentences: int | None
-    """None if the task does not count them."""
-
-    def __str__(self) -> str:
-        count = (
-            f" ({self.sentences:,} sentence{'s' * (self.sentences != 1)})" if self.sentences else ""
-        )
-        return f"the {self.split} split{count}" + f" for {self.task}" * bool(self.task)
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Row:
-    """The runs of one config."""
-
-    name: str
-    runs: int
-    """How many are finished and scored."""
-    planned: int
-    parameters: int | None
-    values: Mapping[str, Sequence[float]]
-    """Each measure, such as `bleu`, with a value for each run."""
-    p_value: float | None
-    """Of the difference in BLEU from the baseline."""
-    published: Mapping[str, float]
-    curves: Sequence[Sequence[Line]] = dataclasses.field(repr=False)
-    """Each run's `metrics.jsonl`."""
-    scored_on: Sequence[Sample] = ()
-    """The `task`, the `split` and the number of `sentences` that the values are of."""
-    flops_per_token: int | None = None
-    """Of a causal model's matrix products, forward and backward, in a text of the report's `length`."""
-    state_bytes: int | None = None
-    """What a causal model keeps while it decodes a text of that length."""
-    allowed_to_fail: Sequence[str] = ()
-    """The checks of the audit that `model.allow_failing` let through."""
-
-    @property
-    def label(self) -> str:
-        """Its name in a table."""
-        failed = ", ".join(self.allowed_to_fail)
-        return self.name + f" (may fail the audit: {failed})" * bool(failed)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -96,40 +38,38 @@ class Report:
     baseline: str
     signatures: Sequence[str]
     """sacreBLEU's."""
-    length: int = 0
-    """The baseline's `data.row_length`, for which the rows' FLOPs and states are counted."""
+    measure: str = ""
+    """That which the verdicts are on."""
+    budget_unit: str = "tokens"
+    """What the rows are meant to have been given equally: `tokens`, `FLOPs` or `seconds`."""
 
     def __str__(self) -> str:
         return self.render("text")
 
     def _repr_html_(self) -> str:
-        notes = (f"<p>{html.escape(note)}</p>" for note in self._notes())
+        notes = (f"<p>{html.escape(note)}</p>" for note in self.notes())
         # A notebook would typeset what stands between two dollar signs.
-        return f'<div class="tex2jax_ignore mathjax_ignore">{self._table("html")}{"".join(notes)}</div>'
+        return (
+            f'<div class="tex2jax_ignore mathjax_ignore">{self.table("html")}{"".join(notes)}</div>'
+        )
 
     def render(self, format: Format) -> str:
         """The table and its notes. CSV has the full precision, and no notes."""
-        notes = self._notes()
+        notes = self.notes()
         match format:
             case "text":
-                return "\n".join([self._table("simple"), "", *notes]).rstrip() + "\n"
+                return "\n".join([self.table("simple"), "", *notes]).rstrip() + "\n"
             case "markdown":
-                return "\n\n".join([self._table("pipe"), *map(_for_markdown, notes)]) + "\n"
+                return "\n\n".join([self.table("pipe"), *map(_for_markdown, notes)]) + "\n"
             case "latex":
-                table = self._table("latex_booktabs").replace("±", r"$\pm$")
+                table = self.table("latex_booktabs").replace("±", r"$\pm$")
                 # After `\\`, LaTeX would read a row's first [ or * as an option.
                 table = re.sub(r"(?m)^ (?=[\[*])", " {}", table)
                 return "\n".join([*(f"% {note}" for note in notes), table, ""])
             case "csv":
                 return self._csv()
             case "html":
-                variants = [
-                    Variant(
-                        _one_line(r.label), r.curves, r.planned - r.runs, r.name == self.baseline
-                    )
-                    for r in self.rows
-                ]
-                return report_page.render(self._table("html"), notes, variants)
+                return report_page.render(self)
         raise UserError(f"Unknown format {format!r}. {suggestion(format, _SUFFIXES.values())}")
 
     def save(self, path: PathLike, *, format: Format | None = None) -> None:
@@ -139,7 +79,7 @@ class Report:
 
     def _measures(self) -> list[str]:
         names = list(dict.fromkeys(name for row in self.rows for name in row.values))
-        order = list(_MEASURES)[:-1]
+        order = list(MEASURES)[:-1]
 
         def place(name: str) -> tuple[bool, str, int]:
             task, _, measure = name.rpartition("/")
@@ -152,7 +92,12 @@ class Report:
         """Whether it is a loss whose perplexity is there too."""
         twin = name.removesuffix("loss") + "perplexity"
         rows = [row for row in self.rows if name in row.values]
-        return name.rpartition("/")[2] == "loss" and all(twin in row.values for row in rows)
+        is_judged = name == self.measure and any(row.difference for row in self.rows)
+        return (
+            name.rpartition("/")[2] == "loss"
+            and not is_judged
+            and all(twin in row.values for row in rows)
+        )
 
     def _costs(self) -> list[str]:
         return [name for name in _COSTS if any(getattr(row, name) for row in self.rows)]
@@ -160,51 +105,96 @@ class Report:
     def _published(self) -> list[str]:
         return list(dict.fromkeys(name for row in self.rows for name in row.published))
 
-    def _table(self, style: str) -> str:
+    def table(self, style: str) -> str:
+        """Alone, in one of tabulate's formats."""
         escape = _for_markdown if style == "pipe" else str
-        columns = {
-            "variant": [escape(_one_line(row.label)) for row in self.rows],
-            "runs": [f"{r.runs}" + f" of {r.planned}" * (r.runs < r.planned) for r in self.rows],
-            "parameters": [_number(row.parameters, 0) for row in self.rows],
-        }
+        columns = {"variant": [escape(one_line(row.label)) for row in self.rows]}
+        columns |= self._verdict_columns(escape)
+        columns["runs"] = [
+            f"{r.runs}"
+            + f" of {r.planned}" * (r.runs < r.planned)
+            + f", {r.failed} failed" * bool(r.failed)
+            for r in self.rows
+        ]
+        for key in dict.fromkeys(key for row in self.rows for key in row.tuned):
+            columns[escape(key.rpartition(".")[2])] = [
+                escape(one_line(str(row.tuned.get(key, "")))) + " (edge)" * (key in row.at_edge)
+                for row in self.rows
+            ]
+        columns["parameters"] = [
+            _number(row.parameters, 0) + _mark(row, "parameters") for row in self.rows
+        ]
+        if len(self.rows) > 1 and any(self.budget_unit in row.budget for row in self.rows):
+            unit = self.budget_unit
+            columns[unit] = [
+                (scales.label(row.budget[unit]) if unit in row.budget else "") + _mark(row, unit)
+                for row in self.rows
+            ]
         for name in self._costs():
             columns[_COSTS[name]] = [_number(getattr(row, name), 0) for row in self.rows]
         for name in self._measures():
             if self._is_repeated(name):
                 continue
             task, slash, measure = name.rpartition("/")
-            title, digits = _MEASURES.get(
+            title, digits = MEASURES.get(
                 measure, (measure, 2 if measure[:5] in ("bleu_", "chrf_") else 4)
             )
-            columns[escape(_one_line(task + slash + title))] = [
+            columns[escape(one_line(task + slash + title))] = [
                 " ± ".join(_number(x, digits) for x in _mean_and_spread(row, name) if x is not None)
                 for row in self.rows
             ]
             if name == "bleu" and any(row.p_value is not None for row in self.rows):
-                columns["p"] = [_number(row.p_value, 3) for row in self.rows]
+                columns["bootstrap p"] = [_number(row.p_value, 3) for row in self.rows]
         for name in self._published():
-            title = f"published {_MEASURES.get(name, (name,))[0]}"
+            title = f"published {MEASURES.get(name, (name,))[0]}"
             figures = [row.published.get(name) for row in self.rows]
             digits = max(len(f"{x:.10g}".partition(".")[2]) for x in figures if x is not None)
-            columns[escape(_one_line(title))] = [_number(x, digits) for x in figures]
+            columns[escape(one_line(title))] = [_number(x, digits) for x in figures]
         align = ["left"] + ["right"] * (len(columns) - 1)
         return str(tabulate(columns, "keys", tablefmt=style, disable_numparse=True, colalign=align))
 
-    def _notes(self) -> list[str]:
-        notes = self._samples()
+    def _verdict_columns(self, escape: Callable[[str], str]) -> dict[str, list[str]]:
+        found = [row.difference or Difference(verdict="unclear") for row in self.rows]
+        columns: dict[str, list[str]] = {
+            "verdict": [row.verdict or "" for row in self.rows],
+            escape(one_line(f"{title_of(self.measure)} diff.")): [d.spelled(d.mean) for d in found],
+            "95% interval": [d.interval for d in found],
+            "could miss": [
+                (d.spelled(d.could_miss, "") or "any") if row.verdict == "unclear" else ""
+                for row, d in zip(self.rows, found, strict=True)
+            ],
+        }
+        return {title: cells for title, cells in columns.items() if any(cells)}
+
+    def notes(self) -> list[str]:
+        """The lines under the table."""
+        notes = [f"{row.name}: {' '.join(row.caveats)}" for row in self.rows if row.caveats]
+        if differences := [row.difference for row in self.rows if row.difference]:
+            notes.append(self._method(differences))
+        notes += self._samples()
         if any(len(values) > 1 for row in self.rows for values in row.values.values()):
             notes.append("Mean and standard deviation over seeds.")
-        if self._costs():
-            notes.append(
-                f"FLOPs of training, and the state of decoding, are for {self.length:,} tokens."
-            )
+        speeds = [row for row in self.rows if row.runs and "tokens_per_second" in row.values]
+        if len(speeds) > 1 and not all(row.is_timed for row in speeds):
+            notes.append("tokens/s is from each run's own log, so it does not compare the rows.")
         if any(row.p_value is not None for row in self.rows):
             notes.append(
-                f"p: paired bootstrap of BLEU against {self.baseline}, on one run of each. "
-                "It covers the choice of sentences, not of seeds."
+                f"bootstrap p: sacreBLEU's paired bootstrap against {self.baseline}, which says "
+                "whether these single models differ on such sentences."
             )
         notes += [f"{'ROUGE' if 'rouge' in each else 'BLEU'}: {each}" for each in self.signatures]
-        return list(map(_one_line, notes))
+        return list(map(one_line, notes))
+
+    def _method(self, differences: Sequence[Difference]) -> str:
+        against = self.baseline
+        if any(each.against != against for each in differences):
+            group = next(row.group for row in self.rows if row.name == against)
+            against = f"{group} at the same point of the grid"
+        text = f"Verdicts are on {title_of(self.measure)}, against {against}"
+        if not any(each.interval for each in differences):
+            return f"{text}, and need two seeds or more."
+        rows = f" that allows for {len(differences)} rows" * (len(differences) > 1)
+        return f"{text}, by a t-test over seeds{rows}."
 
     def _samples(self) -> list[str]:
         """Rows are named only if they differ in what they were scored on."""
@@ -224,20 +214,35 @@ class Report:
         writer = csv.writer(text, lineterminator="\n")
         header = ["variant", "runs", "parameters"]
         header += [name + end for name in measures for end in ("", "_sd")]
-        header += ["p_value", *(f"published_{name}" for name in published)]
+        bootstrap = ["bootstrap_p"] * any(row.p_value is not None for row in self.rows)
+        header += [*bootstrap, *(f"published_{name}" for name in published)]
         tasks = sorted({sample.task for row in self.rows for sample in row.scored_on})
         about = [(task, field) for task in tasks for field in ("split", "sentences")]
         header += [f"{task}/{field}" if task else field for task, field in about]
-        header += [f"{name}_at_{self.length}" for name in self._costs()]
+        tuned = list(dict.fromkeys(key for row in self.rows for key in row.tuned))
+        header += [*self._costs(), *(f"trained_{unit.lower()}" for unit in _BUDGETS), *tuned]
+        header += ["failed", "verdict", "measure", "against", "difference", *_ABOUT_IT, "caveats"]
         writer.writerow(map(_for_spreadsheets, header))
         for row in self.rows:
             cells: list[object] = [_for_spreadsheets(row.label), row.runs, row.parameters]
             cells += [value for name in measures for value in _mean_and_spread(row, name)]
-            cells += [row.p_value, *map(row.published.get, published)]
+            cells += [*[row.p_value] * len(bootstrap), *map(row.published.get, published)]
             for task, field in about:
-                found = {getattr(sample, field) for sample in row.scored_on if sample.task == task}
-                cells.append(_for_spreadsheets(" ".join(sorted(map(str, found - {None})))))
-            writer.writerow(cells + [getattr(row, name) for name in self._costs()])
+                own = {getattr(sample, field) for sample in row.scored_on if sample.task == task}
+                cells.append(_for_spreadsheets(" ".join(sorted(map(str, own - {None})))))
+            cells += [
+                *(getattr(row, name) for name in self._costs()),
+                *map(row.budget.get, _BUDGETS),
+            ]
+            cells += [_for_spreadsheets(str(row.tuned.get(key, ""))) for key in tuned]
+            found = row.difference or Difference(verdict="unclear")
+            cells += [
+                row.failed,
+                row.verdict,
+                *map(_for_spreadsheets, (self.measure, found.against)),
+            ]
+            cells += [getattr(found, name) for name in ("mean", *_ABOUT_IT)]
+            writer.writerow([*cells, " ".join(row.caveats)])
         return text.getvalue()
 
 
@@ -259,15 +264,15 @@ def _mean_and_spread(row: Row, name: str) -> tuple[float | None, float | None]:
     )
 
 
+def _mark(row: Row, what: str) -> str:
+    return f" ({row.unequal[what] - 1:+.0%})" if what in row.unequal else ""
+
+
 def _number(value: float | None, digits: int) -> str:
     if value is None:
         return ""
     # The perplexity of a run that diverged has up to 35 digits.
     return f"{value:.2e}" if digits and abs(value) >= 1e7 else f"{value:,.{digits}f}"
-
-
-def _one_line(text: str) -> str:
-    return "".join(c if c.isprintable() else " " for c in text)
 
 
 def _for_markdown(text: str) -> str:

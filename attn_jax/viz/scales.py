@@ -1,6 +1,7 @@
 """Axes for the report's plots: where round ticks go, and how they read."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 _MOST_STEPS = 6
@@ -41,6 +42,22 @@ def by_powers(low: float, high: float) -> Scale:
     step = math.ceil((last - first) / _MOST_STEPS)
     ticks = [10.0**power for power in range(first, last + step, step)]
     return Scale(ticks, ticks[0], ticks[-1], logarithmic=True)
+
+
+def through(values: Sequence[float]) -> Scale:
+    """For a few settings, or a few hundred positions: logarithmic if they span a factor of four.
+
+    >>> through([16, 32, 64]).ticks, through(range(1, 1025)).ticks
+    ([16, 32, 64], [1, 4, 16, 64, 256, 1024])
+    """
+    low, high = min(values), max(values)
+    if not 0 < 4 * low <= high:
+        return covering(low, high)
+    first, last = math.ceil(math.log2(low)), math.floor(math.log2(high))
+    ticks = [2**n for n in range(first, last + 1, math.ceil((last - first + 1) / _MOST_STEPS))]
+    return Scale(
+        sorted(set(values)) if len(set(values)) <= 4 else ticks, low, high, logarithmic=True
+    )
 
 
 def counting_to(end: float) -> Scale:

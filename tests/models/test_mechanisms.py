@@ -15,8 +15,9 @@ from attn_jax.config import ModelConfig
 from attn_jax.models import Context, Decoder, named_weights, probing
 from attn_jax.models.context import Watcher
 from attn_jax.models.parts import REGISTERED, make_part
-from attn_jax.planning.flops import flops_per_token
+from attn_jax.planning.flops import step_flops
 from attn_jax.planning.state import decoding_state_bytes
+from attn_jax.tasks.mixture import Mixture
 from tests.helpers import ROOT, TINY, _Oracle, finish, log_of, needs_cuda, start, tiny, torch
 from tests.models.test_parts import assert_scores_are_the_whole_pass, padded
 from tests.runner.test_planning import lowered_for
@@ -279,7 +280,10 @@ def test_the_state_after_4000_tokens(keys, numbers):
 
 def test_the_flops_of_a_recurrence_and_of_experts_are_counted():
     def flops(length=256, **keys):
-        return flops_per_token(skeleton(**keys), length)
+        config = aj.load_config("gpt-tiny", f"data.row_length={length}", "train.batch_tokens=1")
+        return (
+            step_flops(Mixture(dataclasses.replace(config, model=skeleton(**keys).config))) / length
+        )
 
     products = 4 * WIDTH**2 + 2 * 256 * WIDTH + 2 * WIDTH * 24 + 9 * WIDTH
     assert flops() == pytest.approx(6 * products, rel=0.03)

@@ -13,7 +13,7 @@ import sacrebleu
 
 import attn_jax as aj
 from attn_jax.config.loading import dumps
-from attn_jax.runner import report, sweep, sweeping
+from attn_jax.runner import report, study_runs, sweep
 from attn_jax.runner.lock import locked
 from attn_jax.storage import as_path
 from tests.helpers import ROOT, assert_same_weights, tiny, write_corpus, write_lines
@@ -48,7 +48,8 @@ def write_study(folder, corpus, text=STUDY):
 def swept(tmp_path_factory, corpus):
     folder = tmp_path_factory.mktemp("study")
     study = write_study(folder, corpus)
-    return study, sweep(study, folder / "out")
+    report(result := sweep(study, folder / "out"))  # which leaves what later ones would compute
+    return study, result
 
 
 @pytest.fixture
@@ -76,7 +77,7 @@ def test_it_resumes_with_what_is_left_and_earlier_failures_last(swept, copied, m
         started.append(folder.parent.name)
         return aj.runner.Run(folder=folder, step=1, stopped_by=signal.SIGTERM)
 
-    monkeypatch.setattr(sweeping, "train", stopped)
+    monkeypatch.setattr(study_runs, "train", stopped)
     shutil.rmtree(copied / "=slow-short")
     assert sweep(swept[0], copied).stopped_by == signal.SIGTERM
     assert started == ["=slow-short"]
@@ -183,9 +184,17 @@ def test_the_report_agrees_with_sacrebleu(swept, corpus, tmp_path):
     assert scores[0] != scores[1]
     assert float(plain["bleu"]) == pytest.approx(statistics.mean(scores[:2]))
     assert float(plain["bleu_sd"]) == pytest.approx(statistics.stdev(scores[:2]))
-    assert float(short["p_value"]) == pytest.approx(p_value)
-    assert (plain["runs"], plain["published_bleu"], plain["p_value"]) == ("2", "25.8", "")
-    assert (diverging["runs"], diverging["bleu"]) == ("0", "")
+    assert (plain["runs"], plain["published_bleu"], plain["verdict"]) == ("2", "25.8", "")
+    assert (diverging["runs"], diverging["bleu"], diverging["failed"]) == ("0", "", "1")
+    assert (short["verdict"], short["measure"]) == ("unclear", "bleu")
+    assert float(short["difference"]) == pytest.approx(scores[2] - statistics.mean(scores[:2]))
+    assert "87% fewer tokens" in short["caveats"]
+    assert "bootstrap_p" not in plain
+
+    single = report(*(swept[1].trials[i].folder for i in (1, 3)))
+    assert single.rows[1].p_value == pytest.approx(p_value)
+    assert "sacreBLEU's paired bootstrap" in str(single)
+    assert "from each run's own log" in str(single)
     assert short["variant"] == "'=slow/short"
 
 
@@ -194,8 +203,28 @@ def test_plain_runs_share_a_row_by_config_and_copies_do_not_differ(copied):
     rows = report(copied / "plain" / "seed-0", copied / "plain" / "seed-1", twin).rows
     assert [(row.name, row.runs, row.p_value) for row in rows] == [
         ("plain", 2, None),
-        ("twin", 1, 1),
+        ("twin", 1, None),
     ]
+    assert report(copied / "plain" / "seed-0", twin).rows[1].p_value == 1
+
+
+def test_a_sweep_times_its_variants_by_turns_and_only_once(swept, copied):
+    assert [row.is_timed for row in report(copied).rows] == [True, False, True]
+    before = (copied / "speeds.json").read_text()
+    assert [len(each) for each in json.loads(before)["tokens_per_second"].values()] == [5, 5]
+    sweep(swept[0], copied)
+    assert (copied / "speeds.json").read_text() == before
+
+
+def test_rows_that_were_scored_on_other_data_get_no_verdict(copied, tmp_path, corpus):
+    data, run = shutil.copytree(corpus, tmp_path / "data"), copied / "=slow-short" / "seed-1"
+    write_corpus(data, val=5)
+    (run / "config.toml").write_text(
+        (run / "config.toml").read_text().replace(str(corpus), str(data))
+    )
+    found = report(copied).rows[2].difference
+    assert (found.verdict, found.mean) == ("unclear", None)
+    assert "other data" in found.obstacle
 
 
 def test_the_commands(swept, copied, command, tmp_path):
@@ -203,10 +232,11 @@ def test_the_commands(swept, copied, command, tmp_path):
     assert f"{swept[1].trials[0].parameters:,}" in out
     assert not (tmp_path / "new").exists()
     out, errors = command("sweep", swept[0], "--out", copied, status=1)
-    assert "0 of 1" in out
+    assert "0 of 1, 1 failed" in out
     assert "Failed: diverging" in errors
     command("report", copied, "--out", tmp_path / "page.html")
-    assert (tmp_path / "page.html").read_text().count("<svg") == 3
+    assert (tmp_path / "page.html").read_text().count("<figure") == 3
+    assert "Did you mean chrf?" in command("report", copied, "--measure", "chrF", status=2)[1]
     assert "Did you mean plain?" in command("report", copied, "--baseline", "plan", status=2)[1]
     assert "attn-jax sweep" in command("train", swept[0], status=2)[1]
 

@@ -9,7 +9,7 @@ import markdown
 import pytest
 
 import attn_jax as aj
-from attn_jax.viz.report import Report, Row
+from attn_jax.runner import Difference, Report, Row
 from tests.helpers import tiny
 
 NAMES = [
@@ -26,7 +26,7 @@ LOG = [{"step": n, "loss": 9 / n, "target_tokens": 100 * n} for n in range(1, 9)
 @pytest.fixture
 def table():
     rest = {"runs": 2, "planned": 2, "parameters": 1000, "published": {}, "curves": [LOG]}
-    rows = [Row(name=name, values={"bleu": [20.0, 22.0]}, p_value=0.5, **rest) for name in NAMES]
+    rows = [Row(name=name, values={"bleu": [20.0, 22.0]}, **rest) for name in NAMES]
     return Report(rows=rows, baseline="base", signatures=["case:mixed|tok:13a"])
 
 
@@ -59,14 +59,16 @@ def row(name, *logs, **fields):
         "planned": 1,
         "parameters": 1,
         "published": {},
-        "p_value": None,
         "values": {},
     }
     return Row(name=name, curves=logs, **rest | fields)
 
 
 def log(loss, steps=100):
-    return [{"step": n, "loss": loss(n), "target_tokens": 1000 * n} for n in range(1, steps + 1)]
+    return [
+        {"step": n, "loss": loss(n), "target_tokens": 1000 * n, "seconds": n / 2}
+        for n in range(1, steps + 1)
+    ]
 
 
 def falling(step):
@@ -74,7 +76,9 @@ def falling(step):
 
 
 def page_of(*rows):
-    return Report(rows=rows, baseline=rows[0].name, signatures=[]).render("html")
+    found = Difference(verdict="worse", against=rows[0].name, mean=0.5, low=0.25, high=0.75)
+    judged = [rows[0], *(dataclasses.replace(row, difference=found) for row in rows[1:])]
+    return Report(rows=judged, baseline=rows[0].name, signatures=[], measure="loss").render("html")
 
 
 def figures(*rows):
@@ -86,12 +90,12 @@ def figures(*rows):
 
 def heights(figure, style="loss"):
     """From the top of the picture, so a point below 0 is cut off."""
-    lines = figure.findall(f".//g[@class='{style}']/polyline")
+    lines = figure.find("svg").findall(f".//g[@class='{style}']/polyline")
     return [float(point.split(",")[1]) for line in lines for point in line.get("points").split()]
 
 
 def ticks(figure, axis):
-    return [text.text for text in figure.findall(f".//text[@class='{axis}']")]
+    return [text.text for text in figure.find("svg").findall(f".//text[@class='{axis}']")]
 
 
 def said(figure):
@@ -180,6 +184,46 @@ def test_only_the_table_scrolls_sideways(show, width):
     assert page.evaluate("document.documentElement.scrollWidth") <= width
     page.keyboard.press("Tab")
     assert page.evaluate("document.activeElement.className") == "table"
+
+
+def test_the_page_opens_with_verdicts_and_its_curves_answer_the_pointer(show):
+    name = '</script><img src=x onerror=alert(1)> "a"'
+    seeds = [log(lambda step, n=n: falling(step) + n) for n in (0, 1)]
+    costs = {"flops_per_step": 10**9}
+    page = show(page_of(row("base", log(falling), **costs), row(name, *seeds, **costs)), 400)
+    assert page.inner_text(".differences .name") == f"{name}: worse"
+    zero, interval = (page.locator(f".bar .{part}").bounding_box() for part in ("zero", "interval"))
+    assert zero["x"] < interval["x"] < interval["x"] + interval["width"] < 400
+    assert interval["y"] < page.locator(".table").bounding_box()["y"]
+
+    for axis, end in (("tokens", "100k"), ("FLOPs", "100B"), ("seconds", "50")):
+        page.check(f"[value={axis}]")
+        dot = page.locator(".chart:visible .loss polyline").last
+        dot.scroll_into_view_if_needed()
+        box = dot.bounding_box()
+        page.mouse.move(box["x"] + box["width"] + 2, box["y"] + box["height"] - 2)
+        assert page.inner_text("#pointed") == f"{name}, training loss: 3.1 (2.6 to 3.6) at {end}"
+        assert page.locator(".chart:visible polygon").count() == 1
+        assert page.evaluate("document.documentElement.scrollWidth") <= 400
+
+
+def test_a_grid_draws_the_measure_against_its_key_and_against_the_state():
+    rows = [
+        row(
+            f"{name} {width}",
+            values={"loss": [loss / width, 2 * loss / width]},
+            group=name,
+            point={"model.d_model": width},
+            state_bytes=loss * width,
+        )
+        for name, loss in (("a", 16), ("b", 32))
+        for width in (16, 64)
+    ]
+    found = figures(*rows)
+    assert ticks(found["loss by model.d_model"], "x") == ["16", "64"]
+    curves = found["loss by bytes of decoding state"].findall(".//g")
+    assert curves[1].get("data-name") == "b"
+    assert curves[1].get("data-values") == "3 (2 to 4) at 512|0.75 (0.5 to 1) at 2.048k"
 
 
 @pytest.mark.long

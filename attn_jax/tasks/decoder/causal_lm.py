@@ -11,8 +11,10 @@ from jaxtyping import Int, PRNGKeyArray
 
 from attn_jax.config import TaskConfig
 from attn_jax.data import Tokenizer
+from attn_jax.data.files.splits import Split
 from attn_jax.errors import UserError
 from attn_jax.inference import continuing
+from attn_jax.inference.context_lengths import losses_by_position
 from attn_jax.inference.generation import Request, search_request
 from attn_jax.inference.predictor import Predictor
 from attn_jax.models import Decoder, Tokens
@@ -21,6 +23,7 @@ from attn_jax.tasks.base import Heads, Metrics, blank_tokens, register_task
 from attn_jax.tasks.encoder_decoder.text_to_text import note_spelled
 from attn_jax.tasks.running_text import WRITING_KEYS, RunningText
 from attn_jax.training.gradients import Loss
+from attn_jax.viz.lengths import LengthScores
 
 _SCORED_AT_ONCE = 4096  # windows
 
@@ -92,6 +95,33 @@ class CausalLM(RunningText):
             "tokens": len(tokens),
             "words": words,
         }
+
+    def scores_by_length(
+        self, predictor: Predictor, lengths: Sequence[int], split: str | Split
+    ) -> LengthScores:
+        """On a split of its own data, or on a file that is open."""
+        model, longest = self.config.model, max(lengths)
+        if model.positions == "learned" and longest > model.max_length:
+            raise UserError(
+                f"This model has learned positions for {model.max_length:,} tokens, so it cannot read "
+                f"{longest:,}. Choose shorter lengths, or train with another model.positions."
+            )
+        tokens = self.held_out(predictor.tokenizer, split) if isinstance(split, str) else None
+        if tokens is None:
+            self.check_examples(split := self.open(split) if isinstance(split, str) else split)
+            tokens = self.tokens_of(split, predictor.tokenizer)[0]
+        if len(tokens) < longest:
+            raise UserError(
+                f"The text has {len(tokens):,} tokens, too few for a length of {longest:,}. Choose "
+                "shorter lengths, or a longer text."
+            )
+        found = {n: losses_by_position(predictor, tokens, n) for n in sorted(set(lengths))}
+        return LengthScores(
+            loss={n: float(totals.sum()) / len(tokens) for n, (totals, _) in found.items()},
+            tokens=len(tokens),
+            by_position=np.divide(*found[longest]),
+            trained_length=self.data.row_length if self.config.train.lengths else model.max_length,
+        )
 
     def request(self, tokenizer: Tokenizer, n: int = 1, **given: Any) -> Request:
         if unused := sorted(

@@ -237,7 +237,7 @@ class Translation(ReadingTask, TextToText):
     def tags(self, tokenizer: Tokenizer, given: Mapping[str, Any]) -> Tags:
         to, data, train = given.get("to"), self.data, self.config.train
         # Only a run's `data.target` says what a model writes. An import's is the default.
-        trained = train.steps or train.epochs or train.minutes
+        trained = bool(train.lengths)
         if to and trained and not (data.pairs or directions.is_multilingual(tokenizer)):
             if (language_of(to) or to) == (language_of(data.target) or data.target):
                 to = None
