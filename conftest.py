@@ -30,7 +30,7 @@ if "PYTEST_XDIST_WORKER" not in os.environ:  # workers inherit these
 QUICK_COMPILING = "--xla_backend_optimization_level=0 --xla_gpu_deterministic_ops=true"
 os.environ["XLA_FLAGS"] = QUICK_COMPILING
 
-LONG_NOTEBOOKS = ("3-", "4-", "5-", "6-", "7-", "8-")
+LONG_NOTEBOOKS = ("3-", "4-", "5-", "6-", "7-", "8-", "9-")
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=60

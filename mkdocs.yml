@@ -42,6 +42,7 @@ nav:
       - variants.md
       - studies.md
       - notebooks.md
+      - inspecting.md
       - pretrained.md
       - tasks.md
       - encoders.md

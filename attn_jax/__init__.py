@@ -55,6 +55,7 @@ _PACKAGES = (
     "config",
     "data",
     "decoding",
+    "inspection",
     "models",
     "ops",
     "parallel",

@@ -1,9 +1,10 @@
 """Runs a model on its mesh. Every host brings the same input, and gets the whole result."""
 
+import contextlib
 import dataclasses
 import functools
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -63,6 +64,14 @@ class Predictor:
         """
         count, results = len(jax.tree.leaves(batch)[0]), self._start(function, batch, static)
         return jax.tree.map(lambda array: array[:count], jax.device_get(results))
+
+    @contextlib.contextmanager
+    def on_its_mesh(self) -> Iterator[None]:
+        """What all computing with the model is done under."""
+        if self.rehearses:
+            raise Rehearsed
+        with jax.set_mesh(self.mesh), true_float32(self.config.model.dtype == "float32"):
+            yield
 
     def _start(self, function: Callable[..., Any], batch: tuple, static: dict[str, Any]) -> Any:
         """Returns before the devices are done."""
@@ -142,9 +151,7 @@ def run(
     **static: Any,
 ) -> Any:
     """`program(model, state, *more, **static)`, compiled, for arrays that stay on the devices."""
-    if predictor.rehearses:
-        raise Rehearsed
-    with jax.set_mesh(predictor.mesh), true_float32(predictor.config.model.dtype == "float32"):
+    with predictor.on_its_mesh():
         function = compiled(program, predictor.mesh, donate, tuple(static.items()))
         return function(predictor.model, state, *more)
 

@@ -1,5 +1,6 @@
 """Multi-head attention with its four projections, and the places where a variant may change it."""
 
+import contextvars
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from attn_jax.models.context import Context
 from attn_jax.models.layers import OUTPUT_GAIN, Linear
 from attn_jax.models.parts import Mixer, defines, registering
 from attn_jax.models.weights import weight
+from attn_jax.ops.backends.reference import weighted_sum
 from attn_jax.ops.layout import constrain
 from attn_jax.ops.masks import as_mask
 from attn_jax.ops.positions import alibi_slopes
@@ -23,6 +25,8 @@ from attn_jax.ops.views import At
 
 PROJECTION = "projection"
 """The name under which a remat policy finds the four projections' results."""
+_caller = contextvars.ContextVar[tuple[Any, Context] | None]("caller", default=None)
+"""A subclass's own `__call__` takes no context, and this carries the taps past it."""
 
 
 class KeysAndValues(NamedTuple):
@@ -117,6 +121,7 @@ class MultiHeadAttention(Mixer):
                 x, context.remember(self.project(x, positions=context.rotary)), context
             )
         q, k, v = type(self).qkv(self, x, context)
+        k, v = context.tap("keys", k), context.tap("values", v)
         return self._attended(
             q, context.remember(self._laid_out(k, v, x, context.rotary)), x, context
         )
@@ -125,10 +130,17 @@ class MultiHeadAttention(Mixer):
         self, x: Float[Array, "rows length d_model"], memory: KeysAndValues, context: Context
     ) -> Float[Array, "rows length d_model"]:
         """Attention to keys and values that are made already: cross-attention."""
-        if self._defines("__call__"):
-            options = {"bias": context.bias, "positions": context.rotary, "key": context.key}
+        for field in (field for field in memory._fields if context.is_tapped(field)):
+            tapped = context.tap(field, getattr(memory, field).swapaxes(-3, -2))
+            memory = memory._replace(**{field: tapped.swapaxes(-3, -2)})
+        if not self._defines("__call__"):
+            return self._attended(self._queries(x, context), memory, x, context)
+        options = {"bias": context.bias, "positions": context.rotary, "key": context.key}
+        before = _caller.set((self, context))
+        try:
             return self(x, memory, context.mask, **options)  # type: ignore[arg-type]
-        return self._attended(self._queries(x, context), memory, x, context)
+        finally:
+            _caller.reset(before)
 
     def memory_of(
         self, source: Float[Array, "rows source d_model"], context: Context
@@ -158,6 +170,9 @@ class MultiHeadAttention(Mixer):
         key: PRNGKeyArray | None = None,
     ) -> Float[Array, "*batch query d_model"]:
         context = _one_text(x, positions).replace(mask=mask, bias=bias, key=key)
+        if (caller := _caller.get()) and caller[0] is self:
+            taps = ("watcher", "found", "block", "part")
+            context = context.replace(**{name: getattr(caller[1], name) for name in taps})
         return self._attended(*self._inputs(x, memory, context), x, context)
 
     def weights(
@@ -183,15 +198,36 @@ class MultiHeadAttention(Mixer):
         return self._queries(x, context), memory or self.project(x, positions=context.rotary)
 
     def _attended(self, q: Array, memory: KeysAndValues, x: Array, context: Context) -> Array:
-        q = self._placed(q.astype(x.dtype), context.rotary, is_query=True)
+        q = self._placed(context.tap("queries", q).astype(x.dtype), context.rotary, is_query=True)
         k, v = (each.swapaxes(-3, -2) for each in memory)
-        if context.is_read("weights"):
-            context.tap("weights", self._weights(q, k, context))
-        heads = self.attend(q, k, v, self._mask(context), **self._options(context))
+        if context.is_tapped("weights"):
+            heads = self._through_weights(q, k, v, context)
+        else:
+            heads = self.attend(q, k, v, self._mask(context), **self._options(context))
         joined = ops.join_heads(type(self).finish(self, heads, x, context).astype(x.dtype))
         if self.config.attention_gate:
             joined *= jax.nn.sigmoid(self.output_gate(x))
+        if context.is_tapped("heads"):
+            joined = ops.join_heads(context.tap("heads", ops.split_heads(joined, heads.shape[-2])))
         return checkpoint_name(self.output(joined), PROJECTION)
+
+    def _through_weights(self, q: Array, k: Array, v: Array, context: Context) -> Array:
+        """The heads, from weights that a caller sees. Those of an `attend` that has none are NaN."""
+        if not (self._defines("attend") or self.config.sinks):
+            weights = context.tap("weights", self._weights(q, k, context))
+            return weighted_sum(ops.dropout(weights, self.config.attention_dropout, context.key), v)
+        heads = self.attend(q, k, v, self._mask(context), **self._options(context))
+        try:
+            weights = self._weights(q, k, context)
+            # What one-hot values bring out are its weights only if they explain its real result.
+            gap = jnp.linalg.norm(jnp.float32(weighted_sum(weights, v) - heads).ravel())
+        except (TypeError, ValueError):  # it takes only values of its own width
+            weights, gap = jnp.zeros((*q.shape[:-3], q.shape[-2], q.shape[-3], k.shape[-3])), jnp.inf
+        tolerance = max(1e-3, 8 * float(jnp.finfo(v.dtype).eps))
+        are_real = gap <= tolerance * jnp.linalg.norm(jnp.float32(heads).ravel())
+        tapped = context.tap("weights", jnp.where(are_real, weights, jnp.nan))
+        change = jnp.where(jnp.isnan(tapped), 0, tapped - jnp.where(are_real, weights, jnp.nan))
+        return heads + weighted_sum(change, v).astype(heads.dtype)
 
     def _weights(self, q: Array, k: Array, context: Context) -> Array:
         mask, options = self._mask(context), self._options(context.replace(key=None))

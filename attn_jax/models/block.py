@@ -98,7 +98,7 @@ class Block(nnx.Module):
             ]
         sublayers += [(Sublayer(FEED_FORWARD, self.feed_forward), self.feed_forward_residual)]
 
-        keys = iter(split_key(context.key, 6))
+        keys, x = iter(split_key(context.key, 6)), context.tap("input", x)
         for sublayer, residual in sublayers:
             own = context.replace(part=sublayer.name, key=next(keys))
             y = residual.prepare(x)

@@ -14,6 +14,7 @@ from attn_jax import ops
 from attn_jax.errors import UserError
 
 Model = TypeVar("Model")
+Patch = ArrayLike | Callable[[Array], ArrayLike]
 Slots = TypeVar("Slots")
 Found = dict[tuple[str, str], Array]
 """What has left one block, by its kind ("tap", "log" or "loss") and its name within the block."""
@@ -25,16 +26,25 @@ class Watcher:
 
     read: Sequence[str] = ()
     """Patterns of the names of taps."""
-    patch: Mapping[str, Array | Callable[[Array], Array]] = dataclasses.field(default_factory=dict)
+    patch: Mapping[str, Patch] = dataclasses.field(default_factory=dict)
+    """By such patterns too. A tap gets all that match it, in order."""
     scalars: bool = False
     """Whether to take what the parts log, and the losses that they add."""
     activations: dict[str, Array] = dataclasses.field(default_factory=dict)
     logged: dict[str, tuple[Array, Array]] = dataclasses.field(default_factory=dict)
     """Each value times the number of tokens that it is of, and that number."""
     losses: dict[str, tuple[Array, Array]] = dataclasses.field(default_factory=dict)
+    offered: dict[str, None] = dataclasses.field(default_factory=dict)
+    """The name of every tap that a pass came to, in order."""
+    standing: Mapping[str, Patch] = dataclasses.field(default_factory=dict)
+    """The patches that the model itself carries, which come first."""
 
     def reads(self, name: str) -> bool:
         return any(fnmatch.fnmatchcase(name, pattern) for pattern in self.read)
+
+    def patches(self, name: str) -> list[Patch]:
+        every = (*self.standing.items(), *self.patch.items())
+        return [patch for pattern, patch in every if fnmatch.fnmatchcase(name, pattern)]
 
     def take(self, block: str, found: Found, segments: Int[Array, "rows length"]) -> None:
         for (kind, name), value in found.items():
@@ -110,17 +120,21 @@ class Context:
 
     def tap(self, name: str, x: Array) -> Array:
         """`x`, or what a caller patches in. It can be read as `decoder.layers.3.PART.NAME`."""
-        if self.watcher is None:
+        if self.watcher is None or not self.is_tapped(name):
             return x
-        if (patch := self.watcher.patch.get(f"{self.block}.{self._own(name)}")) is not None:
-            x = patch(x) if callable(patch) else patch
-        if self.is_read(name):
+        whole = f"{self.block}.{self._own(name)}"
+        for patch in self.watcher.patches(whole):
+            x = _fitted(patch(x) if callable(patch) else patch, x, whole)
+        if self.watcher.reads(whole):
             self.found["tap", self._own(name)] = x
         return x
 
-    def is_read(self, name: str) -> bool:
-        """Whether a caller reads this tap, for one that takes work to compute."""
-        return self.watcher is not None and self.watcher.reads(f"{self.block}.{self._own(name)}")
+    def is_tapped(self, name: str) -> bool:
+        """Whether a caller reads or patches this tap, for one that takes work to compute."""
+        if self.watcher is None:
+            return False
+        self.watcher.offered[whole := f"{self.block}.{self._own(name)}"] = None
+        return self.watcher.reads(whole) or bool(self.watcher.patches(whole))
 
     def log(self, name: str, value: Float[ArrayLike, ""]) -> None:
         """Puts a scalar in `metrics.jsonl`, as its mean over the tokens since the line before."""
@@ -143,3 +157,16 @@ class Context:
 
     def _own(self, name: str) -> str:
         return f"{self.part}.{name}".lstrip(".")
+
+
+def _fitted(new: Any, old: Array, name: str) -> Array:
+    """Only a number or one row is spread: other broadcasting would hide a text of another length."""
+    is_array = isinstance(new, int | float) or hasattr(new, "shape")
+    if not is_array or jnp.shape(new) not in (old.shape, (), (1, *old.shape[1:])):
+        found = f"has the shape {jnp.shape(new)}" if is_array else f"is a {type(new).__name__}"
+        raise UserError(
+            f"The patch for {name} {found}, and must be an array of shape {old.shape}, one such row, "
+            "or a number. To replace a part, give a function that returns the whole, such as "
+            "lambda x: x.at[:, -1].set(0)."
+        )
+    return jnp.broadcast_to(jnp.asarray(new, old.dtype), old.shape)

@@ -142,6 +142,7 @@ class FeedForward(Part):
         activation, key = ACTIVATIONS[self.config.activation], context.key if context else None
         hidden = constrain(self.expand(x), tensor_axis=-1)
         hidden = activation(hidden) if self.gate is None else activation(self.gate(x)) * hidden
+        hidden = context.tap("hidden", hidden) if context else hidden
         return self.contract(ops.dropout(hidden, self.config.activation_dropout, key))
 
 

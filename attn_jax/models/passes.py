@@ -164,6 +164,7 @@ class Step(Whole):
         whole = Whole(segments, positions, valid.astype(jnp.int32), causal=True, bias=self.bias_of)
         rotary = None if context.rotary is None else positions
         own = Context(positions=positions, segments=segments, rotary=rotary, shared=shared)
+        own = own.replace(watcher=context.watcher, block=context.block, part=context.part)
         y = whole.run({}, sublayer._replace(memory=memory), x, own)
         context.shared.update(_each_token(newest, x.shape[:2], shared))
         return newest(y)

@@ -1,5 +1,6 @@
 """N blocks, with what comes before the first and after the last."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -48,6 +49,8 @@ class Stack(nnx.Module):
         self.config, self.cross = config, decoder and cross
         self.role: Role = "decoder" if decoder else "encoder"
         self.watcher: Watcher | None = None
+        self.patches: Any = nnx.data({})
+        """Those that every pass applies, each a pytree that can be called: heads that are off."""
         self.keeps: tuple[Any, ...] | None = None
         """What to keep in decoding, while that is on trial."""
         self.input = InputLayer(config, self.role, rngs=rngs)
@@ -160,6 +163,8 @@ class Stack(nnx.Module):
     ) -> tuple[Array, Past]:
         """The one loop over blocks. Cross-attention has its `memories`, or makes them of the `source`."""
         config, watcher, depth = self.config, self.watcher, len(self.layers)
+        if self.patches:  # the copy shares what the caller will look at
+            watcher = dataclasses.replace(watcher or Watcher(), standing=self.patches)
         context = self._context(tokens.segments, tokens.positions).replace(
             rotary=tokens.positions if config.positions == "rotary" else None, watcher=watcher
         )
@@ -187,7 +192,7 @@ class Stack(nnx.Module):
         carry: Any = (self.input(x, tokens, key=input_key), {}, {})
         names, results = [f"{self.role}.layers.{n}" for n in range(depth)], list[Any]()
         # A tap is asked for by its layer's number, which a scan does not have.
-        by_number = watcher is not None and (watcher.read or watcher.patch)
+        by_number = watcher is not None and (watcher.read or watcher.patch or watcher.standing)
         if (
             is_whole
             and not by_number

@@ -1,6 +1,7 @@
 """Text in and text out, from a run, an exported folder or a Hugging Face model."""
 
 from attn_jax.inference.translating import Candidate
+from attn_jax.pipelines.inspected import Ran
 from attn_jax.pipelines.loading import load
 from attn_jax.pipelines.options import Options
 from attn_jax.pipelines.pipeline import Pipeline
@@ -19,5 +20,6 @@ __all__ = [
     "Options",
     "Pipeline",
     "Prediction",
+    "Ran",
     "load",
 ]

@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeVar, cast
 import jax
 
 from attn_jax.errors import UserError
+from attn_jax.inspection.ablation import has_heads_off
 from attn_jax.models import Decoder, Encoder, named_weights, with_weights
 from attn_jax.models.ensemble import Ensemble
 from attn_jax.models.low_precision import format_of
@@ -109,6 +110,8 @@ class LoadedModel:
             files = stablehlo.files(predictor, self.tasks, task)
             hosts.on_first_host(lambda: save_files(files, folder))
             return
+        if has_heads_off(self.model):
+            raise UserError("Heads are off only in this copy, which no file describes. Save the original.")
         if (narrow := format_of(self.model)) != "float32":
             raise UserError(
                 f"These weights are rounded to {narrow}, which only stablehlo keeps. Load the model "

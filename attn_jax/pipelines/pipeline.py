@@ -16,8 +16,8 @@ from attn_jax.errors import UserError
 from attn_jax.inference.encoding import pooled
 from attn_jax.inference.translating import Candidate
 from attn_jax.models import Decoder
-from attn_jax.pipelines import inputs, inspection
-from attn_jax.pipelines.loaded import LoadedModel
+from attn_jax.pipelines import inputs
+from attn_jax.pipelines.inspected import Inspected
 from attn_jax.pipelines.options import Options, TooLong, refuse_unread
 from attn_jax.storage import PathLike
 from attn_jax.tasks import Task, jobs
@@ -30,7 +30,7 @@ from attn_jax.tasks.encoder.tagging import Entity
 from attn_jax.viz import Attention, LengthScores
 
 
-class Pipeline(LoadedModel):
+class Pipeline(Inspected):
     """What `aj.load` returns. A single string counts as a list of one.
 
     A text over the model's limit is read in parts where the job allows it, and else refused by its
@@ -309,34 +309,6 @@ class Pipeline(LoadedModel):
             return np.zeros((0, self.config.model.d_model), np.float32)
         return predictor.per_text(texts, pooled, way="first" if pooling == "first" else "mean")
 
-    def attention(
-        self, text: str | tuple[str, str], target: str | None = None, **options: Unpack[Options]
-    ) -> Attention:
-        """Every head's weights, on the model's own translation or on the given `target`.
-
-        An encoder alone takes a text, which may have a `[MASK]`, or a pair of texts. A causal model
-        takes a text, which a `target` continues.
-        """
-        text = inputs.one_text(text, "text", pairs=True)
-        target = target if target is None else inputs.one_text(target, "target")
-        if not self.config.model.decoder_layers:
-            if target is not None:
-                raise UserError("This model is an encoder alone, and takes no target.")
-            refuse_unread(options, (), "This model is an encoder alone")
-            predictor = self._encoder("show its attention", options)
-            return inspection.encoder_attention(predictor, text, self._name)
-        if not isinstance(text, str):
-            raise UserError("Give this model one text, and the other as its target.")
-        self._single("show its attention")
-        task, predictor, given = self._job(jobs.Writes, "translate", options)
-        if target is not None or isinstance(self.model, Decoder):
-            refuse_unread(options, ("prefix", "to", "source"), "Here the model writes nothing")
-        request = task.request(self.tokenizer, **given)
-        if isinstance(self.model, Decoder):
-            whole = request.prefix + text + (target or "")
-            return inspection.causal_attention(predictor, whole, self._name)
-        return inspection.translation_attention(predictor, text, target, request, self._name)
-
     def numbered(self, lines: Sequence[int], *, rehearses: bool = False) -> "Pipeline":
         """For part of a file: a copy that knows its texts by these lines, in messages and sampling."""
         predictor = dataclasses.replace(
@@ -356,16 +328,3 @@ class Pipeline(LoadedModel):
         predictor = dataclasses.replace(self.predictor, shortlist=frozenset(tokens))
         return Pipeline(self._mixture, predictor, self._name)
 
-    def without_heads(self, heads: Iterable[tuple[str, int, int]]) -> "Pipeline":
-        """A copy with these heads switched off, each as ("encoder", "decoder" or "cross", layer, head)."""
-        predictor = inspection.without_heads(self._single("lose heads"), heads)
-        name = self._name and self._name.removesuffix(", some heads off") + ", some heads off"
-        return Pipeline(self._mixture, predictor, name)
-
-    def head_effects(
-        self, measure: Callable[["Pipeline"], float], kind: str
-    ) -> Float[np.ndarray, "layer head"]:
-        """How much `measure(model)`, such as a loss or BLEU, changes when each head alone is off."""
-        before, shape = measure(self), inspection.heads_shape(self.predictor, kind)
-        after = [measure(self.without_heads([(kind, *place)])) for place in np.ndindex(shape)]  # type: ignore[list-item]
-        return np.reshape(after, shape) - before

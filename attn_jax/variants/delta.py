@@ -64,6 +64,7 @@ class GatedDelta(models.Mixer):
         q, k, v = map(
             ops.split_heads, (q, k, v), (config.heads, config.key_heads, config.key_heads)
         )
+        q, k, v = map(context.tap, ("queries", "keys", "values"), (q, k, v))
         # Keys of length 1 keep the delta rule stable.
         q, k = (ops.rms_norm(each, config.key_width**-0.5, epsilon=1e-6) for each in (q, k))
         forget, write = jnp.split(jnp.float32(self.rates(x)), 2, axis=-1)
@@ -72,4 +73,5 @@ class GatedDelta(models.Mixer):
             q, k, v, decay, jax.nn.sigmoid(write), context.segments, state=matrix, return_state=True
         )
         heads = ops.rms_norm(heads, self.scale[...], epsilon=config.norm_epsilon)
-        return self.output(ops.join_heads(heads) * jax.nn.silu(self.gate(x))), last
+        heads *= ops.split_heads(jax.nn.silu(self.gate(x)), config.heads)
+        return self.output(ops.join_heads(context.tap("heads", heads))), last

@@ -45,6 +45,8 @@ class Experts(models.Part):
     def __call__(self, x: Array, context: models.Context) -> Array:
         tokens, real = x.reshape(-1, x.shape[-1]), context.segments.reshape(-1, 1) != 0
         chances = jax.nn.softmax(self.router(jnp.float32(tokens)))
+        if context.is_tapped("chances"):
+            chances = context.tap("chances", chances.reshape(*x.shape[:-1], -1)).reshape(chances.shape)
         shares, chosen = jax.lax.top_k(chances, self.top_k)
         if self.top_k > 1:  # a single share would always be 1, and the router would learn nothing
             shares /= shares.sum(axis=-1, keepdims=True)
@@ -76,7 +78,7 @@ class Experts(models.Part):
 
         experts = jax.tree.map(lambda *weights: jnp.stack(weights)[owners], *self.experts)
         keys = None if context.key is None else jax.random.split(context.key, blocks)
-        y = jax.vmap(lambda expert, x, key: expert(x, context.replace(key=key)))(
+        y = jax.vmap(lambda expert, x, key: expert(x, context.replace(key=key, watcher=None)))(
             experts, tokens[sources].reshape(blocks, size, -1), keys
         )
         return y.reshape(blocks * size, -1)[places.reshape(chosen.shape)]

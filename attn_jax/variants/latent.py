@@ -42,10 +42,14 @@ class Latent(models.Mixer):
         k, v = (ops.split_heads(up(latent), self.config.heads) for up in (self.key, self.value))
         q = jnp.concatenate([q, q_turned], axis=-1)
         k = jnp.concatenate([k, jnp.broadcast_to(k_turned, q_turned.shape)], axis=-1)
-        if context.is_read("weights"):
+        q, k, v = map(context.tap, ("queries", "keys", "values"), (q, k, v))
+        if context.is_tapped("weights"):
             weights = ops.attention_weights(q, k, context.mask, **self._scoring(context))
-            context.tap("weights", weights)
-        return self.output(ops.join_heads(self._attend(q, k, v, context)))
+            weights = context.tap("weights", weights).astype(v.dtype)
+            heads = jnp.einsum("...hqk,...khd->...qhd", weights, v, precision="highest")
+        else:
+            heads = self._attend(q, k, v, context)
+        return self.output(ops.join_heads(context.tap("heads", heads)))
 
     def empty_state(self, rows: int, length: int) -> Float[Array, "rows slots 1 width"]:
         return self.empty_slots(rows, length, 1, self.rank + self.turned)
@@ -65,7 +69,7 @@ class Latent(models.Mixer):
         heads = jnp.einsum(
             "...hr,rhd->...hd", mean[..., : self.rank], to_values, precision="highest"
         )
-        return self.output(ops.join_heads(heads)), state
+        return self.output(ops.join_heads(context.tap("heads", heads))), state
 
     def _projected(self, x: Array, context: models.Context) -> tuple[Array, Array, Array, Array]:
         queries = ops.split_heads(self.query(x), self.config.heads)

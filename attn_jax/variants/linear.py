@@ -45,10 +45,12 @@ class GatedLinear(models.Mixer):
         config = self.config
         q = ops.split_heads(self.query(x), config.heads)
         k, v = (ops.split_heads(each(x), config.key_heads) for each in (self.key, self.value))
+        q, k, v = map(context.tap, ("queries", "keys", "values"), (q, k, v))
         rates = ops.split_heads(jnp.float32(self.decay_up(self.decay_down(x))), config.heads)
         decay = jax.nn.log_sigmoid(rates) / _SLOWDOWN
         heads, state = ops.linear_attention(
             q, k, v, decay, segments=context.segments, state=state, return_state=True
         )
         heads = ops.rms_norm(heads, self.scale[...], epsilon=config.norm_epsilon)
-        return self.output(ops.join_heads(heads) * jax.nn.silu(self.gate(x))), state
+        heads *= ops.split_heads(jax.nn.silu(self.gate(x)), config.heads)
+        return self.output(ops.join_heads(context.tap("heads", heads))), state

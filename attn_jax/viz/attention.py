@@ -2,7 +2,7 @@
 
 import dataclasses
 import html
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,12 @@ class AttentionMap:
     weights: Float[np.ndarray, "layer head query key"]
     queries: Sequence[str]
     keys: Sequence[str]
+    dependence: Sequence[int] = ()
+    """Layers without weights. Each query's row is how much its output depends on each input."""
+    second_text: tuple[int, int] | None = None
+    """Of a pair: the first query, and the first key, that belong to the second text."""
+    scores: Mapping[str, Float[np.ndarray, "layer head"]] = dataclasses.field(default_factory=dict)
+    """What the page can sort the heads by, beside their entropy and distance."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "weights", np.asarray(self.weights, np.float32))
@@ -37,8 +43,13 @@ class AttentionMap:
         """Weights to a word's subwords are summed, and from them averaged, so rows still sum to 1."""
         queries, keys = words.read(self.queries), words.read(self.keys)
         rows, columns = (np.eye(len(side.words))[side.word_of] for side in (queries, keys))
-        return AttentionMap(
-            (rows / rows.sum(axis=0)).T @ self.weights @ columns, queries.words, keys.words
+        second = self.second_text
+        return dataclasses.replace(
+            self,
+            weights=(rows / rows.sum(axis=0)).T @ self.weights @ columns,
+            queries=queries.words,
+            keys=keys.words,
+            second_text=second and (queries.word_of[second[0]], [*keys.word_of, len(keys.words)][second[1]]),
         )
 
     def entropy(self) -> Float[np.ndarray, "layer head"]:
@@ -59,18 +70,30 @@ class AttentionMap:
         layers, heads = _chosen(self.weights, layer, head)
         if layer is None or head is None:
             return heat_maps.plot_heads(
-                self.weights, self.queries, self.keys, layers=layers, heads=heads, ax=ax
+                *(self.weights, self.queries, self.keys),
+                layers=layers,
+                heads=heads,
+                dependence=self.dependence,
+                second_text=self.second_text,
+                ax=ax,
             )
-        title = f"layer {layers[0]}, head {heads[0]}"
         return heat_maps.plot_head(
-            self.weights[layer, head], self.queries, self.keys, title=title, ax=ax
+            *(self.weights[layer, head], self.queries, self.keys),
+            title=f"layer {layers[0]}, head {heads[0]}",
+            quantity=self._quantity(layers[0]),
+            second_text=self.second_text,
+            ax=ax,
         )
 
     def plot_query(self, query: int, *, layer: int, head: int, ax: Axes | None = None) -> Figure:
         """One query's weights as bars."""
         layers, heads = _chosen(self.weights, layer, head)
         title = f"{words.read(self.queries).labels[query]}: layer {layers[0]}, head {heads[0]}"
-        return heat_maps.plot_query(self.weights[layer, head, query], self.keys, title=title, ax=ax)
+        found, quantity = self.weights[layer, head, query], self._quantity(layers[0])
+        return heat_maps.plot_query(found, self.keys, title=title, quantity=quantity, ax=ax)
+
+    def _quantity(self, layer: int) -> str:
+        return "dependence on the input" if layer in self.dependence else "weight"
 
 
 def _chosen(weights: np.ndarray, layer: int | None, head: int | None) -> list[Sequence[int]]:
@@ -95,6 +118,8 @@ class Attention:
     """The input, or a pair of them."""
     model_name: str | None = None
     """For the page's heading."""
+    segments: tuple[str, str] = ("first text", "second text")
+    """What the page calls the two texts of a pair."""
 
     def merge_words(self) -> "Attention":
         """The same maps between whole words, and not subwords."""
@@ -139,7 +164,7 @@ class Attention:
         """
         maps, (layers, heads) = self._maps(), _chosen(self._map(kind).weights, layer, head)
         return page.render(
-            {name: (each.weights, each.queries, each.keys) for name, each in maps.items()},
+            maps,
             start={
                 "kind": kind or next(iter(maps)),
                 "layer": int(layers[0]),
@@ -147,6 +172,7 @@ class Attention:
             },
             model=self.model_name,
             texts=self._texts(),
+            segments=self.segments,
         )
 
     def save(

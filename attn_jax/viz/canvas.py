@@ -55,7 +55,7 @@ def label_ticks(axis: Any, labels: Sequence[str], inches: float, **style: Any) -
     """Shrinks the labels to fit so many inches, and past that shows only every nth."""
     room = 72 * inches / max(1, len(labels)) / 1.15
     every = max(1, int(-(-5.5 // room)))
-    shown = [_one_line(label) for label in labels[::every]]
+    shown = [one_line(label) for label in labels[::every]]
     size = min(10, room * every)
     axis.set_ticks(range(0, len(labels), every), shown, fontsize=size, **literal(shown), **style)
     axis.set_tick_params(length=0)
@@ -80,7 +80,7 @@ def literal(texts: Sequence[str]) -> dict[str, Any]:
     return {"parse_math": False, "usetex": False, "fontfamily": families}
 
 
-def _one_line(label: str) -> str:
+def one_line(label: str) -> str:
     text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in label)
     return text if len(text) <= _LONGEST_LABEL else text[: _LONGEST_LABEL - 1] + "…"
 

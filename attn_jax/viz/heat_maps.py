@@ -20,13 +20,19 @@ def plot_head(
     keys: Labels = None,
     *,
     title: str | None = None,
+    quantity: str = "weight",
+    second_text: tuple[int, int] | None = None,
     ax: Axes | None = None,
 ) -> Figure:
-    """One head's `[query, key]` weights. The keys of a square array are by default its queries."""
+    """One head's `[query, key]` weights. The keys of a square array are by default its queries.
+
+    Lines mark the query and the key at which a pair's `second_text` starts.
+    """
     array = _array(weights, "query key")
     ax = canvas.axes(ax, _inches(array.shape[1]) + 2.2, _inches(array.shape[0]) + 1.5)
     image = ax.imshow(array, **_scale(array), interpolation="nearest")
-    ax.figure.colorbar(image, ax=ax, shrink=0.7, aspect=30, label="weight")
+    ax.figure.colorbar(image, ax=ax, shrink=0.7, aspect=30, label=quantity)
+    _mark_border(ax, second_text)
     return _finish(ax, array.shape, queries, keys, title)
 
 
@@ -37,11 +43,14 @@ def plot_heads(
     *,
     layers: Sequence[int] | None = None,
     heads: Sequence[int] | None = None,
+    dependence: Sequence[int] = (),
+    second_text: tuple[int, int] | None = None,
     ax: Axes | None = None,
 ) -> Figure:
     """A grid of `[layer, head, query, key]` weights, or of some `layers` and `heads`.
 
-    Each head is scaled to its own largest weight. Tokens are shown where there is room.
+    Each head is scaled to its own largest weight. Tokens are shown where there is room. The layers in
+    `dependence` are labelled as showing that, and not weights.
     """
     array = np.asarray(weights)
     array = _array(array[None] if array.ndim == 3 else array, "layer head query key")
@@ -64,10 +73,11 @@ def plot_heads(
         cell = figure.add_subplot(grid[row, column], xticks=[], yticks=[])
         cell.imshow(head := array[layers[row], heads[column]], **_scale(head), aspect="auto")
         cell.spines[:].set_color("0.8")
+        _mark_border(cell, second_text)
         if row == 0:
             cell.set_title(f"head {heads[column]}", fontsize=9)
         if column == len(heads) - 1:
-            cell.set_ylabel(f"layer {layers[row]}", fontsize=9)
+            cell.set_ylabel(f"layer {layers[row]}" + "\n(dependence)" * (layers[row] in dependence), fontsize=9)
             cell.yaxis.set_label_position("right")
         if roomy and rows and column == 0:
             canvas.label_ticks(cell.yaxis, rows, 0.9 * height)
@@ -77,13 +87,13 @@ def plot_heads(
 
 
 def plot_query(
-    weights: ArrayLike, keys: Labels = None, *, title: str | None = None, ax: Axes | None = None
+    weights: ArrayLike, keys: Labels = None, *, title: str | None = None, quantity: str = "weight", ax: Axes | None = None
 ) -> Figure:
     """One query's `[key]` weights, as bars."""
     array = _array(weights, "key")
     ax = canvas.axes(ax, _inches(len(array), cell=0.4) + 1.5, 2.8)
     ax.bar(range(len(array)), array)
-    ax.set(ylabel="weight", xlim=(-0.7, len(array) - 0.3))
+    ax.set(ylabel=quantity, xlim=(-0.7, len(array) - 0.3))
     ax.spines[["top", "right"]].set_visible(False)
     if labels := _labels((0, len(array)), None, keys)[1]:
         canvas.label_ticks(ax.xaxis, labels, _size(ax)[0], rotation=_rotation(labels))
@@ -125,6 +135,11 @@ def plot_positions(table: ArrayLike, *, title: str | None = None, ax: Axes | Non
     ax.figure.colorbar(image, ax=ax, aspect=30)
     ax.set(xlabel="channel", ylabel="position")
     return _titled(ax, title)
+
+
+def _mark_border(ax: Axes, starts: tuple[int, int] | None) -> None:
+    for line, start in zip((ax.axhline, ax.axvline), starts or (), strict=False):
+        line(start - 0.5, color="darkorange", linewidth=0.8)
 
 
 def _scale(weights: np.ndarray) -> dict[str, Any]:

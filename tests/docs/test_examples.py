@@ -18,6 +18,7 @@ import pytest
 import attn_jax as aj
 from attn_jax.cli.arguments import parse
 from attn_jax.config.study import load_study
+from attn_jax.runner import comparing
 from tests.docs import workspace
 from tests.helpers import ROOT, once
 
@@ -56,6 +57,9 @@ def shortened(words):
     """With overrides that make it take seconds, and no download."""
     if "--layer" in words:  # the small model has only one
         words[words.index("--layer") + 1] = "0"
+    if words[0] == "compare":  # `tests/runner/test_comparing.py` has the search
+        sizes = ["model.d_model=16", "model.d_ff=32", "model.decoder_layers=1"]
+        return [*words, *sizes, "train.steps=2", "optimizer.learning_rate=0.01"]
     if words[0] not in ("train", "sweep", "plan"):
         return words
     given = {word.partition("=")[0] for word in words}
@@ -67,9 +71,9 @@ def shortened(words):
     if "multi30k" in words[1] and "data.path" not in given:
         more.append("data.path=corpus")
     # Their variants differ in their sizes, and take minutes to compile.
-    if re.search("table3|gpt-modern.toml", words[1]):
+    if re.search("table3|gpt-modern.toml|recall.toml", words[1]):
         return [*words, "--shard", "0/1000"]
-    words = [word for word in words if not re.match(r"train\.(steps|minutes|epochs)=", word)]
+    words = [word for word in words if not re.match(r"train\.(steps|minutes|epochs|tokens)=", word)]
     return [*words, *more, "train.steps=2"]
 
 
@@ -90,6 +94,7 @@ def folder(page, trained_run, tmp_path, monkeypatch):
     (idea,) = (block for _, block in blocks("tutorial") if block.startswith("# idea.py"))
     (work / "idea.py").write_text(idea)
     monkeypatch.chdir(work)
+    monkeypatch.setitem(comparing._RECALL, "train.steps", 2)
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
     return work
 

@@ -56,7 +56,7 @@ def write_data(folder):
     (folder / "c4" / "0.json.gz").write_bytes(gzip.compress(records.encode()))
     write_lines(folder / "stars/train.jsonl", ['["A fine film.", 4.5]', '["A dull film.", 1.5]'])
     shutil.copytree(ROOT / "experiments", folder / "experiments")
-    for name in ("table3-multi30k", "gpt-modern"):  # their commands get no overrides
+    for name in ("table3-multi30k", "gpt-modern", "recall"):  # their commands get no overrides
         study = folder / f"experiments/{name}.toml"
         study.write_text(re.sub(r"\bsteps = \d+", "steps = 2", study.read_text()))
 

@@ -30,7 +30,9 @@ def share_of_studies(seeds, rows, studies, *, paired, gap=0.0, rounded=0.0):
 @pytest.mark.parametrize("seeds", [2, 3, 4, 5])
 @pytest.mark.parametrize("rows", [1, 3, 10])
 def test_variants_that_do_not_differ_are_seldom_told_apart(seeds, rows, paired):
-    assert share_of_studies(seeds, rows, 3000 // rows + 700, paired=paired) <= 0.06
+    share = share_of_studies(seeds, rows, 6000 // rows + 1400, paired=paired)
+    print(f"{share:.1%} of studies with {seeds} seeds and {rows} rows")
+    assert share <= 0.06
 
 
 def test_coarse_scores_that_agree_by_chance_are_not_taken_for_certain():
@@ -39,7 +41,9 @@ def test_coarse_scores_that_agree_by_chance_are_not_taken_for_certain():
 
 @pytest.mark.parametrize("paired", [True, False])
 def test_a_gap_of_four_deviations_is_found_with_three_seeds(paired):
-    assert share_of_studies(3, 1, 300, paired=paired, gap=4.0) >= 0.6
+    share = share_of_studies(3, 1, 300, paired=paired, gap=4.0)
+    print(f"found in {share:.0%}")
+    assert share >= 0.6
 
 
 def test_the_interval_is_students_and_widens_with_the_rows():

@@ -6,7 +6,7 @@ import pytest
 
 import attn_jax as aj
 from attn_jax.models import Tokens
-from tests.helpers import DATA, generated, once, write_lines
+from tests.helpers import generated, once, shared, write_lines
 
 
 @pytest.fixture(scope="module")
@@ -59,10 +59,9 @@ def test_other_models_are_refused(translator):
 
 
 @pytest.mark.long
-@pytest.mark.skipif(not (DATA / "wikitext2").exists(), reason="needs WikiText-2 in ../shared/data")
 def test_alibi_holds_its_loss_on_longer_texts_and_sinusoids_do_not(tmp_path):
     def rise(positions):
-        keys = (f"data.path={DATA / 'wikitext2' / 'valid.txt'}", f"model.positions={positions}")
+        keys = (f"data.path={shared('wikitext2') / 'valid.txt'}", f"model.positions={positions}")
         config = aj.load_config("gpt-micro", *keys, "model.scale_embeddings=true")
         loss = aj.load(aj.train(config, tmp_path / positions)).evaluate_lengths([128, 1024]).loss
         return loss[1024] - loss[128]

@@ -226,3 +226,44 @@ def test_the_page_opens_on_what_a_plot_would_show(show, paragraph):
     assert chosen(show(paragraph.to_html(kind="encoder", layer=-1))) == ("encoder", 2, [0, 1, 2, 3])
     with pytest.raises(aj.UserError, match="no cross attention"):
         Attention(encoder=paragraph.encoder).to_html(kind="cross")
+
+
+def captions(page):
+    return page.locator("#overview small").all_inner_texts()
+
+
+def test_heads_can_be_ranked_and_the_first_token_left_out_and_a_pair_is_marked(show):
+    sunk = [[[1, 0, 0]] * 2 + [last] for last in ([0.9, 0.1, 0], [0.3, 0.1, 0.6], [0.2, 0.8, 0])]
+    scores = {"induction": np.array([[0.1, 0.9, 0.5]])}
+    found = AttentionMap([sunk], TOKENS[:3], TOKENS[:3], second_text=(2, 1), scores=scores)
+    page = show(Attention(decoder=found, segments=("<i>asked", "context")).to_html(head=0))
+    expect(page.locator("#queries li").nth(2)).to_have_attribute("data-segment", "context")
+    marks = page.locator("#keys li").evaluate_all("rows => rows.map(row => row.dataset.segment)")
+    assert marks == ["<i>asked", "context", None]
+
+    page.select_option("#order", "induction")
+    assert captions(page) == ["0.1: 0.90", "0.2: 0.50", "0.0: 0.10"]
+    page.select_option("#order", "the pinned token")
+    page.locator("#queries li").nth(2).click()
+    assert captions(page)[0] == f"0.0: 0.90\n{TOKENS[0]}"
+    share = "row => row.style.getPropertyValue('--share')"
+    assert page.locator("#keys li").nth(1).evaluate(share) == "10.0%"
+
+    page.check("#without-first")
+    assert captions(page) == [f"0.2: 0.80\n{TOKENS[1]}", f"0.0: 0.10\n{TOKENS[1]}", f"0.1: 0.60\n{TOKENS[2]}"]
+    assert page.locator("#keys li").nth(1).evaluate(share) == "100.0%"
+    assert_allclose(shown(page, "keys"), [0.9, 0.1, 0], atol=1e-4)
+    page.locator("#overview button").nth(0).click()
+    assert chosen(page) == ("decoder", 0, [2])
+
+
+def test_negative_weights_keep_their_sign_and_dependence_is_named(show):
+    found = AttentionMap([[[[1.5, -0.5]]], [[[0.5, 0.5]]]], ["a"], ["b", "c"], dependence=[1])
+    page = show(Attention(encoder=found).to_html())
+    page.locator("#queries li").hover()
+    assert_allclose(shown(page, "keys"), [1.5, -0.5], atol=1e-4)
+    assert page.locator("#active [style*=negative]").count() == 1
+    assert page.inner_text("#about") == "Negative weights are red."
+    page.select_option("#layer", "1")
+    assert "how much each output depends on each input" in page.inner_text("#about")
+    assert found.plot(layer=1, head=0).axes[1].get_ylabel() == "dependence on the input"

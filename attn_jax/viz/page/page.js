@@ -1,7 +1,6 @@
 const MOST_LINES = 600; // with no token chosen, only the strongest links are drawn
 const FAINTEST = 0.01; // weight that gets a line
 const STRONGEST = 4; // tokens that the footer names
-const THUMBNAIL = 64;
 const SIDES = ["queries", "keys"];
 const HEADINGS = {
   cross: ["output tokens", "input tokens"],
@@ -13,10 +12,10 @@ const byId = (id) => document.getElementById(id);
 const range = (count) => [...Array(count).keys()];
 const opposite = (side) => (side === "keys" ? "queries" : "keys");
 const same = (one, other) => JSON.stringify(one) === JSON.stringify(other);
-const { maps, start, model, texts } = JSON.parse(byId("data").textContent);
+const { maps, start, model, texts, segments } = JSON.parse(byId("data").textContent);
 
 // What the reader chose. It outlasts a kind with fewer layers or heads. Null heads are all of them.
-const choice = { kind: start.kind, layer: start.layer, heads: start.head === null ? null : [start.head] };
+const choice = { kind: start.kind, layer: start.layer, heads: start.head === null ? null : [start.head], order: "", skipped: 0 };
 // Each is a token's side and index, or null. The pinned one wins, so that scrolling cannot lose it.
 const attended = { pinned: null, pointed: null };
 let middles = null; // of each side's rows, in pixels: a long word takes several lines
@@ -35,13 +34,20 @@ async function unpack(map) {
   for (let i = 0; i < text.length; i++) packed[i] = text.charCodeAt(i);
   const stream = new Blob([packed]).stream().pipeThrough(new DecompressionStream("deflate"));
   const buffer = await new Response(stream).arrayBuffer();
-  map.weights = map.bytes === 2 ? new Uint16Array(buffer) : new Uint8Array(buffer);
-  map.top = 256 ** map.bytes - 1;
+  const kinds = map.signed ? [Int8Array, Int16Array] : [Uint8Array, Uint16Array];
+  map.weights = new kinds[map.bytes - 1](buffer);
+  map.top = 256 ** map.bytes / (map.signed ? 2 : 1) - 1;
 }
 
-function weight({ shape, weights, top }, layer, head, query, key) {
+function weight({ shape, weights, top, peak }, layer, head, query, key) {
   const root = weights[((layer * shape[1] + head) * shape[2] + query) * shape[3] + key] / top;
-  return root * root;
+  return root * Math.abs(root) * peak;
+}
+
+// How strongly a weight is drawn. Without the first token, it is a share of what that one leaves.
+function scaled(map, layer, head, query, key) {
+  if (!choice.skipped) return weight(map, layer, head, query, key);
+  return key && weight(map, layer, head, query, key) / Math.max(1 - weight(map, layer, head, query, 0), 0.01);
 }
 
 // The choice, as far as this kind has it.
@@ -52,21 +58,23 @@ function view() {
 }
 
 // The mean over the chosen heads, between a token and each one of the other side.
-function means({ side, index }) {
+function means({ side, index }, of = weight) {
   const { map, layer, heads } = view();
   return map[opposite(side)].map((_, other) => {
     const [query, key] = side === "queries" ? [index, other] : [other, index];
-    return heads.reduce((sum, head) => sum + weight(map, layer, head, query, key), 0) / heads.length;
+    return heads.reduce((sum, head) => sum + of(map, layer, head, query, key), 0) / heads.length;
   });
 }
 
 // The places of the weights that reach `least`, the largest first.
 function ranked(weights, least) {
-  return range(weights.length).filter((index) => weights[index] >= least).sort((a, b) => weights[b] - weights[a]);
+  const sizes = weights.map(Math.abs);
+  return range(sizes.length).filter((index) => sizes[index] >= least).sort((a, b) => sizes[b] - sizes[a]);
 }
 
 function colour(head, lightness) {
-  const hue = 255 + (360 * head) / maps[choice.kind].shape[1];
+  const { shape, signed } = maps[choice.kind];
+  const hue = signed ? 255 : 255 + (360 * head) / shape[1]; // there a colour stands for a sign
   if (lightness) return `oklch(${lightness} 0.16 ${hue})`;
   return `light-dark(${colour(head, 0.54)}, ${colour(head, 0.74)})`;
 }
@@ -93,8 +101,14 @@ function showKind(kind) {
   SIDES.forEach((side, column) => {
     byId(`${side}-heading`).lastChild.textContent = HEADINGS[kind][column];
     byId(side).replaceChildren(...map[side].map(tokenRow));
+    [0, map.second?.[column]].forEach((index, segment) => {
+      const row = map.second && byId(side).children[index];
+      row?.setAttribute("data-segment", segments[segment]);
+      row?.classList.add(segment ? "second" : "first");
+    });
     makeTabStop(byId(side), byId(side).children[attended.pinned?.side === side ? pinned.index : 0]);
   });
+  showOrders();
   showOverview();
   measure();
   draw();
@@ -120,43 +134,6 @@ function tokenRow(token) {
   return element("li", { tabIndex: -1, role: "option" }, text, element("span", { className: "weight" }));
 }
 
-function showOverview() {
-  if (!byId("glance").open) return;
-  const { map, layer } = view();
-  const [layers, heads] = map.shape;
-  const cell = (title, changes, content) =>
-    element("button", { title, ariaLabel: title, tabIndex: -1, onclick: () => choose(changes) }, content);
-  map.cells ??= range(layers).flatMap((layer) => [
-    cell(`layer ${layer}, all heads`, { layer, heads: null }, layer),
-    ...range(heads).map((head) => cell(`layer ${layer}, head ${head}`, { layer, heads: [head] }, thumbnail(map, layer, head))),
-  ]);
-  byId("overview").style.gridTemplateColumns = `22px repeat(${heads}, minmax(0, 110px))`;
-  byId("overview").replaceChildren(...["", ...range(heads)].map((head) => element("span", {}, head)), ...map.cells);
-  makeTabStop(byId("overview"), map.cells[layer * (heads + 1)]);
-}
-
-// Each pixel is the largest weight that it covers, so that a thin line survives in a long text.
-function thumbnail(map, layer, head) {
-  const [, , queries, keys] = map.shape;
-  const [width, height] = [Math.min(keys, THUMBNAIL), Math.min(queries, THUMBNAIL)];
-  const peaks = new Float32Array(width * height);
-  for (let query = 0; query < queries; query++) {
-    for (let key = 0; key < keys; key++) {
-      const at = Math.floor((query * height) / queries) * width + Math.floor((key * width) / keys);
-      peaks[at] = Math.max(peaks[at], weight(map, layer, head, query, key));
-    }
-  }
-  const canvas = element("canvas", { width, height });
-  const pen = canvas.getContext("2d");
-  const image = pen.createImageData(width, height);
-  const largest = Math.max(...peaks, 1e-9);
-  peaks.forEach((peak, at) => (image.data[4 * at + 3] = 255 * Math.sqrt(peak / largest)));
-  pen.putImageData(image, 0, 0);
-  Object.assign(pen, { globalCompositeOperation: "source-in", fillStyle: colour(head, 0.62) });
-  pen.fillRect(0, 0, width, height);
-  return canvas;
-}
-
 // Whether the rows have moved.
 function measure() {
   const before = middles;
@@ -178,6 +155,7 @@ function attend(changes) {
   const before = shown();
   Object.assign(attended, changes);
   if (!same(before, shown())) drawToken();
+  if (choice.order === BY_TOKEN && !same(before[0], attended.pinned)) showOverview();
 }
 
 function draw() {
@@ -188,38 +166,40 @@ function draw() {
 
 function drawControls() {
   const { map, layer, heads } = view();
-  const columns = map.shape[1] + 1;
   byId("layer").value = layer;
   [...byId("heads").children].forEach((button, head) => (button.ariaPressed = heads.includes(head)));
-  map.cells?.forEach((button, cell) => {
-    const head = (cell % columns) - 1;
-    const chosen = head < 0 ? heads.length === columns - 1 : heads.includes(head);
-    button.ariaPressed = Math.floor(cell / columns) === layer && chosen;
-  });
+  byId("about").textContent = [
+    map.dependence.includes(layer) ? "This layer has no weights. It is drawn by how much each output depends on each input." : "",
+    map.signed ? "Negative weights are red." : "",
+  ].join(" ").trim();
+  markChosenCells();
 }
 
 // All that pointing changes. The picture of every link is costly, so it is kept, and only hidden.
 function drawToken() {
   const token = attended.pinned ?? attended.pointed;
   const weights = token && view().heads.length ? means(token) : [];
-  for (const side of SIDES) drawRows(side, token, token?.side === side ? [] : weights);
+  const shares = choice.skipped && weights.length ? means(token, scaled) : weights;
+  for (const side of SIDES) drawRows(side, token, token?.side === side ? [] : weights, shares);
   drawFooter(token, weights);
   if (!token && !byId("resting").firstChild) byId("resting").innerHTML = lines(allLinks());
   byId("resting").style.opacity = token ? 0 : 1;
   byId("active").innerHTML = token ? lines(linksOf(token)) : "";
 }
 
-function drawRows(side, token, weights) {
+function drawRows(side, token, weights, shares) {
   [...byId(side).children].forEach((row, index) => {
     const [active, text] = [same(token, { side, index }), weights[index]?.toFixed(3) ?? ""];
     const selected = String(active && attended.pinned !== null);
     row.classList.toggle("active", active);
     if (row.ariaSelected !== selected) row.ariaSelected = selected;
     row.dataset.weight = weights[index] ?? 0;
-    if (row.lastChild.textContent === text) return;
+    const share = `${text ? Math.min(100, 100 * Math.abs(shares[index])).toFixed(1) : 0}%`;
+    if (row.lastChild.textContent === text && row.style.getPropertyValue("--share") === share) return;
     row.lastChild.textContent = text;
-    row.lastChild.classList.toggle("slight", Number(text) < 0.02);
-    row.style.setProperty("--share", `${100 * Number(text)}%`);
+    row.lastChild.classList.toggle("slight", Math.abs(text) < 0.02);
+    row.classList.toggle("negative", text < 0);
+    row.style.setProperty("--share", share);
   });
 }
 
@@ -241,7 +221,7 @@ function drawFooter(token, weights) {
   byId("strongest").replaceChildren(
     element("b", {}, link(token.side, token.index)),
     heads.length ? (side === "keys" ? " attends to " : " gets attention from ") : " has no weights: choose a head.",
-    heads.length && !weights.some((weight) => weight >= 0.005) ? "no token to speak of. " : "",
+    heads.length && !weights.some((weight) => Math.abs(weight) >= 0.005) ? "no token to speak of. " : "",
     ...ranked(weights, 0.005).slice(0, STRONGEST).flatMap((index) => [link(side, index, " ", element("small", {}, weights[index].toFixed(2))), " "]),
     element("small", {}, heads.length > 1 ? `mean of ${heads.length} heads` : ""),
   );
@@ -252,7 +232,7 @@ function linksOf(token) {
   const { map, layer, heads } = view();
   return map[opposite(token.side)].flatMap((_, other) => {
     const [query, key] = token.side === "queries" ? [token.index, other] : [other, token.index];
-    return heads.map((head) => ({ head, query, key, strength: weight(map, layer, head, query, key) }));
+    return heads.map((head) => ({ head, query, key, strength: scaled(map, layer, head, query, key) }));
   });
 }
 
@@ -261,9 +241,9 @@ function allLinks() {
   const { map, layer, heads } = view();
   const each = Math.max(2, Math.floor(MOST_LINES / map.queries.length));
   return map.queries.flatMap((_, query) => {
-    const weights = means({ side: "queries", index: query });
+    const weights = means({ side: "queries", index: query }, scaled);
     return ranked(weights, FAINTEST).slice(0, each).map((key) => {
-      const of = (head) => weight(map, layer, head, query, key);
+      const of = (head) => Math.abs(weight(map, layer, head, query, key));
       return { head: heads.reduce((a, b) => (of(b) > of(a) ? b : a)), query, key, strength: weights[key] };
     });
   });
@@ -272,9 +252,10 @@ function allLinks() {
 // As SVG, which holds numbers alone, and none of the user's text.
 function lines(links) {
   const line = ({ head, query, key, strength }) =>
-    `<line x2="100%" y1="${middles.queries[query]}" y2="${middles.keys[key]}" style="stroke:${colour(head)}"
-      stroke-opacity="${(strength ** 0.7).toFixed(3)}"/>`;
-  return links.filter((link) => link.strength >= FAINTEST).sort((a, b) => a.strength - b.strength).map(line).join("");
+    `<line x2="100%" y1="${middles.queries[query]}" y2="${middles.keys[key]}" style="stroke:${strength < 0 ? "var(--negative)" : colour(head)}"
+      stroke-opacity="${(Math.abs(strength) ** 0.7).toFixed(3)}"/>`;
+  const size = (link) => Math.abs(link.strength);
+  return links.filter((link) => size(link) >= FAINTEST).sort((a, b) => size(a) - size(b)).map(line).join("");
 }
 
 // The pointer and the keyboard
@@ -359,12 +340,19 @@ addEventListener("keydown", (event) => event.key === "Escape" && unpin());
 SIDES.forEach(listenToTokens);
 byId("overview").addEventListener("focusin", (event) => makeTabStop(byId("overview"), event.target));
 byId("overview").onkeydown = (event) => {
-  const { cells, shape } = view().map;
-  moveFocus(event, cells, { ArrowLeft: -1, ArrowRight: 1, ArrowUp: -shape[1] - 1, ArrowDown: shape[1] + 1 });
+  const columns = getComputedStyle(byId("overview")).gridTemplateColumns.split(" ").length;
+  const cells = [...byId("overview").querySelectorAll("button")];
+  moveFocus(event, cells, { ArrowLeft: -1, ArrowRight: 1, ArrowUp: -columns, ArrowDown: columns });
 };
-byId("glance").ontoggle = () => {
+byId("glance").ontoggle = showOverview;
+byId("order").onchange = (event) => {
+  choice.order = event.target.value;
   showOverview();
-  drawControls();
+};
+byId("without-first").checked = false; // Firefox would keep it through a reload
+byId("without-first").onchange = (event) => {
+  choose({ skipped: Number(event.target.checked) });
+  showOverview();
 };
 // Beside the tokens it starts open. Above them it would push them off the screen.
 const wide = matchMedia("(min-width: 860px)");

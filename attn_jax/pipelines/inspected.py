@@ -1,0 +1,297 @@
+"""The methods of a `Pipeline` that look inside its model."""
+
+# Protocols are passed to `isinstance`, and never instantiated.
+# mypy: disable-error-code="type-abstract"
+
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Self, Unpack
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from attn_jax import inspection, notices
+from attn_jax.errors import UserError
+from attn_jax.inference.predictor import Predictor
+from attn_jax.inspection import ablation, attribution, patching, weights
+from attn_jax.inspection.running import Measure, attentions
+from attn_jax.inspection.subject import Subject
+from attn_jax.models import Decoder, Tokens
+from attn_jax.models.context import Patch
+from attn_jax.pipelines import inputs, pictures, rows
+from attn_jax.pipelines.loaded import LoadedModel
+from attn_jax.pipelines.options import Options, refuse_unread
+from attn_jax.tasks import jobs
+from attn_jax.viz import Attention, NamedArray
+
+_PROBE_ROWS = 8
+
+
+class Ran(NamedTuple):
+    """What a loaded model's `run` returns. Arrays have rows first, with padding after the shorter."""
+
+    logits: Array | None
+    """Of the vocabulary or the tags at each position, or of a text's classes. None without a head."""
+    outputs: Array
+    """Of the last stack."""
+    activations: Mapping[str, Array]
+    tokens: list[list[str]]
+    """Of each text, as the vocabulary spells them."""
+    target_tokens: list[list[str]] | None
+    """What an encoder-decoder's decoder read: its start, and each target but for its last token."""
+
+
+class Inspected(LoadedModel):
+    """Here `texts` may be one text, a pair in a tuple, a list of those, or an array of ids.
+
+    A `measure` gets the logits of each text's last token, of its `[MASK]`, or of its classes: `[vocab]`
+    for one text and `[texts, vocab]` for a list. Where it returns several numbers, their mean counts.
+    `kind` is "encoder", "decoder" or "cross"; by default, the last stack's self-attention.
+    """
+
+    def run(
+        self,
+        texts: Any,
+        targets: Any = None,
+        *,
+        read: str | Iterable[str] = (),
+        patch: Mapping[str, Patch] | None = None,
+        **options: Unpack[Options],
+    ) -> Ran:
+        """One pass, op by op, so that a patch may be any function. `aj.inspection.run` is its pure form.
+
+        Args:
+            targets: What a causal model's texts go on with, or what an encoder-decoder has written.
+            read: Names of activations, or patterns such as `"*.layers.5.*"`. Nothing else is kept.
+            patch: By name or pattern: an array to put in an activation's place, or a function of it.
+        """
+        predictor, subject, head = self._subject(texts, targets, options)
+        with predictor.on_its_mesh():
+            found = inspection.run(subject.model, *subject.tokens, read=read, patch=patch, head=head)
+        # An `attend` that is no weighted sum has no weights, as a recurrence has none.
+        unreal = [n for n, a in found.activations.items() if n.endswith(".weights") and jnp.isnan(a).all()]
+        for name in set(unreal).intersection([read] if isinstance(read, str) else read):
+            raise UserError(f"There is no {name}: that part's result is no weighted sum of its values.")
+        activations = {name: each for name, each in found.activations.items() if name not in unreal}
+        tokens, *others = map(self._pieces, subject.tokens)
+        return Ran(found.logits, found.outputs, activations, tokens, others[0] if others else None)
+
+    def logit_difference(self, token: str | Sequence[str], other: str | Sequence[str] | None = None) -> Measure:
+        """A measure: the logit of a token, such as " Mary", less that of another. Lists have one a text."""
+        ids = [self._token_ids(each) for each in (token, other) if each is not None]
+
+        def measure(logits: Any) -> Any:
+            logits = logits.reshape(-1, logits.shape[-1])
+            if any(len(each) not in (1, len(logits)) for each in ids):
+                raise UserError(f"Name one token, or one for each of the {len(logits)} texts.")
+            first, *second = (logits[np.arange(len(logits)), each] for each in ids)
+            return first - sum(second)
+
+        return measure
+
+    def patch_heads(
+        self,
+        clean: Any,
+        corrupted: Any,
+        measure: Measure,
+        *,
+        targets: Any = None,
+        kind: str | None = None,
+        estimate: bool = False,
+        **options: Unpack[Options],
+    ) -> NamedArray:
+        """`[layer, head]`: the measure of `corrupted`, with that head's result from `clean`.
+
+        Args:
+            estimate: To first order, from one gradient in place of a pass for each head.
+        """
+        names = [f"{name}.heads" for name in attentions(self._single("be patched").model, kind)]
+        return self._patched(clean, corrupted, measure, targets, names, "head", estimate, options)
+
+    def patch_positions(
+        self,
+        clean: Any,
+        corrupted: Any,
+        measure: Measure,
+        *,
+        activation: str = "input",
+        targets: Any = None,
+        kind: str | None = None,
+        estimate: bool = False,
+        **options: Unpack[Options],
+    ) -> NamedArray:
+        """`[layer, position]`: as `patch_heads`, for one token's `activation`, such as `feed_forward.output`."""
+        if activation.endswith(("weights", "cross_attention.keys", "cross_attention.values")):
+            raise UserError(f"{activation} is not laid out by this stack's positions. Patch it with `run`.")
+        layers = attentions(self._single("be patched").model, kind)
+        names = [f"{name.rpartition('.')[0]}.{activation}" for name in layers]
+        return self._patched(clean, corrupted, measure, targets, names, "position", estimate, options)
+
+    def head_shares(
+        self,
+        texts: Any,
+        measure: Measure,
+        *,
+        targets: Any = None,
+        kind: str | None = None,
+        **options: Unpack[Options],
+    ) -> NamedArray:
+        """`[layer, head]`: what each head adds to a logit, or a difference of them, by the direct path.
+
+        With the values of its `rest`, they add up to the measure.
+        """
+        predictor, subject, head = self._subject(texts, targets, options)
+        with predictor.on_its_mesh():
+            shares, rest = attribution.head_shares(subject, _for(texts, measure), kind, head)
+        return NamedArray(shares, "layer", "head", title="direct share", rest=rest)
+
+    def logit_lens(self, text: Any, target: Any = None, **options: Unpack[Options]) -> NamedArray:
+        """`[layer, position, token]`: the logits, were that layer the last. A classifier's: `[layer, class]`."""
+        predictor, subject, head = self._subject(text, target, options)
+        if len(subject.at) > 1:
+            raise UserError("The logit lens takes one text.")
+        with predictor.on_its_mesh():
+            logits = np.asarray(attribution.logit_lens(subject, head))[:, 0]
+        names = next((task.settings.labels for name, task in self.tasks.items() if head in (None, name)), ())
+        if logits.ndim == 2:
+            return NamedArray(logits, "layer", "class", title="logit", labels={"class": names})
+        spare = [""] * (logits.shape[-1] - self.tokenizer.size)
+        names = names or [*self.tokenizer.pieces(range(self.tokenizer.size)), *spare]
+        labels = {"position": self._pieces(subject.tokens[-1])[0], "token": names}
+        return NamedArray(logits, "layer", "position", "token", title="logit", labels=labels)
+
+    def head_scores(self, score: str, texts: Any = None, *, kind: str | None = None) -> NamedArray:
+        """`[layer, head]`: the mean weight on the keys that one sort of head would choose.
+
+        Args:
+            score: "previous" for the token before, "duplicate" for the same token earlier, or
+                "induction" for the token that followed it there.
+            texts: By default, rows of up to 50 random tokens, each twice over.
+        """
+        if kind == "cross":
+            raise UserError("These scores are for self-attention, whose queries are its keys too.")
+        predictor = self._single("score its heads")
+        texts = rows.repeated_tokens(predictor, _PROBE_ROWS) if texts is None else texts
+        has_both = self.config.model.encoder_layers and self.config.model.decoder_layers
+        tokens = self._subject(texts, texts if has_both else None, {})[1].tokens
+        own = tokens[0 if kind == "encoder" else -1]
+        with predictor.on_its_mesh():
+            (seen,) = weights.seen(predictor.model, tokens, [kind])
+        found = weights.score(score, np.where(own.segments, own.ids, -1), seen.weights)
+        note = ", by dependence where there are no weights" * bool(seen.dependence)
+        return NamedArray(found, "layer", "head", title=f"{score} score{note}")
+
+    def attention(
+        self, text: str | tuple[str, str], target: str | None = None, **options: Unpack[Options]
+    ) -> Attention:
+        """Every head's weights, on the model's own translation or on the given `target`.
+
+        An encoder alone takes a text, which may have a `[MASK]`, or a pair of texts. A causal model
+        takes a text, which a `target` continues.
+        """
+        text = inputs.one_text(text, "text", pairs=True)
+        target = target if target is None else inputs.one_text(target, "target")
+        if not self.config.model.decoder_layers:
+            if target is not None:
+                raise UserError("This model is an encoder alone, and takes no target.")
+            refuse_unread(options, (), "This model is an encoder alone")
+            predictor = self._encoder("show its attention", options)
+            found = pictures.encoder_attention(predictor, text, self._name)
+            asks = self._able(jobs.Answers)
+            return dataclasses.replace(found, segments=("question", "context")) if asks else found
+        if not isinstance(text, str):
+            raise UserError("Give this model one text, and the other as its target.")
+        if isinstance(self.model, Decoder):
+            predictor, request = self._reader(options)
+            prefix = request.prefix if request else ""
+            return pictures.causal_attention(predictor, prefix + text, target or "", self._name)
+        predictor, request = self._reader(options, writes=target is None)
+        return pictures.translation_attention(predictor, text, target, request, self._name)
+
+    def without_heads(self, heads: Iterable[tuple[str, int, int]]) -> Self:
+        """A copy with these heads switched off, each as ("encoder", "decoder" or "cross", layer, head)."""
+        predictor = self._single("lose heads")
+        predictor = dataclasses.replace(predictor, model=ablation.without_heads(predictor.model, heads))
+        name = self._name and self._name.removesuffix(", some heads off") + ", some heads off"
+        return type(self)(self._mixture, predictor, name)
+
+    def head_effects(self, measure: Callable[[Self], float], kind: str) -> NamedArray:
+        """`[layer, head]`: how much `measure(model)`, such as a loss or BLEU, changes with that head off."""
+        shape = len(attentions(self._single("lose heads").model, kind)), self.config.model.heads
+        places = notices.progress_bar("Heads", iterable=list(np.ndindex(shape)))
+        before, after = measure(self), [measure(self.without_heads([(kind, *at)])) for at in places]
+        return NamedArray(np.reshape(after, shape) - before, "layer", "head", title="change when off")
+
+    def _reader(self, options: Mapping[str, Any], *, writes: bool = False) -> tuple[Predictor, Any]:
+        """With how the model frames its texts, if it has a task that writes."""
+        self._single("be looked into")
+        if not self._able(jobs.Writes) or (options.get("task") and options["task"] not in self._able(jobs.Writes)):
+            refuse_unread(options, (), "This model writes nothing")
+            return self._encoder("be looked into", options), None
+        task, predictor, given = self._job(jobs.Writes, "translate", options)
+        if not writes:
+            refuse_unread(options, ("prefix", "to", "source"), "Here the model writes nothing")
+        return predictor, task.request(self.tokenizer, **given)
+
+    def _subject(
+        self, texts: Any, targets: Any, options: Mapping[str, Any]
+    ) -> tuple[Predictor, Subject, str | None]:
+        """With the name of the head that gives the logits, if that was chosen."""
+        predictor, request = self._reader(options)
+        if request is None and self.config.model.encoder_layers and self.config.model.decoder_layers:
+            raise UserError("Only the logits of this model's decoder can be looked into. Leave out task=.")
+        tokens = rows.tokens_of(predictor, texts, targets, request)
+        ids, segments = tokens[-1][:2]
+        at = segments.sum(axis=1) - 1
+        if not self.config.model.decoder_layers:
+            masks = (ids == self.tokenizer.mask) & (segments != 0)
+            at = np.where(masks.any(axis=1), masks.argmax(axis=1), at)
+        head = options.get("task") if options.get("task") in predictor.model.heads else None
+        return predictor, Subject(predictor.model, tokens, at), head
+
+    def _patched(
+        self,
+        clean: Any,
+        corrupted: Any,
+        measure: Measure,
+        targets: Any,
+        names: Sequence[str],
+        axis: str,
+        estimate: bool,
+        options: Mapping[str, Any],
+    ) -> NamedArray:
+        (_, source, _), (predictor, subject, head) = (self._subject(t, targets, options) for t in (clean, corrupted))
+        sizes = [[each.segments.sum(axis=1).tolist() for each in s.tokens] for s in (source, subject)]
+        if sizes[0] != sizes[1]:
+            raise UserError(
+                f"The clean texts have {sizes[0][0]} tokens and the corrupted {sizes[1][0]}. Each two must "
+                "have as many, so that their positions match; `run(texts).tokens` shows them."
+            )
+        place = patching.HEADS if axis == "head" else patching.POSITIONS
+        with predictor.on_its_mesh():
+            found, unpatched = patching.patch_each(
+                source, subject, _for(clean, measure), names, place, head=head, estimate=estimate
+            )
+        pieces = self._pieces(source.tokens[-1 if names[0].startswith("decoder") else 0])
+        title = "estimated measure" if estimate else "measure"
+        labels = {"position": max(pieces, key=len)}
+        return NamedArray(found, "layer", axis, title=title, labels=labels, rest={"unpatched": unpatched})
+
+    def _pieces(self, tokens: Tokens) -> list[list[str]]:
+        return [self.tokenizer.pieces(ids[real != 0].tolist()) for ids, real in zip(*tokens[:2], strict=True)]
+
+    def _token_ids(self, tokens: str | Sequence[str]) -> list[int]:
+        found = []
+        for text in inputs.listed(tokens, "tokens"):
+            # After a word, as it would be split in a text.
+            word, both = self.tokenizer.encode(["a", f"a{text}"], target=True)
+            ids = both[len(word) :] if text[:1] == " " else self.tokenizer.encode([text], target=True)[0]
+            if len(ids) != 1:
+                raise UserError(f"{text!r} is not one token, but {self.tokenizer.pieces(ids)}.")
+            found += ids
+        return found
+
+
+def _for(texts: Any, measure: Measure) -> Measure:
+    return (lambda logits: measure(logits[0])) if rows.is_single(texts) else measure
