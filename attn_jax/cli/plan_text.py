@@ -64,7 +64,12 @@ def _estimate(plan: "Plan", seconds: float, by_part: dict[str, float]) -> dict[s
 
 def _verdict(plan: "Plan") -> str:
     if plan.fits is not False:
-        return "yes" if plan.fits else "unknown; the state does"
+        also = {
+            True: ", and without the kernel too",
+            False: ", but not without the kernel",
+            None: "",
+        }
+        return f"yes{also[plan.fits_without_kernel]}" if plan.fits else "unknown; the state does"
     if plan.suggestion:
         return f"no; {'it' if plan.compiled else 'the state'} does with {plan.suggestion}"
     return "no; take more or larger chips, a smaller model, or a shorter data.row_length"

@@ -14,6 +14,7 @@ from attn_jax.decoding.constrained import Constrained
 from attn_jax.decoding.progress import Hypotheses, Progress, begin
 from attn_jax.decoding.rules import Rules, restrict
 from attn_jax.decoding.single_path import Greedy, Sampling
+from attn_jax.ops.device import current_device
 from attn_jax.ops.fast.folded import logsumexp
 
 Strategy = Greedy | Sampling | Beam
@@ -67,11 +68,21 @@ def search(
         outputs=strategy.outputs,
         prompts=prompts,
     )
-    return jax.lax.while_loop(
+    return steps_while(
         lambda carry: ~carry[1].done.all(),
         lambda carry: one_token(step, *carry, strategy, rules, reorder=reorder),
         (state, progress),
     )[1].found
+
+
+def steps_while(goes_on: Callable[[Any], Array], step: Callable[[Any], Any], carry: Any) -> Any:
+    """A `while_loop` that may take a few steps too many, which must change nothing that is done."""
+    count = current_device().tokens_between_looks
+
+    def several(carry: Any) -> Any:
+        return jax.lax.fori_loop(0, count, lambda _, carry: step(carry), carry)
+
+    return jax.lax.while_loop(goes_on, step if count == 1 else several, carry)
 
 
 def one_token(

@@ -49,7 +49,7 @@ def continuations(predictor: Predictor, prompts: Sequence[str], request: Request
         ids = best.ids[:-1] if best.ids[-1] in ends else best.ids
         # Decoded alone, it would lose the space before its first word.
         before, whole = decode(prompt), decode(prompt + ids)
-        texts.append(whole[_shared(before, whole) :])
+        texts.append(whole[shared_start(before, whole) :])
     return texts
 
 
@@ -66,7 +66,7 @@ def log_probabilities(
         for texts in ([pair[0] for pair in pairs], [pair[0] + pair[1] for pair in pairs])
     )
     for number, (prompt, ids) in enumerate(zip(prompts, wholes, strict=True)):
-        if not (given := _shared(prompt, ids)):
+        if not (given := shared_start(prompt, ids)):
             ids, given = [document_start(predictor.tokenizer), *ids], 1
         step = limit // 2 if len(ids) > limit + 1 else len(ids)
         for start in range(given, len(ids), step):
@@ -89,7 +89,7 @@ def window_losses(predictor: Predictor, windows: Sequence[Window]) -> Float[np.n
     return per_example([inputs, labels], losses, predictor.mesh).astype(float)
 
 
-def _shared(one: Sequence[object], other: Sequence[object]) -> int:
+def shared_start(one: Sequence[object], other: Sequence[object]) -> int:
     """The length of what both start with."""
     return sum(itertools.takewhile(bool, map(operator.eq, one, other)))
 

@@ -21,11 +21,12 @@ from attn_jax.inference.slots import Entries, Queue, Shape
 from attn_jax.models import Decoder, Tokens
 from attn_jax.ops.device import device_of
 from attn_jax.parallel import hosts
-from attn_jax.parallel.machine import memory_bytes
+from attn_jax.parallel.machine import free_bytes, memory_bytes
 from attn_jax.parallel.mesh import whole_rows
 from attn_jax.parallel.rules import batch_sharding, place
 
 _AHEAD = 2  # queues
+_OF_FREE_MEMORY = 0.5  # the rest is for reading sources, and for what XLA keeps meanwhile
 _NARROWEST = 32  # tokens, for a job too small to repay a closer fit
 
 
@@ -106,6 +107,7 @@ def shape_for(
         4 ** math.ceil(math.log(each, 4)), max(device.free_rows // beams, bucket(each + 1) // 8)
     )
     count = min(count, device.search_rows // beams, device.search_tokens // (source * beams))
+    count = min(count, _slots_that_fit(predictor, source, output, beams))
     count = -(-search.slots // shards) if search.slots else max(1, count)
     row_length = max(source, min(2 * source, 128)) if bulk else source
     rows = max(1, min(count, device.source_tokens // row_length))
@@ -190,13 +192,31 @@ def _queue(
     return Queue(tokens, Entries._make((*table.T, keys, terms)), np.full(shape.rows, last))
 
 
+def _slot_bytes(predictor: Predictor, source: int, output: int, beams: int) -> int:
+    """On one device: a sentence's keys and values, the copy that reordering makes, and its logits."""
+    members = getattr(predictor.model, "members", [predictor.model])
+    device, total = device_of(predictor.mesh), 0
+    for config in (member.config for member in members):
+        numbers = config.decoder_layers * config.key_heads * (config.key_width + config.value_width)
+        size = np.dtype(device.activations if config.dtype == "auto" else config.dtype).itemsize
+        shares = math.gcd(config.key_heads, predictor.mesh.shape["tensor"])
+        total += 2 * size * numbers * (source + output) // shares + 3 * 4 * (config.vocab_size or 0)
+    return beams * total
+
+
+def _slots_that_fit(predictor: Predictor, source: int, output: int, beams: int) -> int:
+    """A power of two, so that a little less memory seldom means another program."""
+    free = min(hosts.from_every_host(free_bytes(predictor.mesh)))
+    return (
+        bucket(int(_OF_FREE_MEMORY * free / _slot_bytes(predictor, source, output, beams)) + 1) // 2
+    )
+
+
 def _check_fits(predictor: Predictor, shape: Shape, beams: int) -> None:
-    model, device = predictor.config.model, device_of(predictor.mesh)
-    length = shape.source + shape.output
-    # Keys and values, and the copy of them that reordering makes.
-    floats = 2 * model.decoder_layers * model.key_heads * (model.key_width + model.value_width)
-    needed = 4 * floats * length * beams * shape.slots * slots.pools_on(predictor.mesh)
-    if device.shares_host_memory and needed > (memory_bytes() or math.inf):
+    each = _slot_bytes(predictor, shape.source, shape.output, beams)
+    needed = each * shape.slots * slots.pools_on(predictor.mesh)
+    if device_of(predictor.mesh).shares_host_memory and needed > (memory_bytes() or math.inf):
         raise UserError(
-            f"A beam of {beams} over {length} tokens does not fit in memory. Lower --beam or --batch-size."
+            f"A beam of {beams} over {shape.source + shape.output} tokens does not fit in memory. "
+            "Lower --beam or --batch-size."
         )

@@ -1,8 +1,9 @@
 """The decoding program: a fixed number of slots, each with a sentence at a position of its own.
 
 One call reads a queue of packed sources, and gives each the next slot that falls free. It returns
-when the queue is empty, and the sentences in the slots go on in the next call. So the host need not
-hear of a token, or of a sentence. The outputs are those of `decoding.search`.
+when the queue is empty, and the sentences in the slots go on in the next call. So Python need not
+hear of a token, or of a sentence. On a GPU, XLA's own host code runs a loop, and waits for its
+condition, so that is looked at only every few tokens. The outputs are those of `decoding.search`.
 """
 
 import functools
@@ -14,7 +15,7 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array, Bool, Int, UInt32
 
 from attn_jax.decoding import Hypotheses, Rules
-from attn_jax.decoding.loop import Strategy, one_token
+from attn_jax.decoding.loop import Strategy, one_token, steps_while
 from attn_jax.decoding.progress import Progress, begin
 from attn_jax.models import Cache, Decoder, Tokens
 from attn_jax.models.cache import map_past, prompt_history
@@ -129,7 +130,7 @@ def _serve(
             lambda carry: _admit(model, *carry, queue, read, shape, strategy),
             carry,
         )
-        pool = jax.lax.while_loop(
+        pool = steps_while(
             lambda pool: unfinished(pool, taken) & ~has_place(pool, taken),
             lambda pool: _step(model, pool, shape, strategy, rules),
             pool,

@@ -23,7 +23,9 @@ def without_heads(model: Any, heads: Iterable[tuple[str, int, int]]) -> Any:
     for kind, layer, head in (heads := list(heads)):
         names = attentions(model, kind)
         if 0 <= layer < len(names) and f"{names[layer]}.heads" not in masks:
-            raise UserError(f'{names[layer]} shows no heads. A mixer does with context.tap("heads", x).')
+            raise UserError(
+                f'{names[layer]} shows no heads. A mixer does with context.tap("heads", x).'
+            )
         if not (0 <= layer < len(names) and 0 <= head < len(masks[f"{names[layer]}.heads"])):
             raise UserError(
                 f"{kind} has layers 0 to {len(names) - 1} and heads 0 to {model.config.heads - 1}, "
@@ -37,13 +39,17 @@ def without_heads(model: Any, heads: Iterable[tuple[str, int, int]]) -> Any:
 
 
 def has_heads_off(model: Any) -> bool:
-    return any(getattr(getattr(model, name, None), "patches", None) for name in ("encoder", "decoder"))
+    return any(
+        getattr(getattr(model, name, None), "patches", None) for name in ("encoder", "decoder")
+    )
 
 
 def head_counts(model: Any) -> dict[str, int]:
     """For each activation that holds heads."""
     found = _activations.eval_shape(model)
-    return {name: each.shape[2] for name, each in found.items() if name.endswith("_attention.heads")}
+    return {
+        name: each.shape[2] for name, each in found.items() if name.endswith("_attention.heads")
+    }
 
 
 @jax.jit

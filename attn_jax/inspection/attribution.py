@@ -26,7 +26,9 @@ def head_shares(
     """With all else that adds up to the measure. Each norm is held at the scale that it found."""
     names = attentions(subject.model, kind)
     if not names[0].startswith(_last_stack(subject.model).role):
-        raise UserError("An encoder's heads reach a decoder's logits by no direct path. Patch them.")
+        raise UserError(
+            "An encoder's heads reach a decoder's logits by no direct path. Patch them."
+        )
     outputs, found = _read(subject)
     logits, back = jax.vjp(lambda outputs: subject.logits_from(outputs, head), outputs)
     (direction,) = back(slope_of(measure, logits))
@@ -70,7 +72,9 @@ def _shares(
 ) -> tuple[dict[str, Array], dict[str, Array]]:
     """Carries the logit's direction down the residual stream, past each sub-layer's output."""
     stack, directions = _last_stack(subject.model), {}
-    others = dict.fromkeys(("embeddings", "feed-forward", "other attention", "biases"), jnp.zeros(()))
+    others = dict.fromkeys(
+        ("embeddings", "feed-forward", "other attention", "biases"), jnp.zeros(())
+    )
 
     def before(norm: Any, x: Array, direction: Array) -> Array:
         if type(norm) is not Norm:
@@ -89,10 +93,8 @@ def _shares(
         for part in (part for part in reversed(_RESIDUALS) if hasattr(block, part)):
             name = f"{layer}.{part}"
             if not stack.config.pre_norm:
-                if part == "self_attention":  # whose own input may have been through a convolution
-                    x = found[f"{layer}.input"]
-                else:
-                    x = found[f"{name}.input"]
+                # A mixer's own input may have been through a convolution.
+                x = found[f"{layer if part == 'self_attention' else name}.input"]
                 norm = getattr(block, _RESIDUALS[part]).norm
                 direction = before(norm, x + found[f"{name}.output"], direction)
             directions[name] = direction
@@ -102,12 +104,24 @@ def _shares(
         """With every layer's heads given, each output depends on its own alone."""
         patch = {f"{name}.heads": value for name, value in heads.items()}
         patch |= {f"{name}.input": found[f"{name}.input"] for name in heads}
-        outputs = through(subject.model, subject.tokens, [f"{name}.output" for name in heads], patch)
-        return sum(((directions[n] * outputs[1][f"{n}.output"]).sum() for n in heads), jnp.zeros(()))
+        outputs = through(
+            subject.model, subject.tokens, [f"{name}.output" for name in heads], patch
+        )
+        return sum(
+            ((directions[n] * outputs[1][f"{n}.output"]).sum() for n in heads), jnp.zeros(())
+        )
 
     heads = {name: found[f"{name}.heads"] for name in directions if f"{name}.heads" in found}
-    shares = jax.tree.map(lambda h, slope: (h * slope).sum((0, 1, 3)), heads, jax.grad(written)(heads))
+    shares = jax.tree.map(
+        lambda h, slope: (h * slope).sum((0, 1, 3)), heads, jax.grad(written)(heads)
+    )
     for name, direction in directions.items():
-        kind = "feed-forward" if name.endswith("forward") else "biases" if name in heads else "other attention"
+        kind = (
+            "feed-forward"
+            if name.endswith("forward")
+            else "biases"
+            if name in heads
+            else "other attention"
+        )
         others[kind] += (direction * found[f"{name}.output"]).sum() - jnp.sum(shares.get(name, 0.0))
     return shares, others

@@ -73,7 +73,9 @@ def through(
     outputs = (model.decode if hasattr(model, "decoder") else model.encode)(*tokens)
     for pattern in (*watcher.read, *patch):
         if not fnmatch.filter(watcher.offered, pattern):
-            raise UserError(f"No activation matches {pattern}. {_nearest(pattern, watcher.offered)}")
+            raise UserError(
+                f"No activation matches {pattern}. {_nearest(pattern, watcher.offered)}"
+            )
     names = (name for name in watcher.offered if name in watcher.activations)
     return outputs, collections.OrderedDict((name, watcher.activations[name]) for name in names)
 

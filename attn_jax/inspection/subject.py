@@ -30,7 +30,9 @@ class Subject(NamedTuple):
 
     def logits_from(self, outputs: Array, head: str | None) -> Array:
         if (logits := logits_of(self.model, outputs, self.tokens[-1], head, self.at)) is None:
-            raise UserError("This model has no head that gives logits. `run` reads its activations.")
+            raise UserError(
+                "This model has no head that gives logits. `run` reads its activations."
+            )
         return logits
 
 

@@ -104,8 +104,12 @@ def _gradients(
 
     def by_head(given: dict[str, Array]) -> dict[str, Array]:
         held = {f"{name}.input": found[f"{name}.input"] for name in names}
-        read = through(model, tokens, outputs.values(), held | {inputs[n]: given[n] for n in names})[1]
-        return {n: jnp.expand_dims(a, range(2, 6 - a.ndim)) for n in names for a in [read[outputs[n]]]}
+        read = through(
+            model, tokens, outputs.values(), held | {inputs[n]: given[n] for n in names}
+        )[1]
+        return {
+            n: jnp.expand_dims(a, range(2, 6 - a.ndim)) for n in names for a in [read[outputs[n]]]
+        }
 
     results, back = jax.vjp(by_head, {name: found[inputs[name]] for name in names})
 
@@ -115,7 +119,10 @@ def _gradients(
             return jnp.zeros_like(like).at[:, query, head % like.shape[2]].set(direction)
 
         (slopes,) = back(jax.tree.map(probe, results))
-        return {n: jnp.square(jnp.float32(a)).reshape(*a.shape[:2], -1).sum(-1) for n, a in slopes.items()}
+        return {
+            n: jnp.square(jnp.float32(a)).reshape(*a.shape[:2], -1).sum(-1)
+            for n, a in slopes.items()
+        }
 
     every = jax.vmap(jax.vmap(jax.vmap(squares, (None, None, 0)), (None, 0, None)), (0, None, None))
     keys = jax.random.split(jax.random.key(0), _PROBES)

@@ -222,7 +222,10 @@ class MultiHeadAttention(Mixer):
             # What one-hot values bring out are its weights only if they explain its real result.
             gap = jnp.linalg.norm(jnp.float32(weighted_sum(weights, v) - heads).ravel())
         except (TypeError, ValueError):  # it takes only values of its own width
-            weights, gap = jnp.zeros((*q.shape[:-3], q.shape[-2], q.shape[-3], k.shape[-3])), jnp.inf
+            weights, gap = (
+                jnp.zeros((*q.shape[:-3], q.shape[-2], q.shape[-3], k.shape[-3])),
+                jnp.inf,
+            )
         tolerance = max(1e-3, 8 * float(jnp.finfo(v.dtype).eps))
         are_real = gap <= tolerance * jnp.linalg.norm(jnp.float32(heads).ravel())
         tapped = context.tap("weights", jnp.where(are_real, weights, jnp.nan))

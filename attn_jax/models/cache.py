@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from attn_jax.models.attention import KeysAndValues
+from attn_jax.ops.device import current_device
 
 
 class Inputs(NamedTuple):
@@ -95,6 +96,12 @@ def written(slots: Any, new: Any, start: Int[Array, "*batch"]) -> Any:
     def write(old: Array, part: Array) -> Array:
         if not jnp.ndim(start):
             return jax.lax.dynamic_update_slice_in_dim(old, part, start, 2)
+        if current_device().updates_by_select:
+            places = jnp.arange(old.shape[2]) - start[:, None]
+            for beam in range(part.shape[2]):
+                here = (places == beam).reshape(len(old), 1, -1, *[1] * (old.ndim - 3))
+                old = jnp.where(here, part[:, :, beam, None], old)
+            return old
         return jax.vmap(jax.lax.dynamic_update_slice_in_dim, (0, 0, 0, None))(old, part, start, 1)
 
     return jax.tree.map(write, slots, new)

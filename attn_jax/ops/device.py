@@ -38,6 +38,10 @@ class Device:
     """Tokens that linear attention takes at a time. A power of 2."""
     product_tile: int = 1
     """A product costs as much as if its weights' sides were multiples of this."""
+    looks_up_by_product: bool = True
+    """A small table is read as a product with one-hot rows, since a gather, or its gradient, is slow."""
+    updates_by_select: bool = False
+    """Writing at another index in each row is slower than choosing between the old and the new."""
     kernel_on_trial: str | None = None
     """The back end that a run takes once it has proved right and faster on this device."""
     deepest_unrolled: float = 12
@@ -66,6 +70,8 @@ class Device:
     """And slots × beams × source length."""
     free_rows: int = 256
     """A decoding step with up to so many rows spends its time on reading the weights."""
+    tokens_between_looks: int = 1
+    """Steps of decoding before a loop asks whether to go on. A GPU's host must answer that."""
     admitted_together: int = 32
     """Sentences that are copied into their slots in one go."""
     widest_shared_beam: int = 16
@@ -81,12 +87,20 @@ _PLATFORMS = {
         kernel_on_trial="pallas",
         attention_kernel="splash",
         attention_kernel_from=512,
+        updates_by_select=True,
     ),
-    "gpu": Device(platform="gpu", attention_kernel="cudnn", attention_kernel_from=64),
+    "gpu": Device(
+        platform="gpu",
+        kernel_on_trial="pallas",
+        attention_kernel="cudnn",
+        attention_kernel_from=64,
+        tokens_between_looks=4,
+    ),
     "cpu": Device(
         platform="cpu",
         activations="float32",
         rounds_float32=False,
+        looks_up_by_product=False,
         attention_tile=2**21,
         recurrence_chunk=32,
         deepest_unrolled=math.inf,

@@ -9,6 +9,8 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float, Int
 
+from attn_jax.ops.device import current_device
+
 
 def sinusoidal_positions(
     positions: Int[ArrayLike, "*shape"], width: int, *, dtype: DTypeLike = jnp.float32
@@ -135,12 +137,17 @@ def relative_bias(
     distances = np.arange(max_distance + 1)
     growth = np.log(np.maximum(distances, exact) / exact) / math.log(max_distance / exact)
     shared = np.minimum(exact + (growth * (buckets - exact) + 1e-9).astype(int), buckets - 1)
-    bucket_of = jnp.asarray(np.where(distances < exact, distances, shared))
+    starts = np.where(distances < exact, distances, shared).searchsorted(np.arange(1, buckets))
     distance = abs(ahead) if bidirectional else jnp.maximum(-ahead, 0)
-    bucket = bucket_of[jnp.minimum(distance, max_distance)]
+    bucket = sum(
+        (distance >= start for start in starts[starts <= max_distance]), jnp.zeros_like(ahead)
+    )
     if bidirectional:
         bucket += buckets * (ahead > 0)
-    return jnp.moveaxis(jnp.asarray(table)[bucket], -1, -3)
+    if not current_device().looks_up_by_product:
+        return jnp.moveaxis(jnp.asarray(table)[bucket], -1, -3)
+    rows = jax.nn.one_hot(bucket, len(table), dtype=table.dtype)
+    return jnp.einsum("...qkb,bh->...hqk", rows, table, precision="highest")
 
 
 def _frequencies(width: int, base: float = 10000.0) -> Float[np.ndarray, " half"]:

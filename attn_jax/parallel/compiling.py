@@ -16,7 +16,7 @@ _CPU_OPTIONS: dict[str, Any] = {
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
     "xla_cpu_prefer_vector_width": 512,
     # By default, a process whose devices wait 40 s for each other is aborted: by Ctrl-Z, for one.
-    "xla_cpu_collective_call_warn_stuck_timeout_seconds": 10**8,
+    "xla_cpu_collective_call_warn_stuck_seconds": 10**8,
     "xla_cpu_collective_call_terminate_timeout_seconds": 10**8,
 }
 # These let a collective run while the chip computes.

@@ -5,6 +5,7 @@ import functools
 import importlib.util
 import os
 from pathlib import Path
+from typing import Any
 
 import jax
 
@@ -51,6 +52,15 @@ def expects_accelerator() -> bool:
     """Told without starting JAX, since some settings must come before that."""
     has_plugin = importlib.util.find_spec("jax_plugins") is not None
     return expects_tpu() or (may_use("cuda", "rocm", "gpu") and has_plugin and visible_gpus() > 0)
+
+
+def free_bytes(mesh: Any) -> int:
+    """Of the fullest of this host's devices in the mesh. A CPU's memory is the whole machine's."""
+    attached = isinstance(mesh, jax.sharding.Mesh)
+    own = [device for device in jax.local_devices() if attached and device in mesh.devices]
+    found = [stats for device in own if "bytes_limit" in (stats := device.memory_stats() or {})]
+    unknown = (memory_bytes() or 2**62) // max(1, len(own))
+    return min((stats["bytes_limit"] - stats["bytes_in_use"] for stats in found), default=unknown)
 
 
 def describe_devices() -> str:

@@ -68,16 +68,24 @@ class Inspected(LoadedModel):
         """
         predictor, subject, head = self._subject(texts, targets, options)
         with predictor.on_its_mesh():
-            found = inspection.run(subject.model, *subject.tokens, read=read, patch=patch, head=head)
+            found = inspection.run(
+                subject.model, *subject.tokens, read=read, patch=patch, head=head
+            )
         # An `attend` that is no weighted sum has no weights, as a recurrence has none.
-        unreal = [n for n, a in found.activations.items() if n.endswith(".weights") and jnp.isnan(a).all()]
+        unreal = [
+            n for n, a in found.activations.items() if n.endswith(".weights") and jnp.isnan(a).all()
+        ]
         for name in set(unreal).intersection([read] if isinstance(read, str) else read):
-            raise UserError(f"There is no {name}: that part's result is no weighted sum of its values.")
+            raise UserError(
+                f"There is no {name}: that part's result is no weighted sum of its values."
+            )
         activations = {name: each for name, each in found.activations.items() if name not in unreal}
         tokens, *others = map(self._pieces, subject.tokens)
         return Ran(found.logits, found.outputs, activations, tokens, others[0] if others else None)
 
-    def logit_difference(self, token: str | Sequence[str], other: str | Sequence[str] | None = None) -> Measure:
+    def logit_difference(
+        self, token: str | Sequence[str], other: str | Sequence[str] | None = None
+    ) -> Measure:
         """A measure: the logit of a token, such as " Mary", less that of another. Lists have one a text."""
         ids = [self._token_ids(each) for each in (token, other) if each is not None]
 
@@ -121,12 +129,16 @@ class Inspected(LoadedModel):
         estimate: bool = False,
         **options: Unpack[Options],
     ) -> NamedArray:
-        """`[layer, position]`: as `patch_heads`, for one token's `activation`, such as `feed_forward.output`."""
+        """`[layer, position]`: as `patch_heads`, for one token's `activation`, such as `output`."""
         if activation.endswith(("weights", "cross_attention.keys", "cross_attention.values")):
-            raise UserError(f"{activation} is not laid out by this stack's positions. Patch it with `run`.")
+            raise UserError(
+                f"{activation} is not laid out by this stack's positions. Patch it with `run`."
+            )
         layers = attentions(self._single("be patched").model, kind)
         names = [f"{name.rpartition('.')[0]}.{activation}" for name in layers]
-        return self._patched(clean, corrupted, measure, targets, names, "position", estimate, options)
+        return self._patched(
+            clean, corrupted, measure, targets, names, "position", estimate, options
+        )
 
     def head_shares(
         self,
@@ -147,13 +159,15 @@ class Inspected(LoadedModel):
         return NamedArray(shares, "layer", "head", title="direct share", rest=rest)
 
     def logit_lens(self, text: Any, target: Any = None, **options: Unpack[Options]) -> NamedArray:
-        """`[layer, position, token]`: the logits, were that layer the last. A classifier's: `[layer, class]`."""
+        """`[layer, position, token]`: the logits, were that layer the last. A classifier's has classes."""
         predictor, subject, head = self._subject(text, target, options)
         if len(subject.at) > 1:
             raise UserError("The logit lens takes one text.")
         with predictor.on_its_mesh():
             logits = np.asarray(attribution.logit_lens(subject, head))[:, 0]
-        names = next((task.settings.labels for name, task in self.tasks.items() if head in (None, name)), ())
+        names = next(
+            (task.settings.labels for name, task in self.tasks.items() if head in (None, name)), ()
+        )
         if logits.ndim == 2:
             return NamedArray(logits, "layer", "class", title="logit", labels={"class": names})
         spare = [""] * (logits.shape[-1] - self.tokenizer.size)
@@ -212,7 +226,9 @@ class Inspected(LoadedModel):
     def without_heads(self, heads: Iterable[tuple[str, int, int]]) -> Self:
         """A copy with these heads switched off, each as ("encoder", "decoder" or "cross", layer, head)."""
         predictor = self._single("lose heads")
-        predictor = dataclasses.replace(predictor, model=ablation.without_heads(predictor.model, heads))
+        predictor = dataclasses.replace(
+            predictor, model=ablation.without_heads(predictor.model, heads)
+        )
         name = self._name and self._name.removesuffix(", some heads off") + ", some heads off"
         return type(self)(self._mixture, predictor, name)
 
@@ -221,12 +237,16 @@ class Inspected(LoadedModel):
         shape = len(attentions(self._single("lose heads").model, kind)), self.config.model.heads
         places = notices.progress_bar("Heads", iterable=list(np.ndindex(shape)))
         before, after = measure(self), [measure(self.without_heads([(kind, *at)])) for at in places]
-        return NamedArray(np.reshape(after, shape) - before, "layer", "head", title="change when off")
+        return NamedArray(
+            np.reshape(after, shape) - before, "layer", "head", title="change when off"
+        )
 
     def _reader(self, options: Mapping[str, Any], *, writes: bool = False) -> tuple[Predictor, Any]:
         """With how the model frames its texts, if it has a task that writes."""
         self._single("be looked into")
-        if not self._able(jobs.Writes) or (options.get("task") and options["task"] not in self._able(jobs.Writes)):
+        if not self._able(jobs.Writes) or (
+            options.get("task") and options["task"] not in self._able(jobs.Writes)
+        ):
             refuse_unread(options, (), "This model writes nothing")
             return self._encoder("be looked into", options), None
         task, predictor, given = self._job(jobs.Writes, "translate", options)
@@ -239,8 +259,14 @@ class Inspected(LoadedModel):
     ) -> tuple[Predictor, Subject, str | None]:
         """With the name of the head that gives the logits, if that was chosen."""
         predictor, request = self._reader(options)
-        if request is None and self.config.model.encoder_layers and self.config.model.decoder_layers:
-            raise UserError("Only the logits of this model's decoder can be looked into. Leave out task=.")
+        if (
+            request is None
+            and self.config.model.encoder_layers
+            and self.config.model.decoder_layers
+        ):
+            raise UserError(
+                "Only the logits of this model's decoder can be looked into. Leave out task=."
+            )
         tokens = rows.tokens_of(predictor, texts, targets, request)
         ids, segments = tokens[-1][:2]
         at = segments.sum(axis=1) - 1
@@ -261,8 +287,12 @@ class Inspected(LoadedModel):
         estimate: bool,
         options: Mapping[str, Any],
     ) -> NamedArray:
-        (_, source, _), (predictor, subject, head) = (self._subject(t, targets, options) for t in (clean, corrupted))
-        sizes = [[each.segments.sum(axis=1).tolist() for each in s.tokens] for s in (source, subject)]
+        (_, source, _), (predictor, subject, head) = (
+            self._subject(t, targets, options) for t in (clean, corrupted)
+        )
+        sizes = [
+            [each.segments.sum(axis=1).tolist() for each in s.tokens] for s in (source, subject)
+        ]
         if sizes[0] != sizes[1]:
             raise UserError(
                 f"The clean texts have {sizes[0][0]} tokens and the corrupted {sizes[1][0]}. Each two must "
@@ -276,17 +306,26 @@ class Inspected(LoadedModel):
         pieces = self._pieces(source.tokens[-1 if names[0].startswith("decoder") else 0])
         title = "estimated measure" if estimate else "measure"
         labels = {"position": max(pieces, key=len)}
-        return NamedArray(found, "layer", axis, title=title, labels=labels, rest={"unpatched": unpatched})
+        return NamedArray(
+            found, "layer", axis, title=title, labels=labels, rest={"unpatched": unpatched}
+        )
 
     def _pieces(self, tokens: Tokens) -> list[list[str]]:
-        return [self.tokenizer.pieces(ids[real != 0].tolist()) for ids, real in zip(*tokens[:2], strict=True)]
+        return [
+            self.tokenizer.pieces(ids[real != 0].tolist())
+            for ids, real in zip(*tokens[:2], strict=True)
+        ]
 
     def _token_ids(self, tokens: str | Sequence[str]) -> list[int]:
         found = []
         for text in inputs.listed(tokens, "tokens"):
             # After a word, as it would be split in a text.
             word, both = self.tokenizer.encode(["a", f"a{text}"], target=True)
-            ids = both[len(word) :] if text[:1] == " " else self.tokenizer.encode([text], target=True)[0]
+            ids = (
+                both[len(word) :]
+                if text[:1] == " "
+                else self.tokenizer.encode([text], target=True)[0]
+            )
             if len(ids) != 1:
                 raise UserError(f"{text!r} is not one token, but {self.tokenizer.pieces(ids)}.")
             found += ids

@@ -111,7 +111,9 @@ class LoadedModel:
             hosts.on_first_host(lambda: save_files(files, folder))
             return
         if has_heads_off(self.model):
-            raise UserError("Heads are off only in this copy, which no file describes. Save the original.")
+            raise UserError(
+                "Heads are off only in this copy, which no file describes. Save the original."
+            )
         if (narrow := format_of(self.model)) != "float32":
             raise UserError(
                 f"These weights are rounded to {narrow}, which only stablehlo keeps. Load the model "

@@ -25,8 +25,8 @@ from attn_jax.ops.device import device_of
 from attn_jax.parallel import hosts, machine, make_mesh, weight_shardings
 from attn_jax.parallel.rules import described, place
 from attn_jax.pipelines import own_code
-from attn_jax.pipelines.pictures import model_name
 from attn_jax.pipelines.own_data import with_own_data
+from attn_jax.pipelines.pictures import model_name
 from attn_jax.pipelines.pipeline import Pipeline
 from attn_jax.pretrained import folder as model_folder
 from attn_jax.pretrained import sources

@@ -2,30 +2,25 @@
 
 import dataclasses
 import itertools
-import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from attn_jax.data.batching.packing import Rows
 from attn_jax.data.batching.sequences import Sequences
 from attn_jax.data.tokenizers.base import start_token
 from attn_jax.data.tokenizers.sentences import join_sentences
-from attn_jax.errors import UserError, suggestion
+from attn_jax.errors import UserError
 from attn_jax.inference.batches import bucket, without_nan
-from attn_jax.inference.continuing import encode_prompts
-from attn_jax.inference.encoding import encode_texts
+from attn_jax.inference.continuing import encode_prompts, shared_start
 from attn_jax.inference.generation import Request
 from attn_jax.inference.terms import generate_with_terms
 from attn_jax.inference.translating import encode_side, parts_of
 from attn_jax.inspection.running import KINDS
 from attn_jax.inspection.weights import SCORES, Seen, score, seen
+from attn_jax.models import Tokens
 from attn_jax.pipelines.rows import encoder_ids, repeated_tokens
-from attn_jax.models import Decoder, Tokens, named_weights, with_weights
-from attn_jax.models.context import Watcher, watched
 from attn_jax.storage import PathLike, as_path
 from attn_jax.tasks import Predictor
 from attn_jax.viz import Attention, AttentionMap
@@ -98,13 +93,18 @@ def causal_attention(predictor: Predictor, text: str, rest: str, name: str | Non
     if len(ids) < 2:
         raise UserError("The text is too short: each token is drawn by what it follows.")
     predictor.check_lengths([len(ids)])
-    ids, start = ids[:limit], len(os.path.commonprefix([first, ids]))  # type: ignore[type-var]
+    ids, start = ids[:limit], shared_start(first, ids)
     (found,), pieces = _seen(predictor, [_row([ids[:-1]])], "decoder"), tokenizer.pieces(ids)
     more: dict[str, Any] = {"second_text": (start - 1, start) if 0 < start < len(ids) else None}
     if not found.dependence and limit >= 8:
         length = len(_row([ids[:-1]]).ids[0])
         probe = repeated_tokens(predictor, _PROBE_ROWS, longest=length)
-        weights = np.concatenate([_seen(predictor, [_row([row], length=length)], "decoder")[0].weights for row in probe.tolist()])
+        weights = np.concatenate(
+            [
+                _seen(predictor, [_row([row], length=length)], "decoder")[0].weights
+                for row in probe.tolist()
+            ]
+        )
         weights = weights[..., : probe.shape[1], : probe.shape[1]]
         more["scores"] = {each: score(each, probe, weights) for each in SCORES}
     return Attention(

@@ -4,7 +4,7 @@
 # mypy: disable-error-code="type-abstract"
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Literal, Unpack
 
 import numpy as np
@@ -18,7 +18,7 @@ from attn_jax.inference.translating import Candidate
 from attn_jax.models import Decoder
 from attn_jax.pipelines import inputs
 from attn_jax.pipelines.inspected import Inspected
-from attn_jax.pipelines.options import Options, TooLong, refuse_unread
+from attn_jax.pipelines.options import Options, TooLong
 from attn_jax.storage import PathLike
 from attn_jax.tasks import Task, jobs
 from attn_jax.tasks.base import Metrics, checked
@@ -27,7 +27,7 @@ from attn_jax.tasks.encoder.answering import Answer
 from attn_jax.tasks.encoder.contrastive import Contrastive
 from attn_jax.tasks.encoder.masked_lm import Guess
 from attn_jax.tasks.encoder.tagging import Entity
-from attn_jax.viz import Attention, LengthScores
+from attn_jax.viz import LengthScores
 
 
 class Pipeline(Inspected):
@@ -327,4 +327,3 @@ class Pipeline(Inspected):
             raise UserError("The shortlist has no text. Give sentences in the target language.")
         predictor = dataclasses.replace(self.predictor, shortlist=frozenset(tokens))
         return Pipeline(self._mixture, predictor, self._name)
-

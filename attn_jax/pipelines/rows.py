@@ -22,7 +22,9 @@ _REPEATED = 50  # tokens
 
 def is_single(texts: Any) -> bool:
     """One text, pair or row of ids, and not a list of them. A tuple of two strings is a pair."""
-    is_pair = isinstance(texts, tuple) and len(texts) == 2 and all(isinstance(t, str) for t in texts)
+    is_pair = (
+        isinstance(texts, tuple) and len(texts) == 2 and all(isinstance(t, str) for t in texts)
+    )
     return isinstance(texts, str) or is_pair or (_are_ids(texts) and np.ndim(texts[0]) == 0)
 
 
@@ -38,7 +40,10 @@ def tokens_of(
     if not isinstance(model, Decoder | Transformer):
         if targets is not None:
             raise UserError("This model is an encoder alone. Give it pairs, and no targets.")
-        framed = [(t, len(t)) if isinstance(t, list) else encoder_ids(predictor, t, n) for n, t in enumerate(sources)]
+        framed = [
+            (t, len(t)) if isinstance(t, list) else encoder_ids(predictor, t, n)
+            for n, t in enumerate(sources)
+        ]
         return (_padded(*zip(*framed, strict=True)),)
     if any(isinstance(text, tuple) for text in (*sources, *rest)):
         raise UserError("Give this model a list of texts, and any second texts as its targets.")
@@ -54,7 +59,9 @@ def tokens_of(
         return (_padded([ids[: model.config.max_length] for ids in rows]),)
     assert request is not None
     if isinstance(sources[0], str):
-        sources = encode_side(predictor, sources, prefix=prefix, tag=request.tags.source, special=True)
+        sources = encode_side(
+            predictor, sources, prefix=prefix, tag=request.tags.source, special=True
+        )
     if isinstance(rest[0], str):
         rest = encode_side(predictor, rest, tag=request.tags.target, target=True, special=True)
     start = start_token(request.decode, tokenizer)
@@ -75,15 +82,23 @@ def encoder_ids(
     return ids, second_start
 
 
-def repeated_tokens(predictor: Predictor, rows: int, longest: int = 2**31) -> Int[np.ndarray, "rows length"]:
+def repeated_tokens(
+    predictor: Predictor, rows: int, longest: int = 2**31
+) -> Int[np.ndarray, "rows length"]:
     """A start, and then random tokens twice. Bytes are left out, since few models have met most."""
     tokenizer, config = predictor.tokenizer, predictor.config
     size = min(tokenizer.size, config.model.vocab_size or tokenizer.size)
     pieces = enumerate(tokenizer.pieces(range(size)))
-    usable = [n for n, piece in pieces if n not in tokenizer.special and not piece.startswith(("<0x", "[unused"))]
+    usable = [
+        n
+        for n, piece in pieces
+        if n not in tokenizer.special and not piece.startswith(("<0x", "[unused"))
+    ]
     known = config.data.row_length if config.train.lengths else config.model.max_length
     count = min(_REPEATED, (min(known, longest) - 1) // 2, len(usable))
-    half = np.array([np.take(usable, uniform([row], len(usable)).argsort()[:count]) for row in range(rows)])
+    half = np.array(
+        [np.take(usable, uniform([row], len(usable)).argsort()[:count]) for row in range(rows)]
+    )
     start = (*tokenizer.encoder_frame.before, document_start(tokenizer))[0]
     start = document_start(tokenizer) if isinstance(predictor.model, Decoder) else start
     return np.concatenate([np.full((rows, 1), start), half, half], axis=1)
@@ -92,7 +107,12 @@ def repeated_tokens(predictor: Predictor, rows: int, longest: int = 2**31) -> In
 def _are_ids(texts: Any) -> bool:
     while isinstance(texts, list | tuple) and texts:
         texts = texts[0]
-    return type(texts) is int or (hasattr(texts, "dtype") and "int" in str(texts.dtype) and len(texts.shape) < 3 and 0 not in texts.shape)
+    return type(texts) is int or (
+        hasattr(texts, "dtype")
+        and "int" in str(texts.dtype)
+        and len(texts.shape) < 3
+        and 0 not in texts.shape
+    )
 
 
 def _listed(predictor: Predictor, texts: Any, name: str) -> list[Any]:

@@ -3,7 +3,8 @@
 import contextlib
 import importlib.util
 import re
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 from unittest import mock
 
 from jax.experimental import topologies
@@ -17,7 +18,7 @@ from attn_jax.planning.chips import CHIPS
 
 class _Card(NamedTuple):
     kind: str
-    capability: int
+    capability: float
     cores: int
     gigahertz: float
     shared_kib: int
@@ -26,6 +27,7 @@ class _Card(NamedTuple):
 
 CARDS = {
     "a100": _Card("NVIDIA A100-SXM4-80GB", 8, 108, 1.41, 164, 40),
+    "l4": _Card("NVIDIA L4", 8.9, 58, 2.04, 100, 48),
     "h100": _Card("NVIDIA H100 80GB HBM3", 9, 132, 1.98, 228, 50),
     "h200": _Card("NVIDIA H200", 9, 132, 1.98, 228, 50),
     "b200": _Card("NVIDIA B200", 10, 148, 1.96, 228, 126),
@@ -76,20 +78,29 @@ class Cards(NamedTuple):
             ) from None
         return make_mesh(config, model, devices=found.devices)
 
-    def as_if_attached(self) -> contextlib.AbstractContextManager[Any]:
-        """JAX's wrapper of cuDNN asks a local GPU what it is, and has no argument for that.
+    @contextlib.contextmanager
+    def as_if_attached(self) -> Iterator[None]:
+        """JAX's wrapper of cuDNN asks a local GPU what it is, as does Mosaic, with no argument for that.
 
         XLA needs a card to build cuDNN's kernels too. Under other names, it leaves them as black boxes.
         """
         cudnn = importlib.import_module("jax._src.cudnn.fused_attention_stablehlo")
         capability, names = CARDS[self.name].capability, cudnn._custom_name_maps  # noqa: SLF001
-        return mock.patch.multiple(
+        of_cudnn = mock.patch.multiple(
             cudnn,
             _custom_name_maps={key: f"planned{name}" for key, name in names.items()},
             check_cudnn_version=lambda: 10000 * _CUDNN[0] + 100 * _CUDNN[1],
             check_compute_capability=lambda least: capability >= float(least),
             is_cuda_compute_capability_equal=lambda other: capability == float(other),
         )
+        mosaic = (
+            importlib.import_module("jax.experimental.mosaic.gpu.utils")
+            if has_compiler()
+            else cudnn
+        )
+        architecture = divmod(round(10 * capability), 10)
+        with of_cudnn, mock.patch.object(mosaic, "_infer_arch", return_value=architecture, create=True):
+            yield
 
 
 def has_compiler() -> bool:
@@ -99,6 +110,7 @@ def has_compiler() -> bool:
 def _description(card: _Card) -> str:
     """XLA's `GpuTargetConfigProto`, as text."""
     chip, newer = CHIPS[card.kind], card.capability >= 9
+    major, minor = divmod(round(10 * card.capability), 10)
     sizes = {
         "core_count": card.cores,
         "fpus_per_core": 128 if newer else 64,
@@ -122,7 +134,7 @@ def _description(card: _Card) -> str:
     return f"""
         gpu_device_info {{
             {" ".join(f"{name}: {value}" for name, value in sizes.items())}
-            cuda_compute_capability {{ major: {card.capability} {features} }}
+            cuda_compute_capability {{ major: {major} minor: {minor} {features} }}
         }}
         platform_name: "CUDA" device_description_str: "{card.kind}"
         dnn_version_info {{ major: {_CUDNN[0]} minor: {_CUDNN[1]} }}

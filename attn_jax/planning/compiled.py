@@ -14,7 +14,7 @@ COLLECTIVES = ("all-reduce", "all-gather", "reduce-scatter", "all-to-all", "coll
 _HEAD = re.compile(r"(ENTRY )?%?([\w.\-]+) \(.*\{$")
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%?([\w.\-]+) = (\(.*?\)|\S+) ([\w\-]+)\(([^)]*)\)(.*)")
 _ARRAY = re.compile(r"\b(?:pred|[a-z]+(\d+)\w*)\[([\d,]*)\]")
-_OPAQUE = re.compile(r'custom_call_target="((?:planned)?__cudnn\$fmha|tpu_custom_call)')
+_OPAQUE = re.compile(r'custom_call_target="((?:planned)?__cudnn\$fmha|tpu_custom_call|mosaic_gpu)')
 _FREE = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "after-all"}
 _FREE |= {"opt-barrier", "partition-id", "replica-id", "add-dependency", "async-update"}
 _READS_A_PART = {"slice", "dynamic-slice", "gather"}

@@ -6,7 +6,7 @@ import dataclasses
 import math
 import re
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 
@@ -74,6 +74,8 @@ class Plan:
     """Bytes of memory a device."""
     fits: bool | None
     """Without a compiler: False where the state alone is too large, and else None."""
+    fits_without_kernel: bool | None = None
+    """Where the plan is with our kernel: whether the step fits too if that fails its trial."""
     flops_per_step: int
     """Of the model's matrix products, over all devices, without recomputation."""
     decoding_state_bytes: int | None = None
@@ -136,12 +138,10 @@ def _plan(config: Config, target: _Target) -> Plan:
     program, attention, outcome = _built(mixture, mesh)
     capacity, state, chip = _capacity(mesh), program.state_bytes, CHIPS.get(device_of(mesh).kind)
     step = outcome if isinstance(outcome, jax.stages.Compiled) else None
-    needed, fits = None, False if capacity and state > capacity else None
-    if step:
-        needed = bytes_needed(step)
-        fits = capacity is None or needed <= capacity
-    elif outcome:
-        needed, fits = _bytes_in(str(outcome)), False
+    needed, fits = _fit(outcome, state, capacity)
+    fits_without = None
+    if step and fits and "pallas" in attention and config.model.backend == "auto":
+        fits_without = _fit(_compiled(make_program(mixture, mesh))[2], state, capacity)[1]
     flops = model_flops(mixture, mesh)
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         kept = decoding_state_bytes(mixture.skeleton, length := mixture.config.model.max_length)
@@ -156,6 +156,7 @@ def _plan(config: Config, target: _Target) -> Plan:
         bytes_per_device=needed,
         capacity=capacity,
         fits=fits,
+        fits_without_kernel=fits_without,
         flops_per_step=flops,
         decoding_state_bytes=kept,
         decoding_state_length=None if kept is None else length,
@@ -176,6 +177,15 @@ def _plan(config: Config, target: _Target) -> Plan:
     )
 
 
+def _fit(outcome: Any, state: int, capacity: int | None) -> tuple[int | None, bool | None]:
+    """The bytes that a device needs, and whether it has them."""
+    if isinstance(outcome, jax.stages.Compiled):
+        return bytes_needed(outcome), capacity is None or bytes_needed(outcome) <= capacity
+    if outcome:
+        return _bytes_in(str(outcome)), False
+    return None, False if capacity and state > capacity else None
+
+
 _Built = tuple[Program, list[str], jax.stages.Compiled | Exception | None]
 """With its back ends, and the compiled step: or why it does not fit, or None with no compiler."""
 
@@ -186,8 +196,9 @@ def _built(mixture: Mixture, mesh: AnyMesh) -> _Built:
         try:
             return _compiled(make_program(mixture.with_model(backend=kernel), mesh))
         except (UserError, jax.errors.JaxRuntimeError) as error:
+            if mixture.config.model.backend == kernel:
+                raise
             notices.say(f"Planned without the {kernel} kernel, as a run would go. {error}")
-            mixture = mixture.with_model(backend="auto")
     return _compiled(make_program(mixture, mesh))
 
 
@@ -195,11 +206,11 @@ def _compiled(program: Program) -> _Built:
     has_compiler = isinstance(program.mesh, jax.sharding.Mesh)
     if not has_compiler and device_of(program.mesh).platform == "gpu":  # cuDNN's call needs devices
         return program, sorted(backends.used_in(program.traced.jaxpr)), None
-    lowered, attention = program.lower()
+    attention = program.lowered[1]
     if not has_compiler:
         return program, attention, None
     try:
-        return program, attention, program.compile(lowered)
+        return program, attention, program.compiled
     except jax.errors.JaxRuntimeError as error:
         of_the_kernel = "pallas" in attention and "vmem" in str(error).lower()
         if of_the_kernel or not is_out_of_memory(error):

@@ -38,6 +38,7 @@ from attn_jax.training.ledger import Ledger
 from attn_jax.training.loop import Loop, all_finite
 from attn_jax.training.optimizer import Optimizer, make_optimizer
 from attn_jax.training.program import Program
+from attn_jax.training.step import State
 
 _TEST = "test.json"
 
@@ -190,20 +191,23 @@ def _train(config: Config, folder: epath.Path, optimizer: Any, callbacks: Sequen
     )
     if idle := machine.unused_devices(launchers.processes_here()):
         notices.say(idle)
+    first_state = program.first_states(mixture.random_weights, given)
+    if backend := trial.settled(mixture.config, mesh, folder, resumed=bool(saved)):
+        if backend != mixture.config.model.backend:
+            program = make_program(mixture.with_model(backend=backend), mesh, optimizer)
+    else:
+        del state  # the trial needs its room
+        program = _on_trial(mixture, mesh, optimizer, first_state, folder)
+        state = recovery.latest_state(folder, program.state_shapes)[0] if saved else None
     if state is not None:
         notices.say(f"Resuming from step {ledger.step}.")
         if kept := record.differences(mixture.config, config):
             notices.say(f"This run keeps its {' '.join(kept)}.")
         state = state._replace(base=program.placed_base(given))
     else:
-        state = program.first_state(mixture.random_weights, given)
+        state = first_state()
+    del first_state
     given = {name: given[name] for name in mixture.base_names}  # the final model needs these again
-
-    backend = trial.backend_for(
-        mixture, mesh, state.base | state.weights, folder, resumed=bool(saved)
-    )
-    if backend != mixture.config.model.backend:
-        program = make_program(mixture.with_model(backend=backend), mesh, optimizer)
 
     def validate(weights: dict) -> tuple[Line, float | None]:
         return mixture.validate(mixture.predictor(weights, tokenizer, mesh))
@@ -240,6 +244,19 @@ def _train(config: Config, folder: epath.Path, optimizer: Any, callbacks: Sequen
         )
         return Run(folder=folder, step=ledger.step, stopped_by=loop.stopped_by)
     return _finish(mixture, tokenizer, program, folder, ledger, given)
+
+
+def _on_trial(
+    mixture: Mixture, mesh: Mesh, optimizer: Any, state: Callable[[], State], folder: epath.Path
+) -> Program:
+    def program(**keys: Any) -> Program:
+        return make_program(mixture.with_model(**keys), mesh, optimizer)
+
+    def batch() -> Any:
+        with contextlib.closing(mixture.feed(mesh).batches(1)) as batches:
+            return next(batches)
+
+    return trial.hold(mixture.config, mesh, folder, trial.Entrants(program, state, batch))
 
 
 def _make_best_comparable(

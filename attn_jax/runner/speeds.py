@@ -20,7 +20,7 @@ from attn_jax.runner import scoring, study_folder, trial
 from attn_jax.runner.run import make_program
 from attn_jax.tasks.mixture import Mixture
 
-TURNS, TURN_SECONDS = 5, 0.2
+TURNS, TURN_SECONDS = 8, 0.15
 
 
 def measure(study: epath.Path) -> None:
@@ -61,8 +61,8 @@ class _Stepper:
         program = make_program(
             mixture.with_model(backend=trial.backend_of(run, config, mesh)), mesh
         )
-        self._step = program.compile(program.lower()[0])
-        self._state = program.stacking.stacked(program.first_state(mixture.random_weights, {}))
+        self._step = program.compiled
+        self._state = program.stacking.stacked(program.first_states(mixture.random_weights, {})())
         with contextlib.closing(mixture.feed(mesh).batches(1)) as batches:
             self._inputs = next(batches), program.signals(1, seconds=0, stop=0)
         self._timed(1)
@@ -84,4 +84,6 @@ class _Stepper:
 
 
 def _by_turns(one: _Stepper, other: _Stepper) -> list[tuple[float, float]]:
-    return [(one.rate(), other.rate()) for _ in range(TURNS)]
+    """Each goes first as often."""
+    turns = [(one.rate(), other.rate(), other.rate(), one.rate()) for _ in range(TURNS // 2)]
+    return [pair for a, b, c, d in turns for pair in ((a, b), (d, c))]

@@ -85,8 +85,7 @@ class Loop:
         self._reports = collections.deque[Report]()
 
     def run(self, state: State) -> None:
-        lowered, backends = self.program.lower()
-        step_function = self.program.compile(lowered)
+        backends, step_function = self.program.lowered[1], self.program.compiled
         self.program.check_fits(step_function)
         notices.say(
             f"Compiled the step. Attention: {', '.join(backends) or self.program.config.model.attention}."

@@ -96,7 +96,8 @@ class Program:
         with self._on_its_mesh():
             return step.trace(state, batch, Signals(*signals))
 
-    def lower(self) -> tuple[jax.stages.Lowered, list[str]]:
+    @functools.cached_property
+    def lowered(self) -> tuple[jax.stages.Lowered, list[str]]:
         """The step, and the attention back ends in it."""
         traced, platform = self.traced, device_of(self.mesh).platform
         platforms = (platform,) if isinstance(self.mesh, AbstractMesh) else None
@@ -105,9 +106,10 @@ class Program:
                 backends.used_in(traced.jaxpr)
             )
 
-    def compile(self, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
+    @functools.cached_property
+    def compiled(self) -> jax.stages.Compiled:
         """Compiled ahead of time, a step can never compile again unnoticed."""
-        options = compiler_options(self.mesh)
+        lowered, options = self.lowered[0], compiler_options(self.mesh)
         if overlap := overlap_options(self.mesh):
             try:
                 return lowered.compile(options | overlap)
@@ -136,18 +138,24 @@ class Program:
                 f"{capacity / GIB:.1f}. {MEMORY_ADVICE if step else 'Choose a smaller model.'}"
             )
 
-    def first_state(self, random_weights: Callable[[jax.Array], Weights], given: Weights) -> State:
+    def first_states(
+        self, random_weights: Callable[[jax.Array], Weights], given: Weights
+    ) -> Callable[[], State]:
         """Each device makes only its own part. Weights that are `given` replace the random ones."""
         shardings = jax.tree.map(lambda leaf: leaf.sharding, self.state_shapes)
 
+        @functools.partial(jax.jit, out_shardings=shardings)
         def make(seed: jax.Array, given: Weights) -> State:
             key = jax.random.key(seed, impl="threefry2x32")
             return self._state_of(random_weights(key) | given)
 
-        of_weights = shardings.weights | shardings.base
-        placed = place(given, {name: of_weights[name] for name in given})
-        with jax.set_mesh(self.mesh):
-            return jax.jit(make, out_shardings=shardings)(np.uint32(self.config.train.seed), placed)
+        def first_state() -> State:
+            of_weights = shardings.weights | shardings.base
+            placed = place(given, {name: of_weights[name] for name in given})
+            with jax.set_mesh(self.mesh):
+                return make(np.uint32(self.config.train.seed), placed)
+
+        return first_state
 
     def placed_base(self, weights: Weights) -> Weights:
         return place(

@@ -46,7 +46,9 @@ class Experts(models.Part):
         tokens, real = x.reshape(-1, x.shape[-1]), context.segments.reshape(-1, 1) != 0
         chances = jax.nn.softmax(self.router(jnp.float32(tokens)))
         if context.is_tapped("chances"):
-            chances = context.tap("chances", chances.reshape(*x.shape[:-1], -1)).reshape(chances.shape)
+            chances = context.tap("chances", chances.reshape(*x.shape[:-1], -1)).reshape(
+                chances.shape
+            )
         shares, chosen = jax.lax.top_k(chances, self.top_k)
         if self.top_k > 1:  # a single share would always be 1, and the router would learn nothing
             shares /= shares.sum(axis=-1, keepdims=True)

@@ -49,7 +49,8 @@ class AttentionMap:
             weights=(rows / rows.sum(axis=0)).T @ self.weights @ columns,
             queries=queries.words,
             keys=keys.words,
-            second_text=second and (queries.word_of[second[0]], [*keys.word_of, len(keys.words)][second[1]]),
+            second_text=second
+            and (queries.word_of[second[0]], [*keys.word_of, len(keys.words)][second[1]]),
         )
 
     def entropy(self) -> Float[np.ndarray, "layer head"]:

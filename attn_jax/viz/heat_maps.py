@@ -77,7 +77,9 @@ def plot_heads(
         if row == 0:
             cell.set_title(f"head {heads[column]}", fontsize=9)
         if column == len(heads) - 1:
-            cell.set_ylabel(f"layer {layers[row]}" + "\n(dependence)" * (layers[row] in dependence), fontsize=9)
+            cell.set_ylabel(
+                f"layer {layers[row]}" + "\n(dependence)" * (layers[row] in dependence), fontsize=9
+            )
             cell.yaxis.set_label_position("right")
         if roomy and rows and column == 0:
             canvas.label_ticks(cell.yaxis, rows, 0.9 * height)
@@ -87,7 +89,12 @@ def plot_heads(
 
 
 def plot_query(
-    weights: ArrayLike, keys: Labels = None, *, title: str | None = None, quantity: str = "weight", ax: Axes | None = None
+    weights: ArrayLike,
+    keys: Labels = None,
+    *,
+    title: str | None = None,
+    quantity: str = "weight",
+    ax: Axes | None = None,
 ) -> Figure:
     """One query's `[key]` weights, as bars."""
     array = _array(weights, "key")

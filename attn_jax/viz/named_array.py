@@ -92,6 +92,6 @@ class NamedArray(np.ndarray):
 
     def _repr_png_(self) -> bytes | None:
         try:
-            return bytes(self.plot()._repr_png_())  # noqa: SLF001
+            return bytes(self.plot()._repr_png_())
         except UserError:  # a view of it, or no Matplotlib: the notebook shows the numbers
             return None

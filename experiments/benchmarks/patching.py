@@ -55,7 +55,10 @@ def race(model: aj.pipelines.Pipeline, peer: torch.nn.Module, count: int) -> dic
         return np.array(model.tokenizer.encode(texts))
 
     given = ids(1), ids(0), model.logit_difference(*zip(*PEOPLE[:count], strict=True))
-    ours, theirs = functools.partial(model.patch_heads, *given), functools.partial(with_hooks, peer, *given)
+    ours, theirs = (
+        functools.partial(model.patch_heads, *given),
+        functools.partial(with_hooks, peer, *given),
+    )
     start, found = time.perf_counter(), ours()
     first = time.perf_counter() - start
     np.testing.assert_allclose(found, theirs(), atol=1e-3)

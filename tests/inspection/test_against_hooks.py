@@ -47,7 +47,9 @@ PLACES = {
 def case(request, tmp_path_factory):
     folder, family = tmp_path_factory.mktemp("hooks"), request.param
     kinds = {"bert": "bert-masked_lm", "t5": "t5-translation"}
-    peer, tokenizer = saved(folder, kinds[family]) if family in kinds else saved_causal(folder, family)
+    peer, tokenizer = (
+        saved(folder, kinds[family]) if family in kinds else saved_causal(folder, family)
+    )
     targets = TEXTS[1] if family == "t5" else None
     batch = tokenizer(TEXTS[0], text_target=targets, return_tensors="pt")
     return aj.load(folder), peer, batch, targets, PLACES[family]
@@ -75,7 +77,9 @@ def test_activations_and_patched_logits_equal_those_of_hooks(case):
         expected = hooked(peer, batch, place, lambda x: x.roll(1, dims=1))
         assert abs(expected - logits).max() > 0.01
         for patch in (np.roll(ours, 1, axis=1), lambda x: np.roll(x, 1, axis=1)):
-            assert_allclose(model.run(TEXTS[0], targets, patch={name: patch}).logits, expected, atol=1e-4)
+            assert_allclose(
+                model.run(TEXTS[0], targets, patch={name: patch}).logits, expected, atol=1e-4
+            )
     assert_allclose(ran.logits, logits, atol=1e-4)
 
 
@@ -91,7 +95,9 @@ def test_patch_heads_equals_a_loop_of_hooks(case):
     other = {**batch, "input_ids": batch["input_ids"].roll(1, dims=1)}
     kind, layer = "cross" if "cross" in name else None, int(name.split(".")[2])
     ids = batch["input_ids"][0].numpy(), other["input_ids"][0].numpy()
-    found = model.patch_heads(*ids, lambda logits: logits[7] - logits[9], targets=targets, kind=kind)
+    found = model.patch_heads(
+        *ids, lambda logits: logits[7] - logits[9], targets=targets, kind=kind
+    )
 
     clean = []
     hooked(peer, batch, places[name], lambda x: clean.append(x) or x)

@@ -63,7 +63,10 @@ def test_a_text_in_a_batch_is_as_it_is_alone(translator):
 
 @long
 def test_patching_by_position_is_a_loop_of_patches_and_compiles_once(translator):
-    measure, options = translator.logit_difference(" Hund", " Mann"), {"targets": "Der", "kind": "encoder"}
+    measure, options = (
+        translator.logit_difference(" Hund", " Mann"),
+        {"targets": "Der", "kind": "encoder"},
+    )
     before = patching._patched._cache_size()
     found = translator.patch_positions(CLEAN, CORRUPTED, measure, **options)
     translator.patch_positions(CORRUPTED, CLEAN, lambda logits: float(logits.max()), **options)
@@ -83,7 +86,9 @@ def test_patching_by_position_is_a_loop_of_patches_and_compiles_once(translator)
 @long
 def test_the_estimate_is_the_slope_towards_the_clean_heads(translator):
     measure = translator.logit_difference(" Hund", " Mann")
-    found = translator.patch_heads(CLEAN, CORRUPTED, measure, targets="Der", kind="cross", estimate=True)
+    found = translator.patch_heads(
+        CLEAN, CORRUPTED, measure, targets="Der", kind="cross", estimate=True
+    )
     clean = translator.run(CLEAN, "Der", read=HEADS).activations[HEADS]
 
     def after(step, head):
@@ -102,7 +107,11 @@ def test_the_pure_form_takes_jit_vmap_and_grad_and_weights_are_what_the_model_us
     @jax.value_and_grad
     def total(share):
         patch = {"*.weights": lambda weights: share * weights}
-        return aj.inspection.run(model, IDS, read="*.heads", patch=patch).activations[f"{name}.heads"].sum()
+        return (
+            aj.inspection.run(model, IDS, read="*.heads", patch=patch)
+            .activations[f"{name}.heads"]
+            .sum()
+        )
 
     values, slopes = total(jnp.array([0.0, 1.0]))
     assert values[0] == 0 != values[1]
@@ -184,14 +193,19 @@ def test_each_head_of_a_model_with_several_tasks_can_be_looked_into(multi_task_r
     assert_allclose(jax.nn.softmax(logits[0]), [*expected.probabilities.values()], atol=1e-5)
     assert model.logit_lens(text, task="clauses").axes == ("layer", "class")
     guess, masked = model.fill_mask("The [MASK] sleeps.")[0], "The [MASK] sleeps."
-    found = model.patch_heads(masked, masked, lambda logits: jax.nn.softmax(logits).max(), task="words")
+    found = model.patch_heads(
+        masked, masked, lambda logits: jax.nn.softmax(logits).max(), task="words"
+    )
     assert_allclose(found, guess.probability, atol=1e-4)
     assert model.run(text, task="german").target_tokens == [["<s>"]]
 
 
 @long
 def test_results_draw_themselves_and_what_is_computed_from_them_is_plain(translator):
-    found = [translator.head_scores("previous", kind="encoder"), translator.logit_lens(CLEAN, "Der Hund")]
+    found = [
+        translator.head_scores("previous", kind="encoder"),
+        translator.logit_lens(CLEAN, "Der Hund"),
+    ]
     for each in found:
         assert each._repr_png_().startswith(b"\x89PNG")
         assert type(each + 1) is type(each[0]) is np.ndarray

@@ -18,15 +18,16 @@ from jax.sharding import AbstractMesh, AxisType, PartitionSpec
 from attn_jax import ops
 from attn_jax.errors import UserError
 from attn_jax.ops.backends import pallas
-from attn_jax.ops.backends.pallas import planning
-from attn_jax.ops.backends.pallas.layouts import Kind
+from attn_jax.ops.backends.pallas import tpu
+from attn_jax.ops.backends.pallas.shapes import Kind
+from attn_jax.ops.backends.pallas.tpu import planning
 from attn_jax.ops.backends.problem import Problem
 from attn_jax.ops.layout import MESH_AXES
 from attn_jax.planning.slices import GENERATIONS
 from tests.helpers import cpu_devices
 from tests.ops import gallery
 
-pytestmark = pytest.mark.skipif(jax.default_backend() == "gpu", reason="a GPU refuses the kernel")
+pytestmark = pytest.mark.skipif(jax.default_backend() == "gpu", reason="a GPU has its own kernel")
 
 
 @pytest.fixture
@@ -320,8 +321,8 @@ def pallas_calls(jaxpr):
 
 @pytest.mark.parametrize("generation", GENERATIONS)
 def test_it_lowers_on_a_mesh_of_each_generation_within_its_count_of_memory(generation, monkeypatch):
-    plans, plan_for = [], pallas.plan_for
-    monkeypatch.setattr(pallas, "plan_for", lambda *a: plans.append(plan_for(*a)) or plans[-1])
+    plans, plan_for = [], tpu.plan_for
+    monkeypatch.setattr(tpu, "plan_for", lambda *a: plans.append(plan_for(*a)) or plans[-1])
     arrays = arrays_for_everything(32, 4, 2, 256, 500)
     with chip(generation, (2, 1, 2)):
         trace = with_gradients(functools.partial(everything, "pallas")).trace(*arrays)

@@ -42,7 +42,7 @@ for name, mesh in meshes.items():
     aj.train(aj.load_config("demo", *run, *mesh), f"{folder}/{name}")
 mixture = Mixture(aj.load_config(f"{folder}/mixed/config.toml", "mesh.fsdp=8", "mesh.tensor=1"))
 mesh = aj.parallel.make_mesh(mixture.config.mesh, mixture.config.model)
-arrays = jax.tree.leaves(make_program(mixture, mesh).first_state(mixture.random_weights, {}))
+arrays = jax.tree.leaves(make_program(mixture, mesh).first_states(mixture.random_weights, {})())
 share = sum(a.addressable_shards[3].data.size for a in arrays) / sum(a.size for a in arrays)
 model = aj.load(f"{folder}/mixed", mesh=aj.config.MeshConfig(fsdp=2, tensor=2))
 texts = ["The dog sleeps.", "A cat sees a hat.", "Now a bird sings."]

@@ -149,7 +149,7 @@ def on_an_h100(*overrides):
     program = make_program(mixture, card.mesh(mixture.config.mesh, mixture.config.model))
     with card.as_if_attached():
         as_users_compile = {"xla_gpu_deterministic_ops": False, "xla_backend_optimization_level": 3}
-        return program, program.lower()[0].compile(
+        return program, program.lowered[0].compile(
             compiler_options(program.mesh) | as_users_compile
         )
 

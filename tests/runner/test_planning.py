@@ -24,7 +24,7 @@ def no_compiler(monkeypatch):
 def lowered_for(name, config):
     mixture = Mixture(without_data(config))
     mesh = slices.Slices.named(name).mesh(config.mesh, config.model)
-    lowered, backends = make_program(mixture, mesh).lower()
+    lowered, backends = make_program(mixture, mesh).lowered
     return lowered.as_text(), backends
 
 

@@ -211,7 +211,7 @@ def test_plain_runs_share_a_row_by_config_and_copies_do_not_differ(copied):
 def test_a_sweep_times_its_variants_by_turns_and_only_once(swept, copied):
     assert [row.is_timed for row in report(copied).rows] == [True, False, True]
     before = (copied / "speeds.json").read_text()
-    assert [len(each) for each in json.loads(before)["tokens_per_second"].values()] == [5, 5]
+    assert [len(each) for each in json.loads(before)["tokens_per_second"].values()] == [8, 8]
     sweep(swept[0], copied)
     assert (copied / "speeds.json").read_text() == before
 

@@ -14,8 +14,18 @@ def run():
     def train(folder):
         lines = (line for pair in generated("train", 200) for line in (*pair, ""))
         text = write_lines(folder.with_name("short-documents.txt"), lines)
-        sizes = ("model.d_model=16", "model.d_ff=16", "model.decoder_layers=1", "tokenizer.size=300")
-        short = ("data.row_length=16", "model.max_length=16", "train.steps=3", "train.validate_every=0")
+        sizes = (
+            "model.d_model=16",
+            "model.d_ff=16",
+            "model.decoder_layers=1",
+            "tokenizer.size=300",
+        )
+        short = (
+            "data.row_length=16",
+            "model.max_length=16",
+            "train.steps=3",
+            "train.validate_every=0",
+        )
         aj.train(aj.load_config("gpt-micro", f"data.path={text}", *sizes, *short), folder)
 
     return once("lengths-run", train)
@@ -27,23 +37,31 @@ def test_every_length_scores_the_same_tokens_in_windows_that_run_across_document
     tokenizer, found = model.tokenizer, model.evaluate_lengths([48, 8], path)
     encoded = tokenizer.encode(documents)
     labels = [token for ids in encoded for token in (*ids, tokenizer.end)]
-    inputs = [token for ids in encoded for token in ((*tokenizer.before_prompt, tokenizer.end)[0], *ids)]
+    inputs = [
+        token for ids in encoded for token in ((*tokenizer.before_prompt, tokenizer.end)[0], *ids)
+    ]
     assert found.tokens == len(labels) > 48
 
     for length in (8, 48):
         windows = np.pad(inputs, (0, -len(inputs) % length)).reshape(-1, length)
         logits = jax.jit(lambda model, ids: model(Tokens.padded(ids)))(model.model, windows)
-        losses = -np.asarray(jax.nn.log_softmax(logits)).reshape(-1, 300)[range(len(labels)), labels]
+        losses = -np.asarray(jax.nn.log_softmax(logits)).reshape(-1, 300)[
+            range(len(labels)), labels
+        ]
         assert found.loss[length] == pytest.approx(losses.mean(), abs=1e-5)
     assert found.by_position == pytest.approx([losses[n::48].mean() for n in range(48)], abs=1e-5)
 
 
 def test_the_command(run, command, tmp_path):
-    out, _ = command("evaluate", run, "--length", "48", "--by-position", "--out", tmp_path / "a.html")
+    out, _ = command(
+        "evaluate", run, "--length", "48", "--by-position", "--out", tmp_path / "a.html"
+    )
     assert "trained at 16" in out
     assert "33-48" in out
     assert "<polyline" in (tmp_path / "a.html").read_text()
-    assert list(json.loads(command("evaluate", run, "--length", "48", "--json")[0])["loss"]) == ["48"]
+    assert list(json.loads(command("evaluate", run, "--length", "48", "--json")[0])["loss"]) == [
+        "48"
+    ]
     for words, message in (
         (["--length", "100000"], "too few for a length of 100,000"),
         (["--length", "0"], "at least 1"),

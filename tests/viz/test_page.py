@@ -250,7 +250,11 @@ def test_heads_can_be_ranked_and_the_first_token_left_out_and_a_pair_is_marked(s
     assert page.locator("#keys li").nth(1).evaluate(share) == "10.0%"
 
     page.check("#without-first")
-    assert captions(page) == [f"0.2: 0.80\n{TOKENS[1]}", f"0.0: 0.10\n{TOKENS[1]}", f"0.1: 0.60\n{TOKENS[2]}"]
+    assert captions(page) == [
+        f"0.2: 0.80\n{TOKENS[1]}",
+        f"0.0: 0.10\n{TOKENS[1]}",
+        f"0.1: 0.60\n{TOKENS[2]}",
+    ]
     assert page.locator("#keys li").nth(1).evaluate(share) == "100.0%"
     assert_allclose(shown(page, "keys"), [0.9, 0.1, 0], atol=1e-4)
     page.locator("#overview button").nth(0).click()

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from attn_jax.errors import UserError
 
-_HELD_OUT_EVERY = 16  # modules
+_HELD_OUT_EVERY = 24  # modules
 _FEWEST = 64
 
 

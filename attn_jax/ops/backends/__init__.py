@@ -66,8 +66,9 @@ def choose(problem: Problem) -> str:
 
 
 def candidates() -> list[str]:
-    """The back ends beside the reference that `choose` may pick on this device."""
-    return ["blockwise", *filter(None, [current_device().attention_kernel])]
+    """The back ends beside the reference that a run may take on this device."""
+    device = current_device()
+    return ["blockwise", *filter(None, [device.attention_kernel, device.kernel_on_trial])]
 
 
 def used_in(jaxpr: Any) -> set[str]:

@@ -67,7 +67,7 @@ def attend(problem: Problem, implementation: Literal["cudnn", "xla"] = "cudnn") 
     q, k, v = (problem.flatten(x, 3) for x in (problem.q, problem.k, problem.v))
     arrays, attends = {}, None
     if _has_array(problem):
-        arrays["bias"], attends = _as_bias(problem)
+        arrays, attends = _as_array(problem)
     elif problem.mask.valid is not None:
         # Nothing here depends on the keys' order, so the real ones can go first, and be counted.
         valid = problem.flatten(problem.mask.valid, 1)
@@ -91,21 +91,28 @@ def _permuted(x: Array, order: Array) -> Array:
     return x.at[order].get(unique_indices=True, mode="promise_in_bounds")
 
 
-def _as_bias(problem: Problem) -> tuple[Array, Array]:
-    """The bias and the mask as one array, and which queries have any key."""
-    dtype = problem.q.dtype
-    # cuDNN makes NaN of -inf, and of the difference of two scores near it.
-    hidden = jnp.asarray(-(2.0**15) if dtype == jnp.float16 else -(2.0**41), dtype)
-    bias = jnp.zeros((), dtype) if problem.bias is None else problem.bias
+def _as_array(problem: Problem) -> tuple[dict[str, Array], Array]:
+    """The mask, or the bias with the mask in it; and which queries have any key.
+
+    cuDNN computes the gradient of whatever comes as a bias, so a mask alone must not.
+    """
+    dtype, bias = problem.q.dtype, problem.bias
     allowed = problem.mask.dense(problem.queries, problem.keys, leading=problem.leading)
-    allowed &= bias != -jnp.inf
+    allowed &= True if bias is None else bias != -jnp.inf
     attends = allowed.any(axis=-1, keepdims=True)
-    bias = jnp.where(allowed, jnp.maximum(bias, hidden / 2), jnp.where(attends, hidden, 0))
+    if bias is None:
+        name, array = "mask", allowed | ~attends
+    else:  # cuDNN makes NaN of -inf, and of the difference of two scores near it
+        hidden = jnp.asarray(-(2.0**15) if dtype == jnp.float16 else -(2.0**41), dtype)
+        name, array = (
+            "bias",
+            jnp.where(allowed, jnp.maximum(bias, hidden / 2), jnp.where(attends, hidden, 0)),
+        )
 
     def with_four_axes(x: Array) -> Array:
         return problem.flatten(x, 3) if x.ndim > 3 else x.reshape((1,) * (4 - x.ndim) + x.shape)
 
-    return with_four_axes(bias), with_four_axes(attends).swapaxes(1, 2)
+    return {name: with_four_axes(array)}, with_four_axes(attends).swapaxes(1, 2)
 
 
 def _mappable(kernel: Callable[..., Array]) -> Callable[[dict[str, Array]], Array]:

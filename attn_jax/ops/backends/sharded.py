@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
-from attn_jax.ops.backends import blockwise, reference
+from attn_jax.ops import layout
+from attn_jax.ops.backends import blockwise, pallas, reference
 from attn_jax.ops.backends.closures import closed_over, with_stand_ins
 from attn_jax.ops.backends.placement import placed_like
 from attn_jax.ops.backends.problem import Problem, Result, Shard
@@ -25,7 +26,7 @@ _PLACED = {"predicates", "score", "dropout"}
 def obstacle(problem: Problem, backend: Any) -> str | None:
     """Why the back end, a module, cannot do this job on its mesh, if it cannot."""
     split = None if backend in (reference, blockwise) else split_of(problem)
-    if split is not None and (split.by_length or split.queries):
+    if split is not None and (split.by_length or split.queries) and not _is_own(split, backend):
         return "it takes no sequence that is split over devices"
     return None
 
@@ -33,7 +34,7 @@ def obstacle(problem: Problem, backend: Any) -> str | None:
 def attend(problem: Problem, backend: Any) -> Result:
     """With that back end, on whatever devices. The output and the gradients lie as the inputs do."""
     split = split_of(problem)
-    if split is None:
+    if split is None or _is_own(split, backend):
         return backend.attend(problem)
     q = problem.q
     if split.guessed:
@@ -48,6 +49,15 @@ def attend(problem: Problem, backend: Any) -> Result:
         out = placed_like(out, jax.lax.pad(q, jnp.zeros((), q.dtype), wider))
         lse = None if lse is None else placed_like(lse, q[..., 0].mT.astype(lse.dtype))
     return out, lse
+
+
+def _is_own(split: Split, backend: Any) -> bool:
+    """Our kernel shares out the runner's meshes by itself, rows that are split along their length too."""
+    return (
+        backend is pallas
+        and layout.is_ours(split.mesh)
+        and split.queries == (layout.SEQUENCE_AXIS,)
+    )
 
 
 def _in_shards(problem: Problem, split: Split, backend: Any) -> Result:

@@ -40,7 +40,7 @@ def backend(name: str) -> str:
         "packed and causal": ops.segment_mask(packed) & ops.causal_mask(),
         "window and padding": ops.window_mask(40) & ops.padding_mask(packed[0] > 0),
     }
-    found = []
+    found, more = [], {"score", "dropout"} <= backends.BACKENDS[name].UNDERSTANDS
     for dtype, tolerance in _TOLERANCES.items():
         inputs, errors = _inputs(dtype), []
         if why := backends.obstacle(name, Problem(inputs[0], inputs[1], inputs[2], ops.Mask())):
@@ -49,7 +49,9 @@ def backend(name: str) -> str:
         exact = [x.astype(np.float32) for x in inputs]
         for case, mask in masks.items():
             pairs = zip(
-                _attend(name, mask, *inputs), _attend("reference", mask, *exact), strict=True
+                _attend(name, more, mask, *inputs),
+                _attend("reference", more, mask, *exact),
+                strict=True,
             )
             for part, (ours, expected) in zip(("output", "dq", "dk", "dv"), pairs, strict=True):
                 errors.append(compare(ours, expected, tolerance, f"{part}, {case}, {dtype}"))
@@ -92,7 +94,16 @@ def _inputs(dtype: str) -> list[Any]:
     return list(arrays.astype(jnp.dtype(dtype)))
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _attend(name: str, mask: ops.Mask, q: Any, k: Any, v: Any, cotangent: Any) -> tuple[Any, ...]:
-    out, backward = jax.vjp(functools.partial(ops.attention, mask=mask, backend=name), q, k, v)
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _attend(name: str, more: bool, mask: ops.Mask, *arrays: Any) -> tuple[Any, ...]:
+    """With `more`, also with dropout and a score function."""
+
+    def score(scores: Any, at: ops.At) -> Any:
+        return scores - 0.01 * (at.head + 1) * abs(at.query - at.key)
+
+    *qkv, cotangent = arrays
+    options: Any = {"score": score, "dropout_rate": 0.1, "key": jax.random.key(0)} if more else {}
+    out, backward = jax.vjp(
+        functools.partial(ops.attention, mask=mask, backend=name, **options), *qkv
+    )
     return out, *backward(cotangent)

@@ -159,8 +159,8 @@ class SmallRun:
 
 def _train(mixture: Mixture, mesh: Mesh, steps: int) -> Trained:
     program, numbers, seconds = make_program(mixture, mesh), [], []
-    lowered, backends = program.lower()
-    step, state = program.compile(lowered), program.first_state(mixture.random_weights, {})
+    step, backends = program.compiled, program.lowered[1]
+    state = program.first_states(mixture.random_weights, {})()
     with contextlib.closing(mixture.feed(mesh).batches(1)) as batches:
         for number, batch in enumerate(list(itertools.islice(batches, steps)), 1):
             signals, start = program.signals(number, seconds=0, stop=0), time.perf_counter()

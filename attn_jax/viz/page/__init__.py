@@ -44,7 +44,9 @@ def render(
             "keys": words.read(each.keys).labels,
             "dependence": list(each.dependence),
             "second": each.second_text,
-            "scores": {name: np.nan_to_num(np.float64(s)).round(4).tolist() for name, s in scores.items()},
+            "scores": {
+                name: np.nan_to_num(np.float64(s)).round(4).tolist() for name, s in scores.items()
+            },
             "bytes": dtype.itemsize,
             "signed": signed,
             "peak": peak,

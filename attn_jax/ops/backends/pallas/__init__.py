@@ -1,8 +1,8 @@
-"""Our own TPU kernel, for any score function and mask. Off a TPU it runs in Pallas's interpreter.
+"""Our own kernels, for any score function and mask: one for a TPU, and one for a GPU.
 
-`pairwise` traces what happens to one score, and `recipe` divides that between XLA (`operands`) and
-the kernel (`tiles`). `sparsity` finds the blocks to skip, and `planning` sizes them. `forward` and
-`backward` are the kernels, which `grid` runs.
+They share a front end. `pairwise` traces what happens to one score, and `recipe` divides that between
+XLA (`operands`) and the kernel (`elementwise`). `sparsity` finds the blocks to skip, and `ring` shares
+out a row that is split over devices. The bodies are in `tpu/` and `gpu/`. A CPU interprets the TPU's.
 """
 
 import math
@@ -14,15 +14,14 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array
 
 from attn_jax.ops import layout
-from attn_jax.ops.backends.pallas.layouts import round_up
-from attn_jax.ops.backends.pallas.operands import laid_out, values_of
+from attn_jax.ops.backends.pallas import gpu, ring, tpu
+from attn_jax.ops.backends.pallas.operands import values_of
 from attn_jax.ops.backends.pallas.pairwise import Pairwise, pairwise_of
-from attn_jax.ops.backends.pallas.planning import Plan, Sizes, fitting_tilings, plan_for
 from attn_jax.ops.backends.pallas.programs import Unfit
-from attn_jax.ops.backends.pallas.recipe import recipe_for
+from attn_jax.ops.backends.pallas.recipe import Recipe, recipe_for
+from attn_jax.ops.backends.pallas.shapes import Kind, Sizes, round_up
 from attn_jax.ops.backends.pallas.sparsity import occupied_blocks
 from attn_jax.ops.backends.problem import Problem, Result
-from attn_jax.ops.device import current_device
 
 UNDERSTANDS = {"causal", "window", "offset", "valid", "segments", "arrays"}
 UNDERSTANDS |= {"predicates", "either", "excluded"}
@@ -32,10 +31,8 @@ _HEAD_MULTIPLE = 64
 
 def obstacle(problem: Problem) -> str | None:
     """Why the kernel cannot do this job, if it cannot. It only traces scalars."""
-    if current_device().platform == "gpu":
-        return "it runs on a TPU (or, slowly, in an interpreter on the CPU)"
     if jax.config.jax_enable_x64:  # type: ignore[attr-defined]
-        return "a TPU has no 64-bit numbers, and jax_enable_x64 is set"
+        return "it has no 64-bit numbers, and jax_enable_x64 is set"
     if not (problem.q.size and problem.k.size and problem.v.size):
         return "an axis has length 0"
     if not 0 <= problem.dropout_rate < 1:
@@ -46,48 +43,72 @@ def obstacle(problem: Problem) -> str | None:
             "shard_map over all axes with check_vma=False"
         )
     try:
-        fitting_tilings(recipe_for(pairwise_of(problem)), _sizes(problem))
+        _body().check(recipe_for(pairwise_of(problem)), _sizes(problem))
     except Unfit as why:
         return str(why)
     return None
 
 
-def plan(problem: Problem) -> Plan:
-    """The blocks that one device would compute, and their sizes."""
-    return _plan(problem, pairwise_of(problem))
+def unavailable() -> str | None:
+    """Why it can do no job at all on this device, with this JAX."""
+    return gpu.unavailable() if gpu.is_meant() else None
+
+
+def plan(problem: Problem) -> Any:
+    """The blocks that one device would compute with its own keys, and their sizes."""
+    return _plans(problem, pair := pairwise_of(problem), recipe_for(pair))[0]
 
 
 def attend(problem: Problem) -> Result:
-    from attn_jax.ops.backends.pallas.kernel import attend_laid_out  # Pallas is slow to import
+    pair, body, parts = pairwise_of(problem), _body(), _parts(problem)
+    plans = _plans(problem, pair, recipe := recipe_for(pair))
+    q, k, v = (problem.flatten(x, 3) for x in (problem.q, problem.k, problem.v))
+    k, v = (jnp.repeat(x, _copies_of_key_heads(problem), axis=2) for x in (k, v))
+    values = [values_of(pair, operand) for operand in recipe.operands]
+    kinds = [operand.kind for operand in recipe.operands]
+    # A body may skip the blocks in which no two of these are equal.
+    for of_queries, of_keys in problem.mask.segments[:1]:
+        values += [problem.flatten(of_queries, 1)[:, None, :, None]]
+        values += [problem.flatten(of_keys, 1)[:, None, None]]
+        kinds += [Kind.QUERIES, Kind.COLUMN]
 
-    pair = pairwise_of(problem)
-    chosen = _plan(problem, pair)
-    q, k, v = (problem.flatten(x, 3).swapaxes(1, 2) for x in (problem.q, problem.k, problem.v))
-    k, v = (jnp.repeat(x, _copies_of_key_heads(problem), axis=1) for x in (k, v))
-    values = [q, k, v, *(values_of(pair, operand) for operand in chosen.recipe.operands)]
-
-    def on_one_device(*arrays: Array) -> tuple[Array, Array]:
-        pairs = zip(arrays, chosen.inputs, strict=True)
-        out, lse = attend_laid_out(chosen, *(laid_out(*each, chosen.tiling) for each in pairs))
-        return out[:, :, : v.shape[-1], : problem.queries], lse[:, :, 0, : problem.queries]
+    def on_one_device(q: Array, k: Array, v: Array, *values: Array) -> tuple[Array, Array]:
+        if len(plans) == 1:
+            return body.attend(plans[0], q, k, v, *values)
+        return ring.attend(body, plans, q, k, v, list(zip(kinds, values, strict=True)))
 
     run: Any = on_one_device
     if (spec := _spec(problem)) is not None:
         # Indices are among the operands, so each device gets the global ones of its share.
-        in_specs = tuple(
-            PartitionSpec(*(spec[axis] if x.shape[axis] > 1 else None for axis in (0, 1)))
-            for x in values
+        along = layout.SEQUENCE_AXIS if parts > 1 else None
+        of_values = (
+            PartitionSpec(
+                *(spec[axis] if x.shape[axis] > 1 else None for axis in (0, 1)),
+                along if kind in (Kind.QUERIES, Kind.PAIRS) and x.shape[2] > 1 else None,
+            )
+            for kind, x in zip(kinds, values, strict=True)
         )
-        run = jax.shard_map(run, in_specs=in_specs, out_specs=(spec, spec), check_vma=False)
-    out, lse = run(*values)
-    out = out.transpose(0, 3, 1, 2).reshape(*problem.q.shape[:-1], -1).astype(problem.q.dtype)
+        of_rows, of_lse = PartitionSpec(spec[0], along, spec[1]), PartitionSpec(*spec, along)
+        specs: Any = {"in_specs": (*[of_rows] * 3, *of_values), "out_specs": (of_rows, of_lse)}
+        run = jax.shard_map(run, **specs, check_vma=False)
+    out, lse = run(q, k, v, *values)
+    out = out.reshape(*problem.q.shape[:-1], -1).astype(problem.q.dtype)
     return out, lse.reshape(*problem.leading, -1) if problem.wants_lse else None
 
 
-def _plan(problem: Problem, pair: Pairwise) -> Plan:
-    recipe = recipe_for(pair)
-    occupied = occupied_blocks(pair, recipe, problem.queries, problem.keys)
-    return plan_for(recipe, _sizes(problem), occupied, problem.dropout_rate)
+def _body() -> Any:
+    return gpu if gpu.is_meant() else tpu
+
+
+def _plans(problem: Problem, pair: Pairwise, recipe: Recipe) -> list[Any]:
+    """For each turn of the ring, or None where no device has anything to do in it."""
+    body, sizes = _body(), _sizes(problem)
+    occupied = occupied_blocks(pair, recipe, problem.queries, problem.keys, body.BLOCK)
+    turns = ring.occupied_by_turn(occupied, _parts(problem), sizes, body.BLOCK)
+    return [
+        body.plan_for(recipe, sizes, each, problem.dropout_rate) if each.any() or not n else None
+        for n, each in enumerate(turns)
+    ]
 
 
 def _spec(problem: Problem) -> PartitionSpec | None:
@@ -112,6 +133,13 @@ def _shares(problem: Problem) -> tuple[int, int]:
     return rows, sizes[layout.TENSOR_AXIS] if spec[1] else 1
 
 
+def _parts(problem: Problem) -> int:
+    """Into how many it splits the queries and the keys."""
+    sizes = jax.sharding.get_abstract_mesh().shape if _spec(problem) is not None else {}
+    parts = sizes.get(layout.SEQUENCE_AXIS, 1)
+    return 1 if problem.queries % parts or problem.keys % parts else parts
+
+
 def _copies_of_key_heads(problem: Problem) -> int:
     """Each device needs whole key heads, even if there are fewer than devices."""
     shares = _shares(problem)[1]
@@ -125,9 +153,9 @@ def _sizes(problem: Problem) -> Sizes:
         rows=math.prod(batch) // row_shares,
         heads=heads // head_shares,
         key_heads=problem.k.shape[-2] * _copies_of_key_heads(problem) // head_shares,
-        queries=problem.queries,
-        keys=problem.keys,
+        queries=problem.queries // _parts(problem),
+        keys=problem.keys // _parts(problem),
         d_k=round_up(problem.q.shape[-1], _HEAD_MULTIPLE),
         d_v=round_up(problem.v.shape[-1], _HEAD_MULTIPLE),
-        dtype=jnp.bfloat16 if problem.q.dtype == jnp.bfloat16 else jnp.float32,
+        dtype=problem.q.dtype,
     )

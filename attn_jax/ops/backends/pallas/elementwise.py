@@ -1,6 +1,6 @@
-"""Runs a function of scalars on every element of a tile, with what a TPU's vector unit has."""
+"""Runs a function of scalars on every element of a tile, with what a kernel's compiler has."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -23,11 +23,11 @@ _OPERATIONS = {
 _RESULTS = {"bool", "int32", "uint32", "float32", "bfloat16"}
 
 
-def check(program: Program) -> None:
+def check(program: Program, lacking: Collection[str] = ()) -> None:
     for equation in program.primitives():
         name = equation.primitive.name
         known = name in _OPERATIONS | _IDENTITIES | {"convert_element_type", "one_minus_square"}
-        known &= equation.params.get("accuracy") is None
+        known &= equation.params.get("accuracy") is None and name not in lacking
         many_cases = name == "select_n" and type_of(equation.invars[0]).dtype != bool
         if not known or many_cases or not is_of_scalars(equation):
             raise Unfit(f"it has no `{name}` for a value of both the query and the key")
@@ -58,4 +58,11 @@ def _apply(equation: core.JaxprEqn, operands: list[Array]) -> Sequence[Array]:
         return [operands[0].astype(dtype).astype(widened(dtype))]
     if name == "one_minus_square":
         return [(1 + operands[0]) * (1 - operands[0])]
+    if name == "add_any":
+        return [operands[0] + operands[1]]
+    # Mosaic keeps booleans as masks, which it can neither select between nor compare.
+    if operands[-1].dtype == jnp.bool_ and name == "select_n":
+        return [(operands[0] & operands[2]) | (~operands[0] & operands[1])]
+    if operands[-1].dtype == jnp.bool_ and name in ("eq", "ne"):
+        return [operands[0] ^ (operands[1] if name == "ne" else ~operands[1])]
     return bind(equation, operands)

@@ -69,6 +69,18 @@ class Program(NamedTuple):
             inner = _called(equation)
             yield from inner.primitives() if inner else [equation]
 
+    def spelled(self) -> tuple[Any, ...]:
+        """Equal for two programs that compute the same, though their variables are others."""
+        steps = list[Any]()
+
+        def apply(equation: core.JaxprEqn, operands: list[Any]) -> list[Any]:
+            steps.append((equation.primitive.name, str(equation.params), *operands))
+            return [("step", len(steps), n) for n in range(len(equation.outvars))]
+
+        inputs = [(number, str(each.aval.dtype)) for number, each in enumerate(self.inputs)]
+        outputs = self.run_inline(inputs, apply, lambda x: (repr(x.val), str(x.aval.dtype)))
+        return (*inputs, *steps, *outputs)
+
     def most_alive(self) -> int:
         """The largest number of values that must be held at once."""
         alive = set(variables(self.outputs))

@@ -14,7 +14,6 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from attn_jax.ops.backends.pallas import elementwise
-from attn_jax.ops.backends.pallas.layouts import Kind
 from attn_jax.ops.backends.pallas.pairwise import SCORE, On, Pairwise
 from attn_jax.ops.backends.pallas.programs import (
     Program,
@@ -24,6 +23,7 @@ from attn_jax.ops.backends.pallas.programs import (
     traced,
     variables,
 )
+from attn_jax.ops.backends.pallas.shapes import Kind
 
 LARGEST_TABLE = 1024
 _PLACE = On.QUERY | On.KEY | On.DISTANCE

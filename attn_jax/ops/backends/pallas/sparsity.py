@@ -9,19 +9,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from attn_jax.ops.backends.pallas.layouts import LANES, Kind
 from attn_jax.ops.backends.pallas.operands import is_known, values_of
 from attn_jax.ops.backends.pallas.pairwise import ALLOWED, Pairwise
 from attn_jax.ops.backends.pallas.programs import type_of
 from attn_jax.ops.backends.pallas.recipe import Operand, Recipe
+from attn_jax.ops.backends.pallas.shapes import Kind
 
 Bounds = tuple[Any, Any] | None
 """The least and greatest value in each block, with booleans as 0 and 1. None for any float."""
 
 
-def occupied_blocks(pair: Pairwise, recipe: Recipe, queries: int, keys: int) -> np.ndarray:
-    """For each 128 queries by 128 keys, False if no example and no head has a pair there."""
-    shape = (-(-queries // LANES), -(-keys // LANES))
+def occupied_blocks(
+    pair: Pairwise, recipe: Recipe, queries: int, keys: int, side: int
+) -> np.ndarray:
+    """For each square of queries by keys, False if no example and no head has a pair there."""
+    shape = (-(-queries // side), -(-keys // side))
     if shape == (1, 1):
         return np.ones(shape, bool)
     program = recipe.forward.giving(ALLOWED)
@@ -32,7 +34,7 @@ def occupied_blocks(pair: Pairwise, recipe: Recipe, queries: int, keys: int) -> 
         if not (operand.variable in used and direct and is_known(pair, operand)):
             return _anything(operand.variable.aval.dtype)
         values = np.asarray(values_of(pair, operand))
-        least, greatest = (pooled(f, f.reduce(values, (0, 1)), LANES, LANES) for f in _EXTREMES)
+        least, greatest = (pooled(f, f.reduce(values, (0, 1)), side, side) for f in _EXTREMES)
         return least.astype(float), greatest.astype(float)
 
     # The trace and the mesh, which may have no devices, hold only in the thread that set them.

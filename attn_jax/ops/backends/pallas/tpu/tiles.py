@@ -10,9 +10,10 @@ from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array
 
 from attn_jax.ops.backends.pallas.elementwise import on_tile, widened
-from attn_jax.ops.backends.pallas.grid import Step
-from attn_jax.ops.backends.pallas.layouts import LANES, SUBLANES, Kind
 from attn_jax.ops.backends.pallas.recipe import Operand
+from attn_jax.ops.backends.pallas.shapes import Kind
+from attn_jax.ops.backends.pallas.tpu.grid import Step
+from attn_jax.ops.backends.pallas.tpu.layouts import LANES, SUBLANES
 
 Place = Callable[[Any], tuple[Any, Any]]
 

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jaxtyping import Array
 
-from attn_jax.ops.backends.pallas.grid import Step, over_grid
-from attn_jax.ops.backends.pallas.planning import Plan
-from attn_jax.ops.backends.pallas.tiles import Place, Tile, product
+from attn_jax.ops.backends.pallas.tpu.grid import Step, over_grid
+from attn_jax.ops.backends.pallas.tpu.planning import Plan
+from attn_jax.ops.backends.pallas.tpu.tiles import Place, Tile, product
 
 
 def forward(plan: Plan, inputs: Sequence[Array]) -> list[Array]:

@@ -4,25 +4,14 @@ Every array is `[#batch, #heads, height, width]`, and a tile of scores is `[key,
 fill the 128 lanes even with heads of 64, and a softmax's maximum and sum are rows, not columns.
 """
 
-import enum
 import math
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from attn_jax.ops.backends.pallas.shapes import Kind, round_up
+
 LANES, SUBLANES = 128, 8
-
-
-class Kind(enum.Enum):
-    """What an array's last two axes are."""
-
-    QUERIES = "[height, query]"
-    ALL_QUERIES = "[height, query], held whole"
-    KEYS = "[height, key]"
-    COLUMN = "[key, 1]"
-    PAIRS = "[key, query]"
-    DISTANCES = "[8, distance], each row one further to the right, held whole"
-    TABLE = "[entry, 128], the same in all lanes, held whole"
 
 
 class Layout(NamedTuple):
@@ -89,7 +78,3 @@ class Tiling(NamedTuple):
             Kind.DISTANCES: (SUBLANES, self.padded_queries + self.padded_keys),
             Kind.TABLE: (layout.height, LANES),
         }[layout.kind]
-
-
-def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array
 
-from attn_jax.ops.backends.pallas.backward import backward
-from attn_jax.ops.backends.pallas.forward import forward
-from attn_jax.ops.backends.pallas.planning import Plan
+from attn_jax.ops.backends.pallas.tpu.backward import backward
+from attn_jax.ops.backends.pallas.tpu.forward import forward
+from attn_jax.ops.backends.pallas.tpu.planning import Plan
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

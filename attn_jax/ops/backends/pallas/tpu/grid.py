@@ -12,8 +12,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array
 
-from attn_jax.ops.backends.pallas.layouts import Kind, Layout, Tiling
-from attn_jax.ops.backends.pallas.planning import Plan
+from attn_jax.ops.backends.pallas.shapes import Kind
+from attn_jax.ops.backends.pallas.tpu.layouts import Layout, Tiling
+from attn_jax.ops.backends.pallas.tpu.planning import Plan
 
 ROWS, HEADS, BLOCKS = "rows", "heads", "blocks"
 

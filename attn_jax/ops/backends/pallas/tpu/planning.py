@@ -4,16 +4,16 @@ import contextlib
 import dataclasses
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
-from attn_jax.ops.backends.pallas.layouts import LANES, Kind, Layout, Tiling, round_up
-from attn_jax.ops.backends.pallas.operands import layout_of
 from attn_jax.ops.backends.pallas.programs import Unfit
 from attn_jax.ops.backends.pallas.recipe import Recipe
+from attn_jax.ops.backends.pallas.shapes import Kind, Sizes, round_up
 from attn_jax.ops.backends.pallas.sparsity import pooled
+from attn_jax.ops.backends.pallas.tpu.arranging import layout_of
+from attn_jax.ops.backends.pallas.tpu.layouts import LANES, Layout, Tiling
 from attn_jax.ops.device import current_device
 
 BLOCKS = (512, 384, 256, 128)
@@ -24,19 +24,6 @@ _MOST_HEADS = 8  # their loop may be unrolled
 _MOST_STEPS = 2**16  # their list takes half of the 1 MiB of scalar memory
 _OWN_TILES = 5  # products, weights, the gradients of both, and a copy in the inputs' type
 _MIB = 2**20
-
-
-class Sizes(NamedTuple):
-    """Of one device's share of the problem."""
-
-    rows: int
-    heads: int
-    key_heads: int
-    queries: int
-    keys: int
-    d_k: int
-    d_v: int
-    dtype: Any
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -8,10 +8,11 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jaxtyping import Array
 
-from attn_jax.ops.backends.pallas.grid import Step, over_grid, shared_axes
-from attn_jax.ops.backends.pallas.layouts import Kind, Layout
-from attn_jax.ops.backends.pallas.planning import Plan, gradient_layout
-from attn_jax.ops.backends.pallas.tiles import Place, Tile, product, transposed
+from attn_jax.ops.backends.pallas.shapes import Kind
+from attn_jax.ops.backends.pallas.tpu.grid import Step, over_grid, shared_axes
+from attn_jax.ops.backends.pallas.tpu.layouts import Layout
+from attn_jax.ops.backends.pallas.tpu.planning import Plan, gradient_layout
+from attn_jax.ops.backends.pallas.tpu.tiles import Place, Tile, product, transposed
 
 _Q, _K, _V = range(3)
 
