@@ -70,7 +70,7 @@ def search(
     )
     return steps_while(
         lambda carry: ~carry[1].done.all(),
-        lambda carry: one_token(step, *carry, strategy, rules, reorder=reorder),
+        lambda carry: one_token(step, carry[0], carry[1], strategy, rules, reorder=reorder),
         (state, progress),
     )[1].found
 

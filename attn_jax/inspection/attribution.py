@@ -35,12 +35,13 @@ def head_shares(
     heads, others = jax.device_get(_shares(subject, found, direction))
 
     # What the output layer adds by itself; for one that is not linear, all that its slope leaves out.
+    others = {name: float(share) for name, share in others.items()}
     others["biases"] += measured(measure, logits) - float((direction * outputs).sum())
     for name in heads.keys() - set(names):
-        others["other attention"] += heads[name].sum()
+        others["other attention"] += float(heads[name].sum())
     width = max((len(heads[name]) for name in names if name in heads), default=1)
     shares = np.stack([heads.get(name, np.full(width, np.nan)) for name in names])
-    return shares, {name: float(share) for name, share in others.items()}
+    return shares, others
 
 
 @functools.partial(jax.jit, static_argnums=1)

@@ -62,7 +62,7 @@ def _weights(model: Any, tokens: tuple[Tokens, ...]) -> tuple[Array, dict[str, A
 
 
 def _seen(model: Any, tokens: tuple[Tokens, ...], names: list[str], found: Any) -> Seen:
-    layers = {name: np.float32(found.get(f"{name}.weights", np.nan)) for name in names}
+    layers = {name: np.asarray(found.get(f"{name}.weights", np.nan), np.float32) for name in names}
     lacking = tuple(name for name in names if np.isnan(layers[name]).any())
     if lacking:
         layers |= _dependence(model, tokens, lacking)

@@ -171,7 +171,7 @@ class Inspected(LoadedModel):
         if logits.ndim == 2:
             return NamedArray(logits, "layer", "class", title="logit", labels={"class": names})
         spare = [""] * (logits.shape[-1] - self.tokenizer.size)
-        names = names or [*self.tokenizer.pieces(range(self.tokenizer.size)), *spare]
+        names = names or (*self.tokenizer.pieces(range(self.tokenizer.size)), *spare)
         labels = {"position": self._pieces(subject.tokens[-1])[0], "token": names}
         return NamedArray(logits, "layer", "position", "token", title="logit", labels=labels)
 
@@ -236,7 +236,10 @@ class Inspected(LoadedModel):
         """`[layer, head]`: how much `measure(model)`, such as a loss or BLEU, changes with that head off."""
         shape = len(attentions(self._single("lose heads").model, kind)), self.config.model.heads
         places = notices.progress_bar("Heads", iterable=list(np.ndindex(shape)))
-        before, after = measure(self), [measure(self.without_heads([(kind, *at)])) for at in places]
+        before, after = (
+            measure(self),
+            [measure(self.without_heads([(kind, n, h)])) for n, h in places],
+        )
         return NamedArray(
             np.reshape(after, shape) - before, "layer", "head", title="change when off"
         )
@@ -273,7 +276,7 @@ class Inspected(LoadedModel):
         if not self.config.model.decoder_layers:
             masks = (ids == self.tokenizer.mask) & (segments != 0)
             at = np.where(masks.any(axis=1), masks.argmax(axis=1), at)
-        head = options.get("task") if options.get("task") in predictor.model.heads else None
+        head = options.get("task") if options.get("task") in set(predictor.model.heads) else None
         return predictor, Subject(predictor.model, tokens, at), head
 
     def _patched(

@@ -99,7 +99,10 @@ class Cards(NamedTuple):
             else cudnn
         )
         architecture = divmod(round(10 * capability), 10)
-        with of_cudnn, mock.patch.object(mosaic, "_infer_arch", return_value=architecture, create=True):
+        with (
+            of_cudnn,
+            mock.patch.object(mosaic, "_infer_arch", return_value=architecture, create=True),
+        ):
             yield
 
 

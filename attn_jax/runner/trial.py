@@ -178,11 +178,10 @@ class _Runs:
             return fault or self._found[text]
         fault = _on_all_hosts(lambda: program.check_fits(program.compiled))[1]
         stepped, fault = (None, fault) if fault else _on_all_hosts(lambda: self._stepped(program))
-        if not fault:
-            stepped = _Result(
-                program, hosts.to_host(stepped[0]), max(hosts.from_every_host(stepped[1]))
-            )
-        return self._found.setdefault(text, fault or stepped)
+        if fault or stepped is None:
+            return self._found.setdefault(text, str(fault))
+        seconds = max(hosts.from_every_host(stepped[1]))
+        return self._found.setdefault(text, _Result(program, hosts.to_host(stepped[0]), seconds))
 
     def _stepped(self, program: Program) -> tuple[jax.Array, float]:
         """The first step's gradient shows in the optimizer's moments; without any, in the weights."""

@@ -18,7 +18,7 @@ def run():
             "model.d_model=16",
             "model.d_ff=16",
             "model.decoder_layers=1",
-            "tokenizer.size=300",
+            "tokenizer.size=400",
         )
         short = (
             "data.row_length=16",

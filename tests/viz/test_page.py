@@ -189,7 +189,7 @@ def test_the_keyboard_reaches_everything_in_a_few_stops(show, paragraph):
 
     press(*["Tab"] * 6, "Shift+Enter")
     assert chosen(page) == ("cross", 0, [2])
-    press(*["Tab"] * 4, "ArrowDown", "ArrowRight", "ArrowRight", "Enter")
+    press(*["Tab"] * 6, "ArrowDown", "ArrowRight", "ArrowRight", "Enter")
     assert chosen(page) == ("cross", 1, [1])
     press("Tab", "End", "PageUp", "PageUp", "PageUp", "ArrowUp", "Enter", "ArrowRight", "ArrowDown")
     expect(page.locator("#keys li").nth(54)).to_be_focused()

@@ -65,7 +65,7 @@ def _own_window(problem: Problem) -> int | None:
 def attend(problem: Problem, implementation: Literal["cudnn", "xla"] = "cudnn") -> Result:
     """With `implementation="xla"`, the same call runs on a machine without a GPU."""
     q, k, v = (problem.flatten(x, 3) for x in (problem.q, problem.k, problem.v))
-    arrays, attends = {}, None
+    arrays, attends = dict[str, Array](), None
     if _has_array(problem):
         arrays, attends = _as_array(problem)
     elif problem.mask.valid is not None:

@@ -90,7 +90,7 @@ function thumbnail(map, layer, head) {
     }
   }
   const canvas = element("canvas", { width, height });
-  const pen = canvas.getContext("2d");
+  const pen = canvas.getContext("2d", { willReadFrequently: true });
   const image = pen.createImageData(width, height);
   const largest = Math.max(...peaks.map(Math.abs), 1e-9);
   const [positive, negative] = [colour(head, 0.62), "#d32f2f"].map((fillStyle) => {

@@ -43,7 +43,8 @@ class Slopes(NamedTuple):
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def attend_laid_out(plan: Plan, live: Array | None, *arrays: Array) -> tuple[Array, Array]:
     """The output and the log-sum-exp, from Q, K, V and the operands."""
-    out, largest, total = _forward(plan, live, Inputs(*arrays[:3], arrays[3:]))
+    q, k, v, *operands = arrays
+    out, largest, total = _forward(plan, live, Inputs(q, k, v, tuple(operands)))
     return out, largest + jnp.log(total)
 
 
@@ -140,7 +141,7 @@ def _of_queries(
     card = instructions_for(plan)
 
     def kernel(row: Any, head: Any, queries: Any, given: Any, results: Any) -> None:
-        x, slopes, (steps, count) = *given[:2], _own_walk(given[2], row, queries)
+        (x, slopes), (steps, count) = given[:2], _own_walk(given[2], row, queries)
 
         def step(number: Any, state: Any, q: Any, d_out: Any, k: Any, v: Any) -> Any:
             place = Place(row, head, queries, steps(number))
@@ -175,7 +176,7 @@ def _of_keys(
     card, sizes = instructions_for(plan), plan.sizes
 
     def kernel(row: Any, head: Any, keys: Any, given: Any, results: Any) -> None:
-        x, slopes, (steps, count) = *given[:2], _own_walk(given[2], row, keys)
+        (x, slopes), (steps, count) = given[:2], _own_walk(given[2], row, keys)
 
         def step(number: Any, state: Any, k: Any, v: Any, q: Any, d_out: Any) -> Any:
             place = Place(row, head, steps(number), keys)
@@ -226,7 +227,7 @@ def _of_pairs(plan: Plan, numbers: tuple[int, ...], x: Inputs, slopes: Slopes) -
     together = sizes.rows // rows
 
     def kernel(first: Any, head: Any, own: Any, given: Any, results: Any) -> None:
-        x, slopes, (steps, count) = *given[:2], _own_walk(given[2], first, own)
+        (x, slopes), (steps, count) = given[:2], _own_walk(given[2], first, own)
 
         def place_of(number: Any) -> Place:
             queries, row = (

@@ -29,7 +29,7 @@ def launch(
     given = len(jax.tree.leaves(inputs))
 
     def kernel(*refs: Any) -> None:
-        body(*map(jax.lax.axis_index, _AXES), *structure.unflatten(refs))
+        body(*map(jax.lax.axis_index, _AXES), *jax.tree.unflatten(structure, refs))
 
     interpret = None
     if card.plan.interpret:
@@ -45,7 +45,7 @@ def launch(
         compiler_params=plgpu.CompilerParams(approx_math=True),
         interpret=interpret,
     )(*arrays[:given])
-    return jax.tree.structure(outputs).unflatten(found)
+    return jax.tree.unflatten(jax.tree.structure(outputs), found)
 
 
 def walk(
