@@ -49,6 +49,7 @@ nav:
       - own-task.md
       - pretraining.md
       - causal.md
+      - instructions.md
       - summarizing.md
       - multilingual.md
       - lora.md

@@ -136,7 +136,10 @@ def make_parser() -> Parser:
     flags.lines(translate)
     search = flags.search(translate)
     search.add_argument(
-        "--n-best", type=int, metavar="N", help="print N rows a line: line number, score, text"
+        "--n-best",
+        type=int,
+        metavar="N",
+        help="print N outputs or samples a line: its number, score, text",
     )
     flags.sampling(search)
 
@@ -149,6 +152,14 @@ def make_parser() -> Parser:
         "--keep-special",
         action=argparse.BooleanOptionalAction,
         help="print <extra_id_0> and the like (default: if the prompt or the training had them)",
+    )
+    generate.add_argument(
+        "--chat",
+        action="store_true",
+        help="each line is a user's message, or a JSON list of messages",
+    )
+    generate.add_argument(
+        "--system", metavar="TEXT", help="with --chat: a system message to start with"
     )
     generate.add_argument("--json", action="store_true", help="print JSON, which keeps line breaks")
     flags.sampling(flags.search(generate))
@@ -193,14 +204,27 @@ def make_parser() -> Parser:
     lengths.add_argument(
         "--by-position", action="store_true", help="draw the loss against the position"
     )
-    lengths.add_argument("--out", metavar="FILE", help="also to .html, .png, .svg or .pdf")
+    evaluate.add_argument(
+        "--out",
+        metavar="FILE",
+        help="draw --by-position, or a confusion matrix: .html, .png, .svg or .pdf",
+    )
     flags.tokenize(evaluate)
     flags.encoding(evaluate)
     flags.as_json(evaluate)
-    flags.search(evaluate)
+    flags.sampling(flags.search(evaluate))
 
     classify = command("classify", "Label each line. A tab separates the two texts of a pair.")
     flags.texts(classify)
+    classify.add_argument(
+        "--labels",
+        type=lambda text: [label.strip() for label in text.split(",")],
+        metavar="A,B",
+        help="for an NLI model: any labels to choose among",
+    )
+    classify.add_argument(
+        "--hypothesis", metavar="TEXT", help='with --labels (default: "This example is {}.")'
+    )
     flags.as_json(classify)
 
     predict = command(

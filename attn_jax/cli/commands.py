@@ -16,6 +16,7 @@ from attn_jax.cli import printing, process, streams
 from attn_jax.cli.plan_text import plan_text
 from attn_jax.config import MeshConfig
 from attn_jax.config.study import folder_name, load_study
+from attn_jax.data.examples.dialogues import said_in
 from attn_jax.data.examples.glossary import read_glossary
 from attn_jax.data.examples.pairs import file_pairs
 from attn_jax.data.examples.questions import asked_in
@@ -26,6 +27,7 @@ from attn_jax.parallel import hosts
 from attn_jax.pipelines.options import Options
 from attn_jax.pipelines.pipeline import Pipeline
 from attn_jax.storage import as_path
+from attn_jax.viz import canvas
 
 Respond = Callable[[Pipeline, list[str], Sequence[int]], Iterable[Any]]
 """From a model, a group of lines and their numbers, to the results."""
@@ -144,7 +146,19 @@ def generate(arguments: Namespace) -> None:
         texts = model.generate(lines, keep_special=arguments.keep_special, **_options(arguments))
         return (printing.generated(text, arguments.json) for text in texts)
 
-    _filter(arguments, respond)
+    def replies(model: Pipeline, lines: list[str], numbers: Sequence[int]) -> list[str]:
+        start = [{"role": "system", "content": arguments.system}] * bool(arguments.system)
+        chats = [start + said_in(line, f"line {n}") for n, line in zip(numbers, lines, strict=True)]
+        return model.generate(chats, keep_special=arguments.keep_special, **_options(arguments))
+
+    if arguments.chat:
+        _filter_without_blanks(
+            arguments, replies, lambda text, as_json: printing.generated(text or "", as_json)
+        )
+    elif arguments.system:
+        raise UserError("--system is a message of a conversation. Add --chat.")
+    else:
+        _filter(arguments, respond)
 
 
 def evaluate(arguments: Namespace) -> None:
@@ -159,7 +173,9 @@ def evaluate(arguments: Namespace) -> None:
         raise UserError("--split names a part of the model's own data. Give it, or files.")
     if arguments.data is None and any(value is not None for value in table.values()):
         raise UserError("--columns, --label, --classes and --may-abstain go with --data.")
-    if arguments.length or arguments.by_position or arguments.out:
+    if arguments.out:
+        canvas.picture_format(arguments.out)
+    if arguments.length or arguments.by_position:
         unused = options() | table | {"source": arguments.source, "reference": arguments.reference}
         return _evaluate_lengths(arguments, [name for name, v in unused.items() if v is not None])
     if files == [True, True, False]:
@@ -181,19 +197,21 @@ def evaluate(arguments: Namespace) -> None:
         scores = _load(arguments).evaluate_split(arguments.split, **_pick(arguments, *_COMMON))
     if hosts.is_first():
         print(json.dumps(scores, default=float) if arguments.json else printing.scores(scores))
+    if arguments.out and "confusion" not in scores:
+        raise UserError(
+            "--out draws a classifier's confusion matrix, or --by-position. Leave it out."
+        )
+    if arguments.out and hosts.is_first():
+        scores["confusion"].save(arguments.out)
 
 
 def _evaluate_lengths(arguments: Namespace, options: Sequence[str]) -> None:
-    from attn_jax.viz import canvas
-
     if unused := [name for name in options if name not in ("task", "columns")]:
         raise UserError(
             f"Scoring by length takes no --{unused[0].replace('_', '-')}. Leave it out."
         )
     if arguments.out and not arguments.by_position:
         raise UserError("--out is for the picture of --by-position. Add that, or leave it out.")
-    if arguments.out:
-        canvas.picture_format(arguments.out)
     model, given = _load(arguments), _pick(arguments, "split", "columns", "encoding", "task")
     lengths = arguments.length or [model.config.model.max_length]
     found = model.evaluate_lengths(lengths, arguments.data, **given)
@@ -205,8 +223,8 @@ def _evaluate_lengths(arguments: Namespace, options: Sequence[str]) -> None:
 
 def classify(arguments: Namespace) -> None:
     def results(model: Pipeline, lines: list[str], numbers: Sequence[int]) -> list[Any]:
-        texts: list[Any] = [line.split("\t", 1) for line in lines]
-        return model.classify(texts, **_pick(arguments, *_COMMON))
+        texts: list[Any] = lines if arguments.labels else [line.split("\t", 1) for line in lines]
+        return model.classify(texts, **_pick(arguments, "labels", "hypothesis", *_COMMON))
 
     _filter_without_blanks(arguments, results, printing.prediction)
 

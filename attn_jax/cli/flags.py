@@ -134,6 +134,9 @@ def sampling(group: Any) -> None:
     group.add_argument(
         "--top-p", type=float, metavar="P", help="sample from the likeliest that reach P"
     )
+    group.add_argument(
+        "--mbr", type=int, metavar="N", help="of N samples, keep that which is most like the rest"
+    )
     group.add_argument("--seed", type=int, help="for sampling (default: 0)")
 
 
@@ -169,6 +172,17 @@ def search(parser: Parser) -> Any:
         "--split-sentences",
         action=argparse.BooleanOptionalAction,
         help="translate a line sentence by sentence (default: if the model learned from sentences)",
+    )
+    group.add_argument(
+        "--placeholders",
+        action=argparse.BooleanOptionalAction,
+        help="keep each <b>, {name} and %%s (default: if the model learned from sentences)",
+    )
+    group.add_argument(
+        "--repetition-penalty", type=float, metavar="P", help="above 1, tokens repeat less"
+    )
+    group.add_argument(
+        "--stop", action="append", metavar="TEXT", help="end before this; may be repeated"
     )
     group.add_argument("--batch-size", type=int, metavar="N", help="sentences decoded at once")
     return group

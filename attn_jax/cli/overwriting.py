@@ -77,7 +77,10 @@ def _data_of(run: epath.Path) -> list[PathLike]:
     with contextlib.chdir(began_in if os.path.isdir(began_in) else "."):
         found += map(as_path, filter(None, (config.tokenizer.path, config.tokenizer.vectors)))
         for task in named_tasks(config).values():
-            for data in directions.for_each_pair(task.data or config.data).values():
+            corpora = (own := task.data or config.data), *directions.corpora(own).values()
+            for data in (
+                each for one in corpora for each in directions.for_each_pair(one).values()
+            ):
                 found += _splits(data, any_names=issubclass(KINDS.get(task.kind, Task), Corpus))
     return found
 

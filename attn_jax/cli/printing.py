@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from attn_jax.inference.translating import LINE_BREAKS
 from attn_jax.pipelines import Answer, Entity, Guess, Labels, Prediction
-from attn_jax.viz import LengthScores
+from attn_jax.viz import Confusion, LengthScores
 
 if TYPE_CHECKING:
     from attn_jax.runner import Checkup, Trial
@@ -19,7 +19,11 @@ def scores(values: Mapping[str, Any]) -> str:
         digits = 2 if re.search("bleu|chrf|rouge|perplexity", name) else 4
         return f"{value:.{digits}f}" if isinstance(value, float) else str(value)
 
-    return aligned({name: shown(name, value) for name, value in values.items()})
+    tables = {name: value for name, value in values.items() if isinstance(value, Confusion)}
+    lines = aligned(
+        {name: shown(name, value) for name, value in values.items() if name not in tables}
+    )
+    return "\n\n".join([lines, *map(str, tables.values())])
 
 
 def by_length(found: LengthScores, by_position: bool, as_json: bool) -> str:

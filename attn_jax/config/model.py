@@ -90,6 +90,8 @@ class ModelConfig(Checked, section="model"):
     """How word order comes in. `_halves` puts all sines before all cosines; `_fairseq` is M2M-100's."""
     max_length: Count = 1024
     """The longest sequence that a trained model takes, and the size of a learned position table."""
+    relative_bias: bool = False
+    """Add the bias of `relative` positions beside another kind, as MPNet does beside learned ones."""
     relative_buckets: Annotated[int, Range(4)] = 32
     """Size of the relative bias table."""
     relative_distance: Size = 128
@@ -147,7 +149,7 @@ class ModelConfig(Checked, section="model"):
     backend: Literal["auto", "reference", "blockwise", "splash", "cudnn", "pallas"] = setting(
         "auto", OWN, MAY_CHANGE
     )
-    """Attention in training. `pallas`, which `auto` tries on a TPU, must first pass a trial."""
+    """Attention in training. `auto` takes our kernel, `pallas`, if it wins a trial on a TPU or a GPU."""
     remat: bool = setting(False, OWN, MAY_CHANGE)
     """Recompute each layer for the gradient: less memory for about a third more arithmetic."""
     remat_keeps: Literal["nothing", "projections", "products"] = setting("nothing", OWN, MAY_CHANGE)
@@ -171,7 +173,7 @@ class ModelConfig(Checked, section="model"):
             raise UserError("model.full_every needs a model.window for the layers between.")
         if self.positions == "rotary" and self.key_width % 2:
             raise UserError(f"Rotary positions need an even model.d_k, not {self.key_width}.")
-        if self.positions == "relative" and self.relative_distance <= self.relative_buckets // 2:
+        if self.has_relative_bias and self.relative_distance <= self.relative_buckets // 2:
             raise UserError("model.relative_distance must be over half of model.relative_buckets.")
         if self.rotary_scaling and not self.rotary_factor:
             raise UserError("model.rotary_scaling needs a model.rotary_factor, such as 4.")
@@ -191,6 +193,10 @@ class ModelConfig(Checked, section="model"):
         """The base of that layer's rotary positions."""
         windowed = self.window_in(layer) is not None
         return (windowed and self.window_rotary_base) or self.rotary_base
+
+    @property
+    def has_relative_bias(self) -> bool:
+        return self.relative_bias or self.positions == "relative"
 
     @property
     def key_heads(self) -> int:

@@ -1,6 +1,7 @@
 """Every section of a config but the model's: each key, with its default and its meaning."""
 
 import dataclasses
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
@@ -52,6 +53,8 @@ class DataConfig(Checked, section="data"):
     """Several directions for one model, such as `en-de,en-fr`, in place of `source` and `target`."""
     temperature: Positive = 1.0
     """Each of `pairs` is drawn in proportion to its number of sentences to the power 1 / this."""
+    mix: tuple[str, ...] = ()
+    """Further corpora of pairs to train on, each with its share of the pairs drawn: `mine.tsv:0.25`."""
     train: str = setting("train", MAY_CHANGE)
     """The training split: a file stem, a file name with `{lang}` in it, or a TFDS split."""
     validation: str = setting("val", MAY_CHANGE)
@@ -74,6 +77,8 @@ class DataConfig(Checked, section="data"):
     """Put before every source sentence, in training and in `translate`, as T5 expects."""
     special_tokens: bool = False
     """Read `<extra_id_0>` and the like in pairs as special tokens, and keep them in outputs."""
+    chat_template: str | None = setting(None, FILLED_IN)
+    """The Jinja text that writes a conversation out. A run fills in its model's own, or a plain one."""
     row_length: Annotated[int, Range(8, below=2**15)] = 256
     """Tokens in a packed row. Unless `too_long` is set, rows grow to hold the longest example."""
     target_length: Annotated[int, Range(8, below=2**15)] | None = None
@@ -90,6 +95,16 @@ class DataConfig(Checked, section="data"):
             )
         if len(set(self.directions)) < len(self.directions):
             raise UserError(f"data.pairs names a direction twice: {','.join(self.pairs)}.")
+        if (total := sum(self.shares.values())) >= 1:
+            raise UserError(
+                f"The shares of data.mix add up to {total:g}. Keep them below 1: the main corpus "
+                "gets the rest."
+            )
+
+    @property
+    def shares(self) -> dict[str, float]:
+        """Of each corpus in `mix`."""
+        return _weighted(self.mix, "data.mix", "mine.tsv:0.25")
 
     @property
     def directions(self) -> list[tuple[str, str]]:
@@ -139,7 +154,7 @@ class TaskConfig(Checked, section="task"):
     """For denoising: also put a row's sentences in a random order."""
     next_sentence: bool = True
     """For masked LM: also predict whether the second text follows the first."""
-    pooling: Literal["first", "mean", "attention"] = "first"
+    pooling: Literal["first", "last", "mean", "attention"] = "first"
     """For classification: how a text becomes one vector."""
     pooler_activation: Literal["tanh", "relu"] = "tanh"
     """For classification: the non-linearity between that vector and the logits."""
@@ -147,6 +162,8 @@ class TaskConfig(Checked, section="task"):
     """ModernBERT's head: a hidden layer with the model's own activation, and then a norm."""
     labels: tuple[str, ...] = setting((), FILLED_IN)
     """The classes or the tags, in order. A run fills them in from its training data."""
+    class_weights: tuple[str, ...] = ()
+    """For classification: `balanced`, or what some labels count for in the loss, as in `spam:10`."""
     window: Annotated[int, Range(8)] | None = setting(None, FILLED_IN)
     """For tagging and answering: tokens that are read at once. A run fills in `data.row_length`."""
     no_answer: bool | None = setting(None, FILLED_IN)
@@ -163,6 +180,15 @@ class TaskConfig(Checked, section="task"):
     """For recall and copying: how many different ones there are."""
     data: DataConfig | None = None
     """In a multi-task run: this task's data keys, laid over the top-level ones."""
+
+    def _check(self) -> None:
+        self.label_weights  # noqa: B018  (which refuses what it cannot read)
+
+    @property
+    def label_weights(self) -> dict[str, float]:
+        """Those that `class_weights` names."""
+        named = () if self.class_weights == ("balanced",) else self.class_weights
+        return _weighted(named, "task.class_weights", "spam:10; or write balanced alone")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -250,6 +276,10 @@ class DecodeConfig(Checked, section="decode"):
     """Tokens to write before the end token is allowed."""
     no_repeat_ngram: Natural = setting(0, MAY_CHANGE)
     """No n-gram of this size occurs twice in an output, or in a causal model's prompt and output."""
+    repetition_penalty: Positive = setting(1.0, MAY_CHANGE)
+    """Above 1, a token that the text has already is less likely, by Transformers' rule."""
+    stop: tuple[str, ...] = setting((), MAY_CHANGE)
+    """An output ends before the first of these strings."""
     temperature: Positive | None = setting(None, MAY_CHANGE)
     """Sample, with the logits divided by this."""
     top_k: Count | None = setting(None, MAY_CHANGE)
@@ -258,6 +288,8 @@ class DecodeConfig(Checked, section="decode"):
     """Sample among the likeliest tokens that together have this probability."""
     split_sentences: bool | None = setting(None, MAY_CHANGE, FILLED_IN, OWN)
     """Translate a paragraph sentence by sentence. A run sets it if it trains on single sentences."""
+    placeholders: bool | None = setting(None, MAY_CHANGE, FILLED_IN, OWN)
+    """Keep tags and placeholders in translating. A run turns it off if its own pairs do not."""
     start_token: Natural | None = None
     """The decoder's first input; the tokenizer's start token if unset."""
     first_token: Natural | None = None
@@ -274,6 +306,10 @@ class DecodeConfig(Checked, section="decode"):
     def _check(self) -> None:
         if (self.top_p or 0) > 1:
             raise UserError(f"decode.top_p must be 1 at most, not {self.top_p}.")
+        if "" in self.stop:
+            raise UserError(
+                "A stop string is empty, and would end every output at once. Remove it."
+            )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -402,6 +438,19 @@ class Config(Checked, section=""):
         for name in self.tasks:
             if not name.isidentifier():
                 raise UserError(f"tasks.{name}: name a task with letters, digits and underscores.")
+
+
+def _weighted(entries: tuple[str, ...], key: str, example: str) -> dict[str, float]:
+    """From entries such as `name:0.5`."""
+    found = dict[str, float]()
+    for entry in entries:
+        name, _, number = entry.rpartition(":")
+        if not (name and re.fullmatch(r"\d*\.?\d+", number) and float(number)) or name in found:
+            raise UserError(
+                f"{key} has {entry!r}. Give each once, with a number above 0, as in {example}."
+            )
+        found[name] = float(number)
+    return found
 
 
 def named_tasks(config: Config) -> Mapping[str, TaskConfig]:

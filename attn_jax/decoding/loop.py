@@ -12,7 +12,7 @@ from attn_jax.decoding import beam, constrained, single_path
 from attn_jax.decoding.beam import Beam, take
 from attn_jax.decoding.constrained import Constrained
 from attn_jax.decoding.progress import Hypotheses, Progress, begin
-from attn_jax.decoding.rules import Rules, restrict
+from attn_jax.decoding.rules import Rules, penalise, restrict, stopped
 from attn_jax.decoding.single_path import Greedy, Sampling
 from attn_jax.ops.device import current_device
 from attn_jax.ops.fast.folded import logsumexp
@@ -44,7 +44,7 @@ def search(
             from beam `parents[:, b]`. By default, the state's own `reorder` method; without one,
             each array of the state must have the axes `[batch, beams, ...]`.
         key: For sampling.
-        prompts: For `no_repeat_ngram`: the tokens before `rules.start`, after padding of -1.
+        prompts: For the rules on repeats: the tokens before `rules.start`, after padding of -1.
 
     >>> follows = jnp.log(jnp.array([[0.1, 0.6, 0.3], [0.1, 0.1, 0.8], [0.0, 0.0, 1.0]]))
     >>> step = lambda state, tokens: (follows[tokens], state)
@@ -104,9 +104,16 @@ def one_token(
     kind: Any = single_path
     if isinstance(strategy, Beam):
         kind = constrained if isinstance(strategy, Constrained) else beam
-    progress, parents = kind.extend(
-        strategy, progress, restrict(logits, progress, rules), log_sums, rules.ends
-    )
+    if rules.repetition_penalty != 1:  # Transformers' beams have log-probabilities by now
+        base = 0 if kind is single_path else log_sums[..., None]
+        logits = base + penalise(logits - base, progress, rules.repetition_penalty)
+    logits = restrict(logits, progress, rules)
+    if rules.stops:  # an end that costs nothing
+        ending = jnp.where(
+            jnp.arange(logits.shape[-1]) == rules.ends[0], log_sums[..., None], -jnp.inf
+        )
+        logits = jnp.where(stopped(progress, rules), ending, logits)
+    progress, parents = kind.extend(strategy, progress, logits, log_sums, rules.ends)
     # NaN loses every comparison, so a search would pass it by, and find nothing or nonsense.
     found = progress.found._replace(
         scores=jnp.where(broken[:, None], jnp.nan, progress.found.scores)

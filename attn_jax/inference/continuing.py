@@ -1,7 +1,5 @@
 """Texts through a causal model: what it writes after a prompt, and how likely it finds a text."""
 
-import itertools
-import operator
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,9 +9,9 @@ from attn_jax import ops
 from attn_jax.data import Tokenizer
 from attn_jax.data.batching.packing import Rows
 from attn_jax.data.batching.sequences import Sequences
-from attn_jax.data.tokenizers.base import end_tokens
+from attn_jax.data.tokenizers.base import end_tokens, shared_start
 from attn_jax.inference.batches import per_example, places_in
-from attn_jax.inference.generation import Request, generate
+from attn_jax.inference.generation import Request, before_stop, generate
 from attn_jax.inference.likelihood import summed_by_place
 from attn_jax.inference.predictor import Predictor
 from attn_jax.models import Decoder, Tokens
@@ -33,10 +31,9 @@ def encode_prompts(tokenizer: Tokenizer, texts: Sequence[str], *, special: bool)
     return [[*tokenizer.before_prompt, *ids] or [document_start(tokenizer)] for ids in encoded]
 
 
-def continuations(predictor: Predictor, prompts: Sequence[str], request: Request) -> list[str]:
+def continuations(predictor: Predictor, encoded: list[list[int]], request: Request) -> list[str]:
     """Each prompt and its continuation, put end to end, are the whole text."""
     tokenizer, limit = predictor.tokenizer, predictor.config.model.max_length
-    encoded = encode_prompts(tokenizer, [request.prefix + text for text in prompts], special=True)
     predictor.check_lengths(map(len, encoded), what="Prompt")
     kept = limit - min(request.decode.max_length or request.decode.extra_length, limit // 2)
     start = len(tokenizer.before_prompt)
@@ -49,7 +46,7 @@ def continuations(predictor: Predictor, prompts: Sequence[str], request: Request
         ids = best.ids[:-1] if best.ids[-1] in ends else best.ids
         # Decoded alone, it would lose the space before its first word.
         before, whole = decode(prompt), decode(prompt + ids)
-        texts.append(whole[shared_start(before, whole) :])
+        texts.append(before_stop(whole[shared_start(before, whole) :], request.decode))
     return texts
 
 
@@ -82,16 +79,18 @@ def window_losses(predictor: Predictor, windows: Sequence[Window]) -> Float[np.n
         return np.zeros(0)
     inputs = Sequences.of([ids[:-1] for ids, _ in windows])
     labels = Sequences.of([[-1] * (given - 1) + list(ids[given:]) for ids, given in windows])
+    return losses_of(predictor, inputs, labels)
+
+
+def losses_of(
+    predictor: Predictor, inputs: Sequences, labels: Sequences
+) -> Float[np.ndarray, " texts"]:
+    """The summed cross-entropy of each text's labels, but for those that are negative."""
 
     def losses(rows: Rows) -> np.ndarray:
         return predictor.call(_losses, Tokens(*rows.fill(inputs)), rows.fill(labels)[0])
 
     return per_example([inputs, labels], losses, predictor.mesh).astype(float)
-
-
-def shared_start(one: Sequence[object], other: Sequence[object]) -> int:
-    """The length of what both start with."""
-    return sum(itertools.takewhile(bool, map(operator.eq, one, other)))
 
 
 def _losses(model: Decoder, tokens: Tokens, labels: Array) -> Float[Array, "batch places"]:

@@ -11,6 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from attn_jax.config import DecodeConfig
+from attn_jax.config.checks import conform
+from attn_jax.config.schema import MAX_BEAM
+from attn_jax.data import Tokenizer
 from attn_jax.data.examples.directions import Tags
 from attn_jax.data.examples.glossary import Glossary
 from attn_jax.data.tokenizers.base import end_tokens, start_token
@@ -27,6 +30,8 @@ from attn_jax.models import Decoder
 
 _ODD = 0x9E3779B9
 _SAMPLING = ("temperature", "top_k", "top_p")
+_FOR_MBR: dict[str, Any] = {"temperature": 0.7, "top_k": 20}
+_MOST_SAMPLES = 256
 
 
 class Output(NamedTuple):
@@ -53,6 +58,15 @@ class Request:
     batch_size: int | None = None
     seed: int = 0
     glossary: Glossary | None = None
+    placeholders: bool = False
+    """Whether a translation must have the tags and placeholders of its source."""
+    part_length: int | None = None
+    """If set, a text over the model's limit is summarised in parts of so many tokens."""
+    outputs: int = 1
+    samples: int = 1
+    """For each text."""
+    mbr: bool = False
+    """Whether the best samples are those most like the others, rather than the likeliest."""
     one_shape: bool = False
     """Whether to compile one program for these sources, whatever the model writes for them."""
 
@@ -63,13 +77,21 @@ def search_request(decode: DecodeConfig, n: int, given: Mapping[str, Any], **res
     def pick(*names: str) -> dict[str, Any]:
         return {name: given[name] for name in names if name in given}
 
-    own = pick("beam", "length_penalty", "max_length", "min_length")
-    own.setdefault("beam", max(n, decode.beam))
+    own = pick("beam", "length_penalty", "max_length", "min_length", "stop", "repetition_penalty")
+    own.setdefault("beam", max(min(n, MAX_BEAM), decode.beam))
     decode = _with_room(dataclasses.replace(decode, **own), given)
     if "glossary" in given:
         rest["glossary"] = Glossary(given["glossary"])
     rest |= pick("prefix", "batch_size", "seed")
-    return Request(strategy=_strategy(decode, n, given), decode=decode, **rest)
+    strategy, samples = _strategy(decode, n, given), conform(given.get("mbr", n), int, "mbr")
+    if isinstance(strategy, Sampling):
+        if not 1 <= n <= samples <= _MOST_SAMPLES:
+            raise UserError(
+                f"{n} output(s) cannot come of {samples} sample(s). Ask for 1 to {_MOST_SAMPLES} "
+                "samples, and for no more outputs than that."
+            )
+        rest |= {"samples": samples, "mbr": "mbr" in given}
+    return Request(strategy=strategy, decode=decode, outputs=n, **rest)
 
 
 def _with_room(decode: DecodeConfig, given: Mapping[str, Any]) -> DecodeConfig:
@@ -88,13 +110,13 @@ def _strategy(decode: DecodeConfig, n: int, given: Mapping[str, Any]) -> Strateg
     asked = {name: given[name] for name in _SAMPLING if name in given}
     usual = {name: value for name in _SAMPLING if (value := getattr(decode, name)) is not None}
     searches = n != 1 or given.keys() & {"beam", "length_penalty", "glossary"}
+    if "mbr" in given and not asked:
+        asked = usual or _FOR_MBR
     if asked or (usual and given.get("sample", True) and not searches):
         if "glossary" in given:
             raise UserError("A glossary needs beam search, and cannot go with sampling.")
-        if n != 1 or given.get("beam", 1) > 1 or "length_penalty" in given:
-            raise UserError(
-                "Sampling gives one output, and takes no beam or length penalty. Choose one or the other."
-            )
+        if given.get("beam", 1) > 1 or "length_penalty" in given:
+            raise UserError("Sampling takes no beam or length penalty. Choose one or the other.")
         return Sampling(**usual | asked)
     if "seed" in given:
         raise UserError("A seed is for sampling. Give a temperature, top_k or top_p with it.")
@@ -200,6 +222,24 @@ def rules_for(predictor: Predictor, request: Request) -> Rules:
         blank=(*tokenizer.blank, *spare) if request.one_line else None,
         min_length=decode.min_length + len(request.tags.target),
         no_repeat_ngram=decode.no_repeat_ngram,
+        repetition_penalty=decode.repetition_penalty,
+        stops=_usual_spellings(tokenizer, decode.stop),
         first=(*request.tags.target, decode.first_token)[0],
         last=decode.last_token,
     )
+
+
+def before_stop(text: str, decode: DecodeConfig) -> str:
+    """The search only ends early on the usual tokens of a stop string. This finds it in any."""
+    return text[: min((at for stop in decode.stop if (at := text.find(stop)) >= 0), default=None)]
+
+
+def _usual_spellings(tokenizer: Tokenizer, stops: Sequence[str]) -> tuple[tuple[int, ...], ...]:
+    """In tokens: at a word's end, before a word, and after a space."""
+    found = set[tuple[int, ...]]()
+    for stop in stops:
+        word, *texts = tokenizer.encode(["a", f"a{stop}", f"a {stop}", f"a{stop}a"], target=True)
+        runs = [ids[len(word) :] for ids in (*texts[:2], texts[2][:-1]) if ids[: len(word)] == word]
+        start = len(tokenizer.decode(word))
+        found |= {tuple(ids) for ids in runs if stop in tokenizer.decode(word + ids)[start:]}
+    return tuple(sorted(found))

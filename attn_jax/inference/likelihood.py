@@ -15,7 +15,7 @@ from attn_jax.data.tokenizers.base import start_token
 from attn_jax.inference.batches import per_example, places_in
 from attn_jax.inference.generation import Request
 from attn_jax.inference.predictor import Predictor
-from attn_jax.inference.translating import encode_side
+from attn_jax.inference.sides import encode_side
 from attn_jax.models import Tokens, Transformer
 from attn_jax.models.embeddings import AnyArray
 

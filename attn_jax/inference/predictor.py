@@ -40,6 +40,8 @@ class Predictor:
     """If given, the only tokens that a search may write."""
     cuts: bool = False
     """Whether a text that is over its limit may be cut. Else `check_lengths` refuses it."""
+    told_to_cut: bool = False
+    """Whether the call itself asked for that, and not only the model's training."""
     numbers: Sequence[int] = range(1, sys.maxsize)
     """Of the texts that it is given, such as their lines in a file: for messages, and for sampling."""
     rehearses: bool = False

@@ -114,7 +114,7 @@ def shape_for(
     terms = [term for sentence in sentences for term in sentence.terms]
     most = max(len(sentence.terms) for sentence in sentences), max(map(len, terms), default=0)
     room = (bucket(max(2, most[0])), bucket(max(8, most[1]))) if terms else (0, 0)
-    prompt = source if search.rules.no_repeat_ngram and isinstance(predictor.model, Decoder) else 0
+    prompt = source if search.rules.read_prompts and isinstance(predictor.model, Decoder) else 0
     count, rows = count * shards // pools, rows * shards // pools
     return Shape(count, source, output, rows, row_length, room, prompt)
 

@@ -31,6 +31,7 @@ def shortlisted(
 
     renumbered: dict[str, Any] = {name: place.get(token) for name, token in single.items()}
     renumbered["end"] = places(rules.ends)
+    renumbered["stops"] = tuple(places(stop) for stop in rules.stops if place.keys() >= set(stop))
     blank = None if rules.blank is None else places(rules.blank)
     rules = dataclasses.replace(rules, banned=places(rules.banned), blank=blank, **renumbered)
     vocabulary = np.array(tokens, np.int32)

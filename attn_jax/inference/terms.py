@@ -6,15 +6,17 @@ import unicodedata
 from collections.abc import Sequence
 
 from attn_jax.data import Tokenizer
-from attn_jax.data.examples.glossary import UNSPACED
+from attn_jax.data.examples.glossary import UNSPACED, occurrences
 from attn_jax.decoding.constrained import Constrained
 from attn_jax.errors import UserError
+from attn_jax.inference.alignment import Span
 from attn_jax.inference.generation import Output, Request, generate
 from attn_jax.inference.predictor import Predictor
 
 _NARROWEST_BEAM = 8  # it is shared among prefixes that have written more and less of the terms
 # Without it, a length penalty makes it cheapest to translate as ever, and list the terms after that.
 _AFTERTHOUGHT = 30.0
+_STEM = 4  # letters that the forms of a word are taken to share
 _MOST_TERMS, _LONGEST_TERM = 32, 32  # in a sentence; in tokens
 
 
@@ -55,6 +57,37 @@ def generate_with_terms(
         )
         found.update(zip(chosen, outputs, strict=True))
     return [found[n] for n in range(len(texts))]
+
+
+def has_own_words(bound: str, free: str, places: Sequence[Span], terms: Sequence[str]) -> bool:
+    """Whether an output has, beside the terms, a word like one that the `free` output has for them."""
+    for term in terms:
+        bound = bound.replace(term, " ")
+    for (start, end), term in zip(places, terms, strict=True):
+        stem = max(free[start:end].casefold().split(), key=len, default="")[:_STEM]
+        elsewhere = (free[:start] + free[end:]).casefold().count(stem)
+        if stem and not occurrences(term, free) and bound.casefold().count(stem) > elsewhere:
+            return True
+    return False
+
+
+def replaced(output: str, places: Sequence[Span], terms: Sequence[str]) -> str:
+    """With each term in the place of the model's own words for it. An empty place takes it in."""
+    kept = [span for term in terms for span in occurrences(term, output)]
+    edits = list[tuple[Span, str]]()
+    for (start, end), term in zip(places, terms, strict=True):
+        is_there = bool(occurrences(term, output)) or term in (done for _, done in edits)
+        is_taken = any(a < end and start < b for a, b in (*kept, *(span for span, _ in edits)))
+        if not ((is_taken or start == end) and is_there):
+            at = max(
+                [start, *(b for a, b in (*kept, *(s for s, _ in edits)) if a < end and start < b)]
+            )
+            edits.append(((at, at) if is_taken else (start, end), term))
+    for (start, end), term in sorted(edits, reverse=True):
+        before, after = output[:start], output[end:]
+        spaces = (" " * (c.isalnum() and not UNSPACED.match(c)) for c in (before[-1:], after[:1]))
+        output = before + term.join(spaces) + after
+    return output
 
 
 def _tokens(tokenizer: Tokenizer, term: str) -> list[int]:

@@ -59,10 +59,11 @@ class Decoder(nnx.Module):
         *,
         key: PRNGKeyArray | None = None,
     ) -> Float[Array, ""]:
-        """The cross-entropy of `self(tokens)`, summed over all but the padding."""
+        """The cross-entropy of `self(tokens)`, summed over all but the padding and negative labels."""
         projection, scale, bias = self._output()
         x = self.decode(tokens, key=key) * scale
-        return projection.loss(x, labels, tokens.segments != 0, bias=bias)
+        counted = (tokens.segments != 0) & (labels >= 0)
+        return projection.loss(x, jnp.maximum(labels, 0), counted, bias=bias)
 
     def start_from(
         self,

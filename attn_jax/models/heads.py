@@ -80,6 +80,19 @@ class ClassificationHead(nnx.Module):
         return self.classifier(ops.dropout(hidden, self.rate, key).astype(jnp.float32))
 
 
+class DecoderClassificationHead(ClassificationHead):
+    """BART's, on the last output of a decoder that reads the text once more."""
+
+    @staticmethod
+    def decoder_inputs(tokens: Tokens) -> Tokens:
+        """Each text one place later, after its own end token."""
+        ends = jnp.take_along_axis(
+            tokens.ids, (tokens.segments == 1).sum(-1, keepdims=True) - 1, -1
+        )
+        ids = jnp.where(tokens.positions == 0, ends, jnp.roll(tokens.ids, 1, axis=-1))
+        return Tokens(ids, tokens.segments, tokens.positions)
+
+
 class TokenHead(nnx.Module):
     """Logits for each token: those of its tags, or of an answer's starting and ending there."""
 

@@ -58,7 +58,7 @@ class Stack(nnx.Module):
             [Block(config, decoder=decoder, cross=cross, layer=n, rngs=rngs) for n in range(depth)]
         )
         self.final_norm = make_norm(config, rngs, self.role, depth) if config.pre_norm else None
-        if config.positions == "relative":
+        if config.has_relative_bias:
             self.relative_table = random_weights(
                 (config.relative_buckets, config.heads), 1.0, (None, None), rngs
             )
@@ -228,7 +228,7 @@ class Stack(nnx.Module):
         return Context(positions=positions, segments=jnp.where(segments.any(), segments, 1))
 
     def _bias(self, queries: Array, keys: Array) -> Array | None:
-        if self.config.positions != "relative":
+        if not self.config.has_relative_bias:
             return None
         return ops.relative_bias(
             queries,

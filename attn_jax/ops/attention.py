@@ -46,7 +46,7 @@ def attention(
             element. `at` is an `At`. Gradients reach the arrays that it closes over.
         positions: Of the queries and of the keys, for the score function and the mask. Without
             them a position is the index, plus the mask's offset for a query.
-        backend: "auto", "reference", "blockwise", "splash" or "pallas" (TPU), or "cudnn" (GPU).
+        backend: "auto", "reference", "blockwise", "splash" (TPU), "cudnn" (GPU) or "pallas" (both).
         dropout_rate: Dropout on the weights, applied when a random `key` is given.
         return_lse: Also return the log of each softmax's sum, which is -inf without any key.
 

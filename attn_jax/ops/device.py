@@ -32,6 +32,8 @@ class Device:
     """The fused back end that `auto` may pick."""
     attention_kernel_from: int = 0
     """With fewer queries, XLA's own fusion does as well."""
+    causal_tiles_from: float = math.inf
+    """Queries from which skipping the masked half of causal scores repays computing the rest twice."""
     attention_tile: int = 2**24
     """Scores, over all examples and heads, that the blockwise back end computes in one go at most."""
     recurrence_chunk: int = 64
@@ -44,6 +46,8 @@ class Device:
     """Writing at another index in each row is slower than choosing between the old and the new."""
     kernel_on_trial: str | None = None
     """The back end that a run takes once it has proved right and faster on this device."""
+    splits_update: bool = True
+    """Between steps, the devices of `data` each keep and update only a part of the weights."""
     deepest_unrolled: float = 12
     """Layers. A deeper stack trains as a loop, which compiles faster and runs slower."""
     shares_host_memory: bool = False
@@ -101,6 +105,8 @@ _PLATFORMS = {
         activations="float32",
         rounds_float32=False,
         looks_up_by_product=False,
+        splits_update=False,
+        causal_tiles_from=512,
         attention_tile=2**21,
         recurrence_chunk=32,
         deepest_unrolled=math.inf,

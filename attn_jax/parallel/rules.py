@@ -16,7 +16,7 @@ from attn_jax.ops.layout import BATCH_AXES
 # `fsdp` splits d_model. `tensor` splits the heads, the feed-forward width and the vocabulary, so
 # that each sub-layer needs one sum across it.
 RULES = {"embed": "fsdp", "heads": "tensor", "mlp": "tensor", "vocab": "tensor"}
-_WORTH_SHARING = 2**18  # numbers
+WORTH_SHARING = 2**18  # numbers
 # A dictionary of named weights has lost its axes. Where none are given, these stand in for them.
 _AXES_BY_NAME = {
     r"\.(query|key|value|expand|gate)\.kernel$": ("embed", "mlp"),
@@ -81,7 +81,7 @@ def shared_among_cores(state: Any, mesh: Mesh) -> Any:
     """Cores have one memory, so each keeps and updates only a part of an optimizer's large arrays."""
 
     def sharding(leaf: Any) -> NamedSharding:
-        large = leaf.size >= _WORTH_SHARING and leaf.shape[0] % mesh.size == 0
+        large = leaf.size >= WORTH_SHARING and leaf.shape[0] % mesh.size == 0
         return batch_sharding(mesh) if large else replicated(mesh)
 
     return jax.tree.map(sharding, state)

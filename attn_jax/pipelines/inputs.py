@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from attn_jax.data.examples.dialogues import as_messages
 from attn_jax.errors import UserError
 
 
@@ -23,6 +24,20 @@ def grouped(groups: Any) -> Iterator[list[str]]:
     for place, group in enumerate(_iterable(groups, "groups", "lists of strings")):
         name = f"groups[{place}]"
         yield listed(_iterable(group, name, "a list of strings"), name)
+
+
+def prompts_or_conversations(prompts: Any) -> list[Any]:
+    """A single conversation is a list of one."""
+    items = (
+        [prompts]
+        if isinstance(prompts, str)
+        else list(_iterable(prompts, "prompts", "a list of strings"))
+    )
+    items = [items] if items and isinstance(items[0], Mapping) and "role" in items[0] else items
+    first = items[0] if items else ""
+    if isinstance(first, list | tuple) and any(isinstance(message, Mapping) for message in first):
+        return [as_messages(each, f"prompts[{place}]") for place, each in enumerate(items)]
+    return listed(items, "prompts")
 
 
 def texts_or_words(texts: Any) -> list[Any]:

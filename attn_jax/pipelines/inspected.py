@@ -206,7 +206,7 @@ class Inspected(LoadedModel):
         """
         text = inputs.one_text(text, "text", pairs=True)
         target = target if target is None else inputs.one_text(target, "target")
-        if not self.config.model.decoder_layers:
+        if not (isinstance(self.model, Decoder) or self._able(jobs.Writes)):
             if target is not None:
                 raise UserError("This model is an encoder alone, and takes no target.")
             refuse_unread(options, (), "This model is an encoder alone")

@@ -168,8 +168,9 @@ class LoadedModel:
         if name not in able and (name is not None or len(able) > 1):
             raise UserError(f"Choose a task, with --task or task=: {', '.join(able)}.")
         task = able[name or next(iter(able))]
-        cuts = too_long == "cut" or task.cuts
-        return cast(Job, task), dataclasses.replace(self.predictor, cuts=cuts), rest
+        told = too_long == "cut"
+        predictor = dataclasses.replace(self.predictor, cuts=told or task.cuts, told_to_cut=told)
+        return cast(Job, task), predictor, rest
 
     def _encoder(self, action: str, options: Mapping[str, Any]) -> Predictor:
         """For a job of the encoder, which all tasks share."""

@@ -1,6 +1,6 @@
 """The options of the methods that write. One that nothing would read is refused."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
 from attn_jax.errors import UserError, suggestion
@@ -22,6 +22,12 @@ class Options(TypedDict, total=False):
     top_k: int | None
     top_p: float | None
     seed: int | None
+    mbr: int | None
+    """Draw so many samples, and keep that which is most like the rest by chrF (minimum Bayes risk)."""
+    repetition_penalty: float | None
+    """Above 1, a token that the text has already is less likely, by Transformers' rule."""
+    stop: str | Sequence[str] | None
+    """An output ends before the first of these."""
     prefix: str | None
     """Put before each text."""
     to: str | None
@@ -32,6 +38,8 @@ class Options(TypedDict, total=False):
     """Translate each sentence of a text apart, and join the results. A model of sentences does."""
     glossary: Mapping[str, str] | None
     """Source terms, and the target term that the output must have wherever one occurs."""
+    placeholders: bool | None
+    """Keep each `<b>`, `{name}` and `%s` of a text in its translation. A model of sentences does."""
     batch_size: int | None
     """Sentences that are decoded at once."""
     too_long: TooLong

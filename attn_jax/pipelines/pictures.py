@@ -9,14 +9,15 @@ import numpy as np
 
 from attn_jax.data.batching.packing import Rows
 from attn_jax.data.batching.sequences import Sequences
-from attn_jax.data.tokenizers.base import start_token
+from attn_jax.data.tokenizers.base import shared_start, start_token
 from attn_jax.data.tokenizers.sentences import join_sentences
 from attn_jax.errors import UserError
 from attn_jax.inference.batches import bucket, without_nan
-from attn_jax.inference.continuing import encode_prompts, shared_start
+from attn_jax.inference.continuing import encode_prompts
 from attn_jax.inference.generation import Request
+from attn_jax.inference.parts import parts_of
+from attn_jax.inference.sides import encode_side
 from attn_jax.inference.terms import generate_with_terms
-from attn_jax.inference.translating import encode_side, parts_of
 from attn_jax.inspection.running import KINDS
 from attn_jax.inspection.weights import SCORES, Seen, score, seen
 from attn_jax.models import Tokens
@@ -60,7 +61,7 @@ def translation_attention(
     tokenizer = predictor.tokenizer
     if not text.strip():
         raise UserError("The text is blank.")
-    parts = parts_of(text, request) if target is None else [text]
+    parts = parts_of(predictor, text, request) if target is None else [text]
     predictor = dataclasses.replace(predictor, numbers=[1] * len(parts))
     sources = encode_side(
         predictor, parts, prefix=request.prefix, tag=request.tags.source, special=True

@@ -4,7 +4,7 @@
 # mypy: disable-error-code="type-abstract"
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, Unpack
 
 import numpy as np
@@ -23,7 +23,9 @@ from attn_jax.storage import PathLike
 from attn_jax.tasks import Task, jobs
 from attn_jax.tasks.base import Metrics, checked
 from attn_jax.tasks.decoder.causal_lm import CausalLM
+from attn_jax.tasks.encoder import zero_shot
 from attn_jax.tasks.encoder.answering import Answer
+from attn_jax.tasks.encoder.classification import Classification
 from attn_jax.tasks.encoder.contrastive import Contrastive
 from attn_jax.tasks.encoder.masked_lm import Guess
 from attn_jax.tasks.encoder.tagging import Entity
@@ -51,7 +53,7 @@ class Pipeline(Inspected):
     def n_best(
         self, texts: Iterable[str], n: int, **options: Unpack[Options]
     ) -> list[list[Candidate]]:
-        """Each text's `n` best translations, with their scores."""
+        """Each text's `n` best translations, with their scores; with sampling, `n` samples."""
         return next(self.translate_groups([inputs.listed(texts)], n, **options))
 
     def translate_groups(
@@ -65,22 +67,24 @@ class Pipeline(Inspected):
 
     def generate(
         self,
-        prompts: Iterable[str],
+        prompts: Iterable[str | Sequence[Mapping[str, Any]]],
         *,
         keep_special: bool | None = None,
         **options: Unpack[Options],
     ) -> list[str]:
         """What T5 or BART writes for each prompt, or a causal model after it.
 
-        `<extra_id_0>` and the like are special tokens here.
+        `<extra_id_0>` and the like are special tokens in a prompt, and plain text in a message.
 
         Args:
+            prompts: Texts; or for a model with a chat template, conversations, each a list of
+                `{"role", "content"}`. The result is then the assistant's next message.
             keep_special: Whether the outputs keep theirs. By default they do after span corruption
                 or denoising, or where the prompt has a sentinel, and else as `data.special_tokens` says.
         """
         task, predictor, given = self._job(jobs.Writes, "generate", options)
-        prompts = inputs.listed(prompts, "prompts")
-        return task.generate(predictor, prompts, keep_special=keep_special, **given)
+        listed = inputs.prompts_or_conversations(prompts)
+        return task.generate(predictor, listed, keep_special=keep_special, **given)
 
     def score(
         self,
@@ -214,13 +218,25 @@ class Pipeline(Inspected):
         self,
         texts: Iterable[str | tuple[str, str]],
         *,
+        labels: Iterable[str] | None = None,
+        hypothesis: str | None = None,
         too_long: TooLong = None,
         task: str | None = None,
     ) -> list[Any]:
-        """A `Prediction` for each text, or pair of texts; from a multi-label model, `Labels`."""
-        chosen, predictor, _ = self._job(
-            jobs.Classifies, "classify", {"too_long": too_long, "task": task}
-        )
+        """A `Prediction` for each text, or pair of texts; from a multi-label model, `Labels`.
+
+        Args:
+            labels: For an NLI model: any labels to choose among, with no training (zero-shot).
+            hypothesis: What a label's text must entail; by default, "This example is {}."
+        """
+        options = {"too_long": too_long, "task": task}
+        if labels is not None:
+            judge, predictor, _ = self._job(Classification, "classify by new labels", options)
+            given = inputs.listed(texts), inputs.listed(labels, "labels")
+            return zero_shot.classify(judge, predictor, *given, hypothesis)
+        if hypothesis is not None:
+            raise UserError("A hypothesis is for zero-shot classification. Give labels with it.")
+        chosen, predictor, _ = self._job(jobs.Classifies, "classify", options)
         return chosen.classify(predictor, inputs.listed(texts, pairs=True))
 
     def fill_mask(

@@ -13,7 +13,7 @@ from attn_jax.inference.continuing import document_start, encode_prompts
 from attn_jax.inference.encoding import encode_texts
 from attn_jax.inference.generation import Request
 from attn_jax.inference.predictor import Predictor
-from attn_jax.inference.translating import encode_side
+from attn_jax.inference.sides import encode_side
 from attn_jax.models import Decoder, Tokens, Transformer
 from attn_jax.pipelines import inputs
 

@@ -1,7 +1,6 @@
 """The time of a training step on a known chip, from its compiled or its traced program."""
 
 import contextlib
-import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -15,6 +14,7 @@ from attn_jax.planning.roofline import Exchange, Network, Work, seconds_by_part
 from attn_jax.planning.traced import Share, traced_work
 from attn_jax.training.optimizer import trainable_names
 from attn_jax.training.program import Program
+from attn_jax.training.splitting import share_kept, whole
 
 Items = list[Work | Exchange]
 
@@ -74,14 +74,15 @@ def _share(program: Program) -> Share:
     mesh, state = program.mesh, program.state_shapes
     named = state.base | state.weights
     weights = (named | program.stacking.stacked(named)).values()
-    kept = {w.shape: math.prod(w.sharding.shard_shape(w.shape)) / w.size for w in weights}
-    kept |= {shape[::-1]: share for shape, share in kept.items()}
+    kept = {w.shape: w.sharding for w in weights}
+    kept = {shape[::-1]: sharding for shape, sharding in kept.items()} | kept
 
     def share(shape: tuple[int, ...], part: str) -> float:
         if shape not in kept:
             return 1 / mesh.size
-        # Outside the optimizer, what `fsdp` splits has been gathered.
-        return kept[shape] if part == "optimizer" else min(1, kept[shape] * mesh.shape["fsdp"])
+        if part == "optimizer":
+            return share_kept(kept[shape])
+        return min(1, share_kept(whole(kept[shape])) * mesh.shape["fsdp"])  # it has been gathered
 
     return share
 
@@ -89,29 +90,37 @@ def _share(program: Program) -> Share:
 def _implied_exchanges(program: Program) -> Iterator[Exchange]:
     """The collectives that the compiler will add for this mesh, which no trace has."""
     config, mesh, state = program.config, program.mesh, program.state_shapes
+    weights = program.stacking.stacked(state.weights)
+    gathered = sum(
+        weights[name].size
+        * share_kept(whole(sharding))
+        * jnp.dtype(program.splitting.travels_as(name)).itemsize
+        for name, sharding in program.splitting.shardings.items()
+    )
+    if gathered:
+        yield Exchange("all-gather", gathered, mesh.shape["data"])
     if config.train.reduce_dtype != "auto":
         return
     fsdp, tensor, parts = mesh.shape["fsdp"], mesh.shape["tensor"], config.train.microbatches
     narrow, copies = _activation_bytes(program), mesh.size // (fsdp * tensor)
-    trainable, gradients = set(trainable_names(state.weights, config.train.freeze)), 0.0
+    trainable, gradients = set(trainable_names(state.weights, config.train.freeze)), [0.0, 0.0]
     tokens = config.train.batch_tokens * len(program.batch_shapes) / (parts * copies * fsdp)
     for name, weight in (state.base | state.weights).items():
         spec, own = (
-            tuple(weight.sharding.spec),
-            math.prod(weight.sharding.shard_shape(weight.shape)),
+            tuple(whole(weight.sharding).spec),
+            weight.size * share_kept(whole(weight.sharding)),
         )
         is_table = "vocab" in program.weight_axes.get(name, ())
         width = (4 if is_table else narrow) * (name in trainable)
-        gradients += own * width
+        gradients[share_kept(weight.sharding) * weight.size < own] += own * width
         if fsdp > 1 and "fsdp" in spec:
             yield Exchange("all-gather", own * fsdp * narrow, fsdp, 2 * parts)
             yield Exchange("reduce-scatter", own * fsdp * width, fsdp, parts)
         if tensor > 1 and weight.ndim == 2 and spec[0] == "tensor":  # a sub-layer's last product
             yield Exchange("all-reduce", tokens * config.model.d_model * narrow, tensor, 2 * parts)
-    if copies > 1:
-        yield Exchange("all-reduce", gradients, copies)
+    for kind, size in zip(("all-reduce", "reduce-scatter"), gradients, strict=True):
+        yield from [Exchange(kind, size, copies)] * (copies > 1 and size > 0)
 
 
 def _activation_bytes(program: Program) -> int:
-    dtype = program.config.model.dtype
-    return jnp.dtype(device_of(program.mesh).activations if dtype == "auto" else dtype).itemsize
+    return jnp.dtype(program.activations).itemsize

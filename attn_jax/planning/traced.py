@@ -24,6 +24,10 @@ _SLICES = {"slice", "dynamic_slice", "gather", "split"}
 _WHOLE_PASSES = ("reduce_", "arg", "cum", "scatter", "sort", "top_k")
 _EXCHANGES = {"psum": "all-reduce", "all_gather": "all-gather", "reduce_scatter": "reduce-scatter"}
 _EXCHANGES |= {"all_to_all": "all-to-all", "ppermute": "collective-permute"}
+_GPU_PRODUCTS = {
+    f"attention_{name}": count
+    for name, count in {"forward": 2, "d_queries": 3, "d_keys": 4, "d_pairs": 2}.items()
+}
 # What may be read in place of an array, in times its size: by a product, and by anything else.
 _MOST_FUSED_IN, _MOST_REREAD = 2.1, 4
 
@@ -75,16 +79,26 @@ class _Walk:
             self._store(*(each for each in results if each.part == part))
 
     def _inline(self, jaxpr: Any, inputs: Sequence[_Array]) -> list[_Array]:
-        known = dict(zip(jaxpr.invars, inputs, strict=True))
+        known, parts = dict(zip(jaxpr.invars, inputs, strict=True)), dict[Any, _Array]()
 
-        def read(var: Any) -> _Array:
-            return _Array(0) if isinstance(var, core.Literal) else known.get(var) or _Array(0)
+        def read(var: Any, part: str = "") -> _Array:
+            found = _Array(0) if isinstance(var, core.Literal) else known.get(var) or _Array(0)
+            if part != "optimizer" or (size := self._size(var, part)) >= found.size:
+                return found
+            # Of a weight, a moment or a gradient, the update reads only this device's part.
+            is_stored = found.sources is None or _total(found.sources) > found.size
+            self._store(*[found] * is_stored)
+            return parts.setdefault(
+                var, _Array(size * min(1, _total(found.reads) / found.size), part)
+            )
 
         for equation in jaxpr.eqns:
             walk = dataclasses.replace(
                 self, scope=f"{self.scope}/{equation.source_info.name_stack}"
             )
-            outputs = walk.apply(equation, [read(var) for var in equation.invars])
+            outputs = walk.apply(
+                equation, [read(var, part_of(walk.scope)) for var in equation.invars]
+            )
             known.update(zip(equation.outvars, outputs, strict=True))
         return [read(var) for var in jaxpr.outvars]
 
@@ -92,7 +106,10 @@ class _Walk:
         name, part = equation.primitive.name, part_of(self.scope)
         inner = list(core.jaxprs_in_params(equation.params))
         outputs = [_Array(self._size(var, part), part) for var in equation.outvars]
-        if name in _VIEWS:
+        if name == "sharding_constraint" and inputs[0].part == "optimizer" != part:
+            self._store(*inputs)  # the parts of a weight, which are gathered as they are
+            return outputs
+        if name in _VIEWS or (name == "broadcast_in_dim" and _is_reshape(equation)):
             return inputs[:1]
         if name == "optimization_barrier":
             self._store(*inputs)
@@ -159,6 +176,11 @@ class _Walk:
         return math.prod(shape) * width * self.share(shape, part)
 
 
+def _is_reshape(equation: Any) -> bool:
+    """Whether it only adds axes of length 1."""
+    return math.prod(equation.invars[0].aval.shape) == math.prod(equation.outvars[0].aval.shape)
+
+
 def _total(arrays: Any) -> float:
     return sum(each.size for each in arrays)
 
@@ -175,6 +197,9 @@ def _arithmetic(equation: Any, tile: int) -> float:
     if name == "pallas_call":  # as if no block were skipped
         grid = (size for size in equation.params["grid_mapping"].grid if isinstance(size, int))
         return math.prod(grid) * max(1, products_in(equation.params["jaxpr"], tile))
+    if name == "mpmd_map" and (count := _GPU_PRODUCTS.get(equation.params["name"])):  # likewise
+        q, k = [shape for shape in shapes if len(shape) == 4][:2]
+        return 2 * count * math.prod(q) * k[1]
     if name.startswith("dot_product_attention"):  # cuDNN: two products forward, and five backward
         return (10 if "bwd" in name else 4) * math.prod(shapes[0]) * shapes[1][1]
     return 0

@@ -16,7 +16,7 @@ from attn_jax.models.lora import DOWN, UP, is_adapter
 from attn_jax.models.weights import Axes
 from attn_jax.pretrained.families.family import Kind
 from attn_jax.pretrained.folder import StoredModel, Tensors, write_tensors
-from attn_jax.pretrained.sources import Hub
+from attn_jax.pretrained.sources import ADAPTER_CONFIG, Hub
 from attn_jax.storage import PathLike, as_path, is_remote, write_whole
 
 _BASE, BASE_WEIGHTS = "base.json", "base.safetensors"
@@ -156,7 +156,7 @@ def write_peft(
     }
     named = {f"base_model.model.{name}": tensor for name, tensor in tensors.items()}
     write_tensors(folder / "adapter_model.safetensors", named, metadata={"format": "pt"})
-    write_whole(folder / "adapter_config.json", json.dumps(config, indent=2).encode())
+    write_whole(folder / ADAPTER_CONFIG, json.dumps(config, indent=2).encode())
 
 
 def _axes(axes: Mapping[str, Axes], names: Collection[str]) -> dict[str, Axes]:

@@ -13,6 +13,7 @@ from attn_jax.config.checks import Trait, keys_with
 from attn_jax.config.schema import named_tasks
 from attn_jax.data.examples.directions import Tags, own_tags, tags_for
 from attn_jax.data.tokenizers.base import Frame, Tokenizer, end_tokens, start_token
+from attn_jax.data.tokenizers.chat import Chat
 from attn_jax.errors import UserError
 from attn_jax.models.weights import Axes
 from attn_jax.ops import sinusoidal_positions
@@ -84,6 +85,10 @@ def write_folder(
         tokenizer, frame, typed=model.token_types > 1, limit=model.max_length, tags=tags
     )
     ends = end_tokens(decode, tokenizer)
+    if data.chat_template:
+        about = json.loads(files["tokenizer_config.json"]) | {"chat_template": data.chat_template}
+        files["tokenizer_config.json"] = json.dumps(about, indent=2).encode()
+        ends = tuple(dict.fromkeys((*ends, *Chat(tokenizer, data.chat_template).turn_ends)))
     tokens: Json = {
         "pad_token_id": pad,
         "eos_token_id": ends[0],
@@ -213,7 +218,9 @@ def _tensors(
         tensors |= {
             family.expanded(names[0]): tables[role] for role, names in family.embeddings.items()
         }
-    if family.fixed.get("output_bias"):
+    if "classifier" in kind.huggingface_heads[family.model_type][1]:  # which writes no text
+        weights = {name: weight for name, weight in weights.items() if name != "output_bias"}
+    elif family.fixed.get("output_bias"):
         weights = {"output_bias": np.zeros(len(source), np.float32)} | weights
     if model.positions == "sinusoidal_halves":  # Transformers expects the table among the weights
         waves = np.asarray(sinusoidal_positions(np.arange(model.max_length), model.d_model))

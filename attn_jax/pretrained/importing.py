@@ -13,7 +13,7 @@ from attn_jax.data import Tokenizer
 from attn_jax.data.examples.directions import is_multilingual, own_tags
 from attn_jax.errors import UserError
 from attn_jax.models import named_weights
-from attn_jax.pretrained import settings
+from attn_jax.pretrained import peft, settings
 from attn_jax.pretrained.families.family import Family, Json, Kind
 from attn_jax.pretrained.folder import StoredModel, Tensors
 from attn_jax.pretrained.recipes import RECIPE_TASK, read_recipe
@@ -34,13 +34,13 @@ def read_model(
 
     A model `to_train` gets a new head, so one that we cannot run is no loss.
     """
-    return _explaining(source, lambda: _read(source, kinds, skeleton, to_train))
+    return _explaining(source, lambda opened: _read(opened, kinds, skeleton, to_train))
 
 
 def read_shape(source: Source) -> Config:
     """The model without its weights, and so without a head, for a plan."""
 
-    def read() -> Config:
+    def read(source: Source) -> Config:
         family = settings.family_of(config := source.json("config.json"))
         model = settings.read_model_config(family, config)
         untied = model.decoder_layers and config.get("tie_word_embeddings") is False
@@ -52,9 +52,9 @@ def read_shape(source: Source) -> Config:
     return _explaining(source, read)
 
 
-def _explaining(source: Source, read: Callable[[], Result]) -> Result:
+def _explaining(source: Source, read: Callable[[Source], Result]) -> Result:
     try:
-        found = read()
+        found = read(source := peft.with_adapters(source))
         if not source.unknown:
             return found
     except UserError as error:
@@ -80,7 +80,10 @@ def _read(
         template = source.fetch("chat_template.jinja")
         about["chat_template"] = template and template.read_text(encoding="utf-8")
     tokenizer = read_tokenizer(source, about, model.vocab_size or 0)
-    tensors = family.unfused(_normalised(read_weights(source), family))
+    tensors = _normalised(read_weights(source), family)
+    tensors = family.unfused(
+        source.merged(tensors, family) if isinstance(source, peft.Adapted) else tensors
+    )
     task = _task(family, config | {"_name_or_path": source.name}, tensors, kinds)
     model, weights = _embeddings(family, model, tensors)
     shapes = skeleton(Config(model=model, task=task))

@@ -33,7 +33,8 @@ _SHARED_KEYS = re.compile(
     r"(model|task|decode|embed)\..*|tasks\.\w+\.\w+|tokenizer\.(kind|size)"
     r"|train\.(steps|epochs|minutes|seed)"
     r"|(tasks\.\w+\.)?data\.(corpus|source|target|pairs|columns|label|prefix|special_tokens"
-    r"|row_length|target_length|too_long|edition|classes|found_columns|found_labels)"
+    r"|row_length|target_length|too_long|edition|classes|found_columns|found_labels"
+    r"|chat_template)"
 )
 
 

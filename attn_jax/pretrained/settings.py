@@ -13,7 +13,6 @@ from attn_jax.pretrained.families.family import Family, Json
 _ACTIVATIONS = {"gelu_pytorch_tanh": "gelu_tanh", "gelu_new": "gelu_tanh", "swish": "silu"}
 # Each with the values at which it does nothing.
 _UNSUPPORTED: dict[str, tuple] = {
-    "repetition_penalty": (1,),
     "encoder_repetition_penalty": (1,),
     "encoder_no_repeat_ngram_size": (0,),
     "num_beam_groups": (1,),
@@ -23,7 +22,6 @@ _UNSUPPORTED: dict[str, tuple] = {
     "penalty_alpha": (0,),
     "force_words_ids": ([],),
     "guidance_scale": (1,),
-    "stop_strings": ([],),
 }
 _UNSUPPORTED_IN_SAMPLING: dict[str, tuple] = {
     "num_beams": (1,),
@@ -132,6 +130,8 @@ def read_generation(settings: Json, *, causal: bool) -> DecodeConfig:
         max_length=settings.get("max_new_tokens", longest),
         min_length=settings.get("min_new_tokens", max(0, settings.get("min_length", 0) - 1)),
         no_repeat_ngram=settings.get("no_repeat_ngram_size", 0),
+        repetition_penalty=settings.get("repetition_penalty", 1.0),
+        stop=settings.get("stop_strings", ()),
         start_token=settings.get("decoder_start_token_id"),
         first_token=settings.get("forced_bos_token_id"),
         last_token=settings.get("forced_eos_token_id"),
@@ -161,6 +161,8 @@ def write_generation(
         "max_length": 1 + min(decode.max_length or 511, model.max_length),
         "min_length": 1 + max(1, decode.min_length),
         "no_repeat_ngram_size": decode.no_repeat_ngram or None,
+        "repetition_penalty": None if decode.repetition_penalty == 1 else decode.repetition_penalty,
+        "stop_strings": list(decode.stop) or None,
         "forced_bos_token_id": decode.first_token,
         "forced_eos_token_id": decode.last_token,
         "suppress_tokens": [*tokenizer.unwritable, *decode.banned_tokens] or None,

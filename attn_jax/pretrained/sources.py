@@ -9,6 +9,7 @@ from attn_jax.errors import UserError, first_line
 from attn_jax.pretrained.families.family import Json
 from attn_jax.storage import PathLike, as_path
 
+ADAPTER_CONFIG = "adapter_config.json"
 # The Hub's oldest models have no owner. These are all that it has of our families.
 _HUB_NAME = re.compile(
     r"(\w[\w.-]*/\w[\w.-]*|distilgpt2|gpt2(-medium|-large|-xl)?|t5-(small|base|large|3b|11b)"
@@ -27,7 +28,7 @@ _USUAL_FOLDERS = re.compile(
 def open_source(name: PathLike) -> "Source":
     """A name that may be a folder's is never sent to the Hub: `runs/secret` is a user's own affair."""
     folder = as_path(name)
-    if (folder / "config.json").exists():
+    if (folder / "config.json").exists() or (folder / ADAPTER_CONFIG).exists():
         return Source(str(folder))
     if folder.exists():
         raise UserError(
@@ -83,8 +84,12 @@ class Hub(Source):
         """Its name at the commit that was last fetched, under which the cache keeps its files."""
         import huggingface_hub as hub
 
-        path = hub.try_to_load_from_cache(self._repository, "config.json", revision=self._revision)
-        return f"{self._repository}@{epath.Path(str(path)).parent.name}"
+        files = ("config.json", ADAPTER_CONFIG)
+        paths = (
+            hub.try_to_load_from_cache(self._repository, f, revision=self._revision) for f in files
+        )
+        path = next((path for path in paths if isinstance(path, str)), "")
+        return f"{self._repository}@{epath.Path(path).parent.name}"
 
     def _download(self, file: str) -> epath.Path | None:
         import huggingface_hub as hub

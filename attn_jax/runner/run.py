@@ -210,7 +210,7 @@ def _train(config: Config, folder: epath.Path, optimizer: Any, callbacks: Sequen
     given = {name: given[name] for name in mixture.base_names}  # the final model needs these again
 
     def validate(weights: dict) -> tuple[Line, float | None]:
-        return mixture.validate(mixture.predictor(weights, tokenizer, mesh))
+        return mixture.validate(mixture.predictor(program.gathered(weights), tokenizer, mesh))
 
     def validate_checkpoint(step: int) -> tuple[Line, float | None]:
         shapes = program.state_shapes.weights
@@ -302,7 +302,7 @@ def _finish(
     origin = f"the mean of {len(steps)} checkpoints" if steps[1:] else f"step {steps[0]}"
     notices.say(f"The model in {folder} is that of {origin}.")
 
-    weights |= program.placed_base(base)
+    weights = program.gathered(weights) | program.placed_base(base)
     predictor, test, examples = mixture.predictor(weights, tokenizer, program.mesh), Metrics(), []
     for task in mixture.tasks.values():
         if task.data.test is not None:

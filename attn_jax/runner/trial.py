@@ -125,8 +125,7 @@ def _decided(
         exact = run(backend="blockwise", dtype="float32", remat=True)
     if isinstance(exact, str):
         return rival, f"cannot be checked ({exact})"
-    dtype = config.model.dtype
-    tolerance = _TOLERANCES[device_of(ours.program.mesh).activations if dtype == "auto" else dtype]
+    tolerance = _TOLERANCES[ours.program.activations]
     errors = _errors(ours, exact)
     # Without a rival, nothing says how far rounding alone takes this model.
     allowed = tolerance + (_TIMES_THE_RIVAL * _errors(rival, exact) if rival else 10 * tolerance)

@@ -131,7 +131,11 @@ def _with_task_like(config: Config, name: str, parent: Config, chosen: Collectio
         shared = task.data or config.data
         chosen = {key.removeprefix(f"{section}.") for key in chosen}
         data = _laid_over(
-            shared, twin.data or parent.data, "data", chosen, ("prefix", "special_tokens")
+            shared,
+            twin.data or parent.data,
+            "data",
+            chosen,
+            ("prefix", "special_tokens", "chat_template"),
         )
         if not config.tasks:
             config = filled_in(config, data=data)

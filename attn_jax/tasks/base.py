@@ -179,6 +179,7 @@ class Headless(Task):
         "bert": ("BertModel", {}),
         "roberta": ("RobertaModel", {}),
         "xlm-roberta": ("XLMRobertaModel", {}),
+        "mpnet": ("MPNetModel", {}),
         "distilbert": ("DistilBertModel", {}),
         "modernbert": ("ModernBertModel", {}),
     }

@@ -24,7 +24,7 @@ class Writes(Protocol):
     def generate(
         self,
         predictor: Predictor,
-        prompts: Sequence[str],
+        prompts: Sequence[Any],
         *,
         keep_special: bool | None,
         **options: Any,

@@ -264,6 +264,7 @@ class Mixture:
         decode = self.config.decode
         facts += [decode.extra_length, decode.max_length, decode.min_length, decode.no_repeat_ngram]
         facts += [decode.split_sentences, self.config.embed.max_length]
+        facts += [*decode.stop, *{decode.repetition_penalty, decode.placeholders} - {1, None}]
         return hashlib.sha256(repr(facts).encode()).hexdigest()
 
     def label(self, task: Task, name: str) -> str:
@@ -315,4 +316,7 @@ def _as_found(config: Config, tasks: Collection[Task]) -> Config:
     splits = {task.single_sentences for task in tasks if isinstance(task, Translation)}
     if config.decode.split_sentences is None and len(splits) == 1:
         config = replace_keys(config, "decode", split_sentences=splits.pop())
+    drops = any(task.drops_placeholders for task in tasks if isinstance(task, Translation))
+    if config.decode.placeholders is None and drops:
+        config = replace_keys(config, "decode", placeholders=False)
     return with_tasks(config, {task.name: task.settings for task in tasks})

@@ -9,7 +9,7 @@ from jaxtyping import Float, Int
 from attn_jax import notices
 from attn_jax.data import Tokenizer
 from attn_jax.data.batching.sampling import window_starts
-from attn_jax.data.examples import DOCUMENTS
+from attn_jax.data.examples import DOCUMENTS, Roles
 from attn_jax.data.examples.documents import is_held_out, lines_of, token_stream
 from attn_jax.data.files.splits import Split
 from attn_jax.errors import UserError
@@ -28,6 +28,7 @@ class Corpus(ReadingTask):
 
     separable = True
     _held_out: Any = None
+    _is_prepared = False
     _unigram_losses: Float[np.ndarray, " vocab"] | None = None
 
     def measure(self, predictor: Predictor, tokens: Any) -> Metrics:
@@ -48,7 +49,7 @@ class Corpus(ReadingTask):
         self.say_once(split.notes)
 
     def check_split(self, split: str) -> None:
-        too_short = self._unigram_losses is not None and self._held_out is None
+        too_short = self._is_prepared and self._held_out is None
         if too_short or not is_held_out(self.data, split):
             super().check_split(split)
 
@@ -62,7 +63,7 @@ class Corpus(ReadingTask):
 
     def held_out(self, tokenizer: Tokenizer, split: str) -> Any:
         """The split's tokens, if it is the end of the training text."""
-        if self._unigram_losses is None and is_held_out(self.data, split):
+        if not self._is_prepared and is_held_out(self.data, split):
             self.prepare(tokenizer)
         return self._held_out if split == self.data.validation else None
 
@@ -73,7 +74,7 @@ class Corpus(ReadingTask):
 class RunningText(Corpus):
     """A subclass says how many tokens a row takes, and `measure`s a text."""
 
-    roles = DOCUMENTS
+    roles: ClassVar[Roles] = DOCUMENTS
     needs_decoder = True
     _ended: ClassVar[bool] = False
     """Whether the end token follows each document."""
@@ -82,7 +83,7 @@ class RunningText(Corpus):
         raise NotImplementedError
 
     def prepare(self, tokenizer: Tokenizer) -> str:
-        self.tokenizer, self._window = tokenizer, self.window(tokenizer)
+        self.tokenizer, self._window, self._is_prepared = tokenizer, self.window(tokenizer), True
         self.tokens, fingerprint = self.tokens_of(documents := self.open_training(), tokenizer)
         if is_held_out(self.data, self.data.validation) and (cut := self._last_start()):
             notices.say(
@@ -107,7 +108,7 @@ class RunningText(Corpus):
         places = (starts[:, None] + np.arange(self._window + more)) % len(self.tokens)
         return self.tokens[places].astype(np.int32)
 
-    def tokens_of(self, split: Split, tokenizer: Tokenizer) -> tuple[np.ndarray, str]:
+    def tokens_of(self, split: Split, tokenizer: Tokenizer) -> tuple[Any, str]:
         special = self.data.special_tokens
         return token_stream(split, tokenizer, self, ended=self._ended, special=special)
 

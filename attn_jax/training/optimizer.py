@@ -91,7 +91,11 @@ def global_norm(gradients: optax.Updates) -> Float[Array, ""]:
     if current_device().flat_products and jax.sharding.get_abstract_mesh().size <= 1:
         # As products: for a sum, a CPU would write out every square.
         return jnp.sqrt(sum(jnp.vdot(each, each) for each in jax.tree.leaves(gradients)))
-    return optax.tree.norm(gradients)
+    leaves = jax.tree.leaves(gradients)
+    if current_device().splits_update and (vectors := [each for each in leaves if each.ndim == 1]):
+        # One kernel for all of them, since each is too small to repay the launch of its own.
+        leaves = [jnp.concatenate(vectors), *(each for each in leaves if each.ndim != 1)]
+    return optax.tree.norm(leaves)
 
 
 def _clipped(most: float) -> optax.GradientTransformation:

@@ -30,7 +30,8 @@ from attn_jax.parallel.rules import (
     weight_shardings,
 )
 from attn_jax.training.gradients import Losses, Objective
-from attn_jax.training.optimizer import Optimizer
+from attn_jax.training.optimizer import Optimizer, trainable_names
+from attn_jax.training.splitting import Splitting, share_kept, split, whole
 from attn_jax.training.stacking import Stacking
 from attn_jax.training.step import Signals, State, initial_state, train_step
 
@@ -65,7 +66,39 @@ class Program:
             shardings = shardings._replace(
                 optimizer=shared_among_cores(shapes.optimizer, self.mesh)
             )
+        # Only Adam works number by number. Another rule would gather the parts again and again.
+        elif device_of(self.mesh).splits_update and self.mesh.shape["data"] > 1 and self._is_adam:
+            names = trainable_names(shapes.weights, self.config.train.freeze)
+            weights = {name: split(shapes.weights[name], shardings.weights[name]) for name in names}
+            moments = jax.tree.map(split, shapes.optimizer, shardings.optimizer)
+            shardings = shardings._replace(weights=shardings.weights | weights, optimizer=moments)
         return described(shapes, shardings)
+
+    @property
+    def _is_adam(self) -> bool:
+        return self.optimizer.scheduled and self.config.optimizer.kind == "adam"
+
+    @property
+    def activations(self) -> str:
+        dtype = self.config.model.dtype
+        return device_of(self.mesh).activations if dtype == "auto" else dtype
+
+    @functools.cached_property
+    def splitting(self) -> Splitting:
+        """By the names that the step has."""
+        weights = self.stacking.stacked(self.state_shapes.weights).items()
+        own = {
+            n: w.sharding
+            for n, w in weights
+            if share_kept(w.sharding) < share_kept(whole(w.sharding))
+        }
+        return Splitting(own, self.activations)
+
+    def gathered(self, weights: Weights) -> Weights:
+        """As inference wants them, with a whole copy on each device of `data`."""
+        if not self.splitting.shardings:
+            return weights
+        return jax.device_put(weights, {name: whole(w.sharding) for name, w in weights.items()})
 
     @property
     def state_bytes(self) -> int:
@@ -87,7 +120,7 @@ class Program:
         )
         state_shardings = jax.tree.map(lambda leaf: leaf.sharding, state)
         step = jax.jit(
-            functools.partial(train_step, self.config, objective, self.optimizer),
+            functools.partial(train_step, self.config, objective, self.optimizer, self.splitting),
             out_shardings=(state_shardings, replicated(self.mesh)),
             donate_argnums=0,
         )

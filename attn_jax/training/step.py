@@ -14,6 +14,7 @@ from attn_jax.models.weights import Weights
 from attn_jax.training import local_gradient
 from attn_jax.training.gradients import Losses, Objective, batch_gradient, minimised
 from attn_jax.training.optimizer import Optimizer, global_norm, learning_rate, trainable_names
+from attn_jax.training.splitting import Splitting
 
 
 class State(NamedTuple):
@@ -58,6 +59,7 @@ def train_step(
     config: Config,
     objective: Objective,
     optimizer: Optimizer,
+    splitting: Splitting,
     state: State,
     batch: Any,
     signals: Signals,
@@ -72,12 +74,13 @@ def train_step(
     if local_gradient.applies(objective, asked := config.train.reduce_dtype):
         width, dtype = config.model.d_model, "float32" if asked == "auto" else asked
         gradient = functools.partial(local_gradient.batch_gradient, width=width, dtype=dtype)
-    losses, gradients = gradient(objective, trainable, frozen, batch, key)
+    losses, gradients = gradient(objective, splitting.gathered(trainable), frozen, batch, key)
     value = sum(
         objective.factor(n) * loss.total / jnp.maximum(loss.weight, 1e-9)
         for n, loss in minimised(losses).items()
     )
     with jax.named_scope("optimizer"):
+        gradients = splitting.scattered(gradients)
         updates, moments = optax.with_extra_args_support(optimizer.rule).update(
             gradients, state.optimizer, trainable, value=value
         )

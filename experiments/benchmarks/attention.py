@@ -4,11 +4,15 @@
 
 One sequence, 8 heads of 64. PyTorch gets a window or sinks as a boolean mask, and ALiBi as an array
 to add, which is how its kernel takes them. With --peer flex, FlexAttention gets them as functions. On
-a CPU that has no backward pass, so there both go forward only.
+a CPU that has no backward pass, so there both go forward only. On a GPU, this sets our kernel against
+FlexAttention, and against cuDNN wherever that can do the job:
+
+    python -m experiments.benchmarks.attention --peer flex --backends pallas cudnn --lengths 4096
 """
 
 import argparse
 import functools
+import itertools
 import time
 from collections.abc import Callable
 from typing import Any
@@ -21,6 +25,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import attn_jax as aj
 from attn_jax.cli.process import keep_freed_memory
+from attn_jax.ops.backends import BACKENDS
 from attn_jax.ops.views import At
 from experiments.benchmarks import common
 
@@ -31,6 +36,7 @@ MASKS = {
     "causal": aj.causal_mask(),
     "window": aj.window_mask(RADIUS),
     "causal-window": aj.causal_mask() & aj.window_mask(RADIUS),
+    "causal-alibi": aj.causal_mask(),
     "alibi": aj.causal_mask() & aj.window_mask(RADIUS),
     "sinks": aj.causal_mask() & (aj.window_mask(RADIUS) | aj.mask_from(lambda at: at.key < SINKS)),
 }
@@ -45,7 +51,7 @@ def alibi(scores: jax.Array, at: At) -> jax.Array:
 def flex(kind: str, length: int, device: str) -> Callable[..., torch.Tensor]:
     def sees(batch: Any, head: Any, query: Any, key: Any) -> Any:
         near, before = (query - key).abs() <= RADIUS, key <= query
-        others = {"full": key >= 0, "causal": before, "window": near}
+        others = {"full": key >= 0, "causal": before, "causal-alibi": before, "window": near}
         return others.get(kind, before & ((near | (key < SINKS)) if kind == "sinks" else near))
 
     def score(scores: Any, batch: Any, head: Any, query: Any, key: Any) -> Any:
@@ -54,7 +60,7 @@ def flex(kind: str, length: int, device: str) -> Callable[..., torch.Tensor]:
     return functools.partial(
         torch.compile(flex_attention, dynamic=False),
         block_mask=create_block_mask(sees, None, None, length, length, device),
-        score_mod=score if kind == "alibi" else None,
+        score_mod=score if "alibi" in kind else None,
     )
 
 
@@ -62,7 +68,7 @@ def fused(kind: str, length: int, device: str, dtype: torch.dtype) -> Callable[.
     places, mask = torch.arange(length, device=device), None
     if kind not in ("full", "causal"):
         mask = torch.tensor(np.array(MASKS[kind].dense(length)), device=device)
-    if kind == "alibi":
+    if "alibi" in kind:
         slopes = torch.tensor(-SLOPES, device=device)[None, :, None, None]
         mask = (slopes * (places - places[:, None]).abs()).masked_fill_(~mask, -np.inf).to(dtype)
     attend = torch.nn.functional.scaled_dot_product_attention
@@ -70,7 +76,7 @@ def fused(kind: str, length: int, device: str, dtype: torch.dtype) -> Callable[.
 
 
 def contestants(
-    kind: str, length: int, peer: str
+    kind: str, length: int, peer: str, backend: str
 ) -> tuple[Callable[[], object], Callable[[], object], int]:
     """Ours, PyTorch's, and the bytes that ours needs beside its inputs and outputs."""
     gpu, arrays = (
@@ -82,8 +88,10 @@ def contestants(
     backward = gpu or peer != "flex"
 
     def both_ways(q: jax.Array, k: jax.Array, v: jax.Array, cotangent: jax.Array) -> object:
-        score = alibi if kind == "alibi" else None
-        out, back = jax.vjp(lambda *qkv: aj.attention(*qkv, MASKS[kind], score=score), q, k, v)
+        score = alibi if "alibi" in kind else None
+        out, back = jax.vjp(
+            lambda *qkv: aj.attention(*qkv, MASKS[kind], score=score, backend=backend), q, k, v
+        )
         return out, back(cotangent) if backward else None
 
     compiled = jax.jit(both_ways).lower(*inputs).compile()
@@ -126,20 +134,26 @@ def main() -> None:
     parser.add_argument("--lengths", type=int, nargs="+", default=[128, 1024, 8192])
     parser.add_argument("--kinds", nargs="+", default=list(MASKS), choices=MASKS)
     parser.add_argument("--peer", choices=("fused", "flex"), default="fused")
+    parser.add_argument("--backends", nargs="+", default=["auto"], choices=["auto", *BACKENDS])
     parser.add_argument("--rounds", type=int, default=3)
     arguments, results = parser.parse_args(), {}
     keep_freed_memory()
     limit = common.matmul_rate()
     for kind in arguments.kinds:
-        for length in arguments.lengths:
-            *functions, memory = contestants(kind, length, arguments.peer)
+        for length, backend in itertools.product(arguments.lengths, arguments.backends):
+            name = f"{kind} {length} {backend}".removesuffix(" auto")
+            try:
+                *functions, memory = contestants(kind, length, arguments.peer, backend)
+            except aj.UserError as refusal:
+                results[name] = {"refused": str(refusal)}
+                continue
             for function in functions:
                 function()
             ours, theirs = zip(
                 *([seconds(f) for f in functions] for _ in range(arguments.rounds)), strict=True
             )
             scores = int((aj.Mask() & MASKS[kind]).dense(length, length).sum())
-            results[f"{kind} {length}"] = {
+            results[name] = {
                 "milliseconds": common.spread([1000 * each for each in ours]),
                 "speed_over_pytorch": common.ratios(theirs, ours),
                 "working_megabytes": memory >> 20,

@@ -15,16 +15,13 @@ import subprocess
 import sys
 import tempfile
 import time
-from pathlib import Path
 
 import sacrebleu
 from tokenizers import Tokenizer
 
 import attn_jax as aj
 from attn_jax.data.files.text import read_lines
-from attn_jax.data.tokenizers.base import start_token
 from attn_jax.models import named_weights
-from attn_jax.pipelines import Pipeline
 from experiments.benchmarks import common
 
 PEERS = ["ctranslate2-float32", "ctranslate2-int8", "transformers"]
@@ -35,28 +32,14 @@ def ask(process: subprocess.Popen, texts: list[str], beam: int) -> dict:
     return json.loads(process.stdout.readline())
 
 
-def amend(path: str, **keys: object) -> None:
-    Path(path).write_text(json.dumps(json.loads(Path(path).read_text()) | keys))
-
-
-def convert_for_ctranslate2(model: Pipeline, folder: str) -> None:
-    import ctranslate2
-
-    # For the family that pre-norm models are exported as, the converter needs two keys that
-    # Transformers has dropped, and assumes another start token.
-    if model.config.model.pre_norm:
-        amend(f"{folder}/config.json", normalize_before=True, normalize_embedding=False)
-    ctranslate2.converters.TransformersConverter(folder).convert(f"{folder}/ct2")
-    (start,) = model.tokenizer.pieces([start_token(model.config.decode, model.tokenizer)])
-    amend(f"{folder}/ct2/config.json", decoder_start_token=start)
-
-
 def export(name: str, folder: str, libraries: set[str]) -> tuple[int, int]:
     """Gives all the same weights. Returns the FLOPs of a source token and of an output token."""
     model = aj.load(name)
     model.save(folder, format="huggingface")
     if "ctranslate2" in libraries:
-        convert_for_ctranslate2(model, folder)
+        from experiments.to_ctranslate2 import convert
+
+        convert(folder, f"{folder}/ct2")
     sizes = {name: weight.size for name, weight in named_weights(model.model).items()}
     once = ("cross_attention.key.kernel", "cross_attention.value.kernel")
     source = sum(

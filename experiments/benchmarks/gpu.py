@@ -42,8 +42,8 @@ def commands(data: Path, model: str, small: bool) -> dict[str, list[str]]:
         "bert-base": training("bert-base", 30522, 16384, *text),
         "attention": [
             *("experiments.benchmarks.attention", "--peer=flex", "--rounds=2"),
-            *("--kinds", "alibi", *["causal"] * (not small)),
-            f"--lengths={256 if small else 8192}",
+            *("--kinds", "causal-alibi", *["causal"] * (not small)),
+            *("--backends", "pallas", "cudnn", f"--lengths={256 if small else 4096}"),
         ],
         "decoding": [
             *("experiments.benchmarks.decoding", model, str(data / "val.en.gz")),

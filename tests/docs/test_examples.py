@@ -4,6 +4,7 @@ Runs are cut to two steps of a small model. To try another release's docs on thi
 checkout of it in `ATTN_JAX_DOCS`.
 """
 
+import importlib.util
 import os
 import re
 import shlex
@@ -109,6 +110,8 @@ def test_the_examples_of_a_page_run(page, command):
     for language, block in blocks(page):
         if named := re.match(r"# ([\w-]+\.(py|toml))\n", block):
             Path(named[1]).write_text(block)
+        if "ctranslate2" in block and not importlib.util.find_spec("ctranslate2"):
+            continue  # only the benchmarks' extra has it
         if language == "python":
             exec(block, names)
         elif language == "toml":

@@ -31,6 +31,12 @@ STAND_INS = {
     ),
     "cross-encoder/ms-marco-MiniLM-L6-v2": (*_BERT, "task.kind=regression", "data.path=scores"),
     "sentence-transformers/all-MiniLM-L6-v2": (*_BERT, "task.kind=contrastive", "data.path=pairs"),
+    "HuggingFaceTB/SmolLM2-135M-Instruct": (
+        "gpt-tiny",
+        "data.path=chats.jsonl",
+        "model.decoder_layers=1",
+    ),
+    "facebook/bart-large-mnli": (*_BERT, "task.kind=classification", "data.path=nli.tsv"),
     "nllb-600m": ("demo", "data.path=corpus", "data.test=none", _NLLB),
 }
 
@@ -55,6 +61,14 @@ def write_data(folder):
     records = "\n".join(json.dumps({"text": text}) for text in documents)
     (folder / "c4" / "0.json.gz").write_bytes(gzip.compress(records.encode()))
     write_lines(folder / "stars/train.jsonl", ['["A fine film.", 4.5]', '["A dull film.", 1.5]'])
+    pairs = generated("train", 260)[200:]
+    write_lines(folder / "mine.tsv", map("\t".join, pairs))
+    chats = (
+        [{"role": "user", "content": en}, {"role": "assistant", "content": de}] for en, de in pairs
+    )
+    write_lines(folder / "chats.jsonl", (json.dumps({"messages": each}) for each in chats))
+    judged = (f"{en}\t{de}\t{('entailment', 'contradiction')[len(en) % 2]}" for en, de in pairs)
+    write_lines(folder / "nli.tsv", ["premise\thypothesis\tlabel", *judged])
     shutil.copytree(ROOT / "experiments", folder / "experiments")
     for name in ("table3-multi30k", "gpt-modern", "recall"):  # their commands get no overrides
         study = folder / f"experiments/{name}.toml"

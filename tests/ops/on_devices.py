@@ -111,6 +111,7 @@ def check(axes, kind, spec, way, backend, variant):
 if __name__ == "__main__":
     jax.config.update("jax_num_cpu_devices", 4)
     every = [(*each, *way) for each in LAYOUTS for way in WAYS]
+    every += [(RUNNER, AUTO, BY_RUNNER, "set_mesh", "pallas", each) for each in ("packed", "sinks")]
     for case in every if "--long" in sys.argv else QUICK:
         print(case, flush=True)
         check(*case)

@@ -58,6 +58,14 @@ def test_the_same_call_on_xla_matches_the_reference(name, monkeypatch):
         assert_allclose(a, b, atol=3e-5, equal_nan=False)
 
 
+def test_a_mask_alone_is_no_bias_whose_gradient_cudnn_would_compute(monkeypatch):
+    given, x = [], np.zeros((2, LENGTH, 2, 8), np.float32)
+    monkeypatch.setattr(cudnn, "obstacle", lambda problem: None)
+    monkeypatch.setattr(jax.nn, "dot_product_attention", lambda **named: given.append(named) or x)
+    aj.attention(x, x, x, aj.segment_mask(np.arange(LENGTH) // 9 + 1), backend="cudnn")
+    assert (given[0].get("bias"), given[0]["mask"].dtype) == (None, bool)
+
+
 def chosen(kind, queries, mask=None, keys=None, **options):
     """The back end that `auto` takes on a GPU of this name."""
     q, k = (jax.ShapeDtypeStruct((n, 2, 64), jnp.bfloat16) for n in (queries, keys or queries))

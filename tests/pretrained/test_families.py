@@ -108,7 +108,7 @@ def saved(folder, case, **saving):
     ids = {"vocab_size": len(tokenizer), "bos_token_id": 0, "pad_token_id": 1, "eos_token_id": 2}
     ids |= {"forced_eos_token_id": 2} if kind == "translation" and family != "t5" else {}
     model = peer_class(kind).from_config(
-        transformers.AutoConfig.for_model(family, **(CASES.get(case) or EVERY[case]), **ids)
+        transformers.AutoConfig.for_model(family, **EVERY[case], **ids)
     )
     if variant:
         model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())
@@ -125,10 +125,16 @@ ENCODERS = {
     "distilbert": DISTILBERT,
     "modernbert": MODERN | {"classifier_pooling": "mean"},
 }
+ENCODERS["mpnet"] = BERT
 ENCODERS |= dict.fromkeys(("roberta", "xlm_roberta"), BERT | {"type_vocab_size": 1})
 HEADS = {"masked_lm": {}, "classification": {}, "tagging": {"num_labels": 3}, "answering": {}}
 HEADS |= {"regression": {"num_labels": 1}, "multi_label": SEVERAL}
 EVERY = {f"{f}-{kind}": ENCODERS[f] | HEADS[kind] for f in ENCODERS for kind in HEADS} | CASES
+NLI = {"id2label": {0: "contradiction", 1: "neutral", 2: "entailment"}}
+EVERY |= {
+    "bart-classification": BART | NLI,
+    "roberta-classification": CASES["roberta-classification"] | NLI,
+}
 # Each family and each head once. `--long` has every pair of them.
 QUICK = {
     *CASES,
@@ -175,6 +181,7 @@ def test_pairs_masks_and_embeddings_match_transformers(tmp_path):
 def test_generation_settings_are_followed_or_refused(tmp_path):
     peer, tokenizer = saved(tmp_path, "bart-translation")
     settings = {
+        "repetition_penalty": 1.3,
         "forced_bos_token_id": 7,
         "min_length": 8,
         "max_length": 12,
@@ -185,13 +192,14 @@ def test_generation_settings_are_followed_or_refused(tmp_path):
     peer.generation_config.update(**settings, early_stopping="never")
     peer.generation_config.save_pretrained(tmp_path)
     assert aj.load(tmp_path).generate(TEXTS) == peer_outputs(peer, tokenizer, TEXTS)
-    peer.generation_config.update(repetition_penalty=1.3)
+    peer.generation_config.update(encoder_repetition_penalty=1.3)
     peer.generation_config.save_pretrained(tmp_path)
-    with pytest.raises(aj.UserError, match=r"repetition_penalty=1\.3"):
+    with pytest.raises(aj.UserError, match=r"encoder_repetition_penalty=1\.3"):
         (ours := aj.load(tmp_path)).generate(TEXTS)
     ours.save(tmp_path / "again", format="huggingface")
     assert (
-        transformers.GenerationConfig.from_pretrained(tmp_path / "again").repetition_penalty == 1.3
+        transformers.GenerationConfig.from_pretrained(tmp_path / "again").encoder_repetition_penalty
+        == 1.3
     )
 
 

@@ -33,6 +33,12 @@ def for_each_pair(data: DataConfig) -> dict[str, DataConfig]:
     return {f"{a}-{b}": _alone(data, a, b) for a, b in data.directions}
 
 
+def corpora(data: DataConfig) -> dict[str, DataConfig]:
+    """Each corpus of `data.mix` alone, by its path. Its files and columns are found afresh."""
+    fresh = {"train": DataConfig().train, "columns": (), "mix": (), "tfds": None, "corpus": None}
+    return {path: dataclasses.replace(data, path=path, **fresh) for path in data.shares}  # type: ignore[arg-type]
+
+
 def asked(data: DataConfig, to: str | None, source: str | None) -> DataConfig:
     """`data` with the one direction that these languages choose, to find a table's columns by."""
     first, second = next(

@@ -98,7 +98,8 @@ class Documents(Roles):
         if answers and found.texts == named(table, ["prompt"]) and not table.former:
             raise UserError(
                 f"{table.name} has {table.listing([*found.texts, *answers])}, and this task learns "
-                "running text, from one column. Join them into a column named text."
+                "running text, from one column. Join them into a column named text, or to learn the "
+                "completions alone, set task.kind=causal_lm."
             )
 
     def examples(self, table: Table, found: Found, labels: Sequence[str]) -> Iterator[tuple]:
@@ -123,7 +124,10 @@ def is_held_out(data: DataConfig, split: str) -> bool:
     if split != data.validation:
         return False
     try:
-        Documents(by_lines=True).open(data, split)
+        if data.path is None and data.tfds is not None:
+            Documents(by_lines=True).open(data, split)
+        else:
+            find_files(data, split, Documents.suffixes, any_names=True)
     except MissingSplit:
         if split != DataConfig().validation:
             raise

@@ -40,21 +40,37 @@ class Glossary:
 
     def applying(self, text: str) -> list[str]:
         """The target terms for this text, each once."""
-        words, found, start = _words(text), dict[str, None](), 0
+        return list(dict.fromkeys(target for _, target in self.found_in(text)))
+
+    def found_in(self, text: str) -> Iterator[tuple[tuple[int, int], str]]:
+        """Where each source term starts and ends, with its target term."""
+        words, spans, start = _words(text), word_spans(text), 0
         lower = tuple(word.lower() for word in words)
         while start < len(words):
             for end in range(min(len(words), start + self._longest), start, -1):
                 if target := self._targets.get(words[start:end]) or self._targets.get(
                     lower[start:end]
                 ):
-                    found[target] = None
+                    yield (spans[start][0], spans[end - 1][1]), target
                     break
             start = end
-        return list(found)
+
+
+def word_spans(text: str) -> list[tuple[int, int]]:
+    """A mark of punctuation counts as a word, and so does each character of a script without spaces."""
+    return [found.span() for found in _WORDS.finditer(text)]
+
+
+def occurrences(term: str, text: str) -> list[tuple[int, int]]:
+    """As whole words, in the same case."""
+    words, spans, wanted = _words(text), word_spans(text), _words(term)
+    starts = (n for n in range(len(words)) if words[n : n + len(wanted)] == wanted)
+    return [(spans[n][0], spans[n + len(wanted) - 1][1]) for n in starts]
 
 
 def _words(text: str) -> tuple[str, ...]:
-    return tuple(_WORDS.findall(unicodedata.normalize("NFKC", text).replace("\u2019", "'")))
+    words = _WORDS.findall(text.replace("\u2019", "'"))
+    return tuple(unicodedata.normalize("NFKC", word) for word in words)
 
 
 class _Terms(Pairs):

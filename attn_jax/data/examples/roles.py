@@ -142,7 +142,7 @@ class Roles:
             lambda: (each for shard in tables for each in self.examples(shard, found, labels)),
             list(map(as_path, files)),
             (*layout, data.encoding, table.former, None if training else labels),
-            [self._note(table, found)],
+            [self.note(table, found, self.nouns)],
             texts=len(found.texts),
             found=found,
             classes=classes,
@@ -155,9 +155,9 @@ class Roles:
                 return self.open(data, data.train, labels).completed(data)
         return data
 
-    def _note(self, table: Table, found: Found) -> str:
-        texts = [[name] for name in found.texts] if len(self.nouns) > 2 else [found.texts]
-        roles = zip(self.nouns, [*texts, found.targets], strict=True)
+    def note(self, table: Table, found: Found, nouns: Sequence[str]) -> str:
+        texts = [[name] for name in found.texts] if len(nouns) > 2 else [found.texts]
+        roles = zip(nouns, [*texts, found.targets], strict=True)
         taken = ", ".join(f"{noun} from {table.listing(names)}" for noun, names in roles if names)
         unused = [name for name in table.names if name not in (*found.texts, *found.targets)]
         left = [table.listing(unused)] if unused else []

@@ -7,20 +7,23 @@ from attn_jax.config import DataConfig
 from attn_jax.data.examples.labelled import Scored
 from attn_jax.data.examples.resolver import LABEL_NAMES, Found, named, unclaimed
 from attn_jax.data.examples.roles import PAIR_NAMES, Roles
-from attn_jax.data.files.cells import plain_name
+from attn_jax.data.files.cells import Cell, as_list, plain_name
 from attn_jax.data.files.tables import Table
 from attn_jax.errors import UserError
 
 _NEGATIVES = re.compile(r"(hard)?neg(ative)?s?(text|passage|document|ctx)?s?\d*")
+_MOST_NEGATIVES = 32
 _APART = {"0", "0.0", "-1", "false", "contradiction", "neutral", "not_entailment"}
 
 
 class TextPairs(Roles):
-    """Records of two texts. In a file to score, a number may follow, which says how alike they are."""
+    """Records of two texts. A number may follow, which says how alike they are, or a list of negatives."""
 
     text_names = (
         ("anchor", "positive"),
         ("query", "positive"),
+        ("query", "pos"),
+        ("question", "positive"),
         ("query", "passage"),
         ("query", "document"),
         ("query", "answer"),
@@ -53,24 +56,62 @@ class TextPairs(Roles):
         scores = [n for n in varied if columns[n].is_numbers or n in named(table, LABEL_NAMES)]
         return (scores or list(filter(sets_apart, others)))[:1]
 
+    def guess_texts(self, table: Table, targets: list[str]) -> list[str]:
+        return super().guess_texts(table, [*targets, *_negatives(table)])
+
     def check(self, table: Table, found: Found, data: DataConfig, *, training: bool) -> None:
-        if not training or table.former:
+        if not training or table.former or not found.targets:
             return
-        if found.targets:
+        column = table.columns[found.targets[0]]
+        # NLI data sets number entailment 0, and contradiction 2.
+        has_classes = found.targets[0] in table.survey.classes or (
+            named(table, LABEL_NAMES) == found.targets
+            and "2" in column.values <= {"-1", "0", "1", "2"}
+        )
+        if has_classes or not column.is_numbers:
             raise UserError(
-                f"{table.name} has a label or a score for each pair, in {table.listing(found.targets)}, "
-                "and contrastive training takes every pair to belong together. Keep only such "
-                "pairs, without that column; or learn it with task.kind=classification or regression."
+                f"{table.name} has a class for each pair, in {table.listing(found.targets)}. Give a "
+                "column named score, which is higher where texts are more alike; or keep only the "
+                "pairs that belong together; or learn it with task.kind=classification."
             )
-        if negatives := [name for name in table.names if _NEGATIVES.fullmatch(plain_name(name))]:
+        if negatives := _negatives(table, found.texts):
             raise UserError(
-                f"{table.name} has negatives, in {table.listing(negatives)}, and contrastive training "
-                "takes them only from the other pairs of a batch. Leave them out of the table."
+                f"{table.name} has both scores and negatives, in "
+                f"{table.listing([*found.targets, *negatives])}. Keep one or the other."
             )
+
+    def note(self, table: Table, found: Found, nouns: Sequence[str]) -> str:
+        if found.targets or not (negatives := _negatives(table, found.texts)):
+            return super().note(table, found, nouns)
+        return super().note(table, Found(found.texts, negatives), (*nouns[:2], "negatives"))
 
     def examples(self, table: Table, found: Found, labels: Sequence[str]) -> Iterator[tuple]:
         if found.targets:
-            return Scored().examples(table, found, labels)
-        return (
-            tuple(str(cell).strip() for cell in cells) for _, cells in table.select(found.texts)
-        )
+            yield from Scored().examples(table, found, labels)
+            return
+        negatives = _negatives(table, found.texts)
+        lists = [*found.texts[1:], *negatives] if negatives else []
+        for where, (first, *others) in table.select([*found.texts, *negatives], lists=lists):
+            if not negatives:
+                yield str(first).strip(), str(others[0]).strip()
+                continue
+            seconds, *wrong = (_texts(cell, where) for cell in others)
+            wrong_texts = list(dict.fromkeys(text for texts in wrong for text in texts))
+            if len(wrong_texts) > _MOST_NEGATIVES:
+                raise UserError(
+                    f"{where}, has {len(wrong_texts)} negatives. Keep the hardest {_MOST_NEGATIVES} or fewer."
+                )
+            yield from ((str(first).strip(), second, wrong_texts) for second in seconds or [""])
+
+
+def _negatives(table: Table, texts: Sequence[str] = ()) -> list[str]:
+    """The first edition did not read them."""
+    found = [name for name in table.names if _NEGATIVES.fullmatch(plain_name(name))]
+    return [name for name in found if name not in texts and not table.former]
+
+
+def _texts(cell: Cell, where: str) -> list[str]:
+    items = as_list(cell) if isinstance(cell, list) or re.match(r"\s*\[\s*['\"\]]", cell) else None
+    if not all(isinstance(item, str) for item in items or ()):
+        raise UserError(f"{where}, has {str(cell)[:40]} where a text is due, or a list of texts.")
+    return [text.strip() for text in ([str(cell)] if items is None else items) if text.strip()]

@@ -84,7 +84,7 @@ class Tokenizer(abc.ABC):
         """As `encode`, but markers such as T5's `<extra_id_0>` become their special tokens."""
         encoded = self.encode(texts, target=target)
         for index, text in enumerate(texts):
-            if len(parts := self._markers.split(text)) > 1:
+            if len(parts := self.markers.split(text)) > 1:
                 between = self.encode([part.strip() for part in parts[::2]], target=target)
                 marks = [[self._marker_ids[name]] for name in parts[1::2]]
                 encoded[index] = [*itertools.chain(*map(operator.add, between, [*marks, []]))]
@@ -98,14 +98,15 @@ class Tokenizer(abc.ABC):
 
     def spelled_markers(self, texts: Iterable[str]) -> list[str]:
         """For each text that spells a special token, the first that it spells."""
-        return [found[0] for found in map(self._markers.search, texts) if found]
+        return [found[0] for found in map(self.markers.search, texts) if found]
 
     @functools.cached_property
     def _marker_ids(self) -> dict[str, int]:
         return dict(zip(self.pieces(sorted(self.special)), sorted(self.special), strict=True))
 
     @functools.cached_property
-    def _markers(self) -> re.Pattern[str]:
+    def markers(self) -> re.Pattern[str]:
+        """Finds the spelling of any special token."""
         names = sorted(self._marker_ids, key=len, reverse=True)
         return re.compile(f"({'|'.join(map(re.escape, names))})")
 
@@ -140,3 +141,8 @@ def end_tokens(decode: DecodeConfig, tokenizer: Tokenizer) -> tuple[int, ...]:
 
 def start_token(decode: DecodeConfig, tokenizer: Tokenizer) -> int:
     return tokenizer.start if decode.start_token is None else decode.start_token
+
+
+def shared_start(one: Sequence[object], other: Sequence[object]) -> int:
+    """The length of what both start with."""
+    return sum(itertools.takewhile(bool, map(operator.eq, one, other)))

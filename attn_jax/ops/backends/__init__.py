@@ -52,6 +52,7 @@ def choose(problem: Problem) -> str:
     """The back end that is likely to be fastest, among those whose cost grows as it should."""
     device = current_device()
     large = problem.is_long or 2 * tiling.band_width(problem) <= problem.keys
+    large |= problem.mask.causal and problem.queries >= device.causal_tiles_from
     plain = "blockwise" if problem.queries > tiling.BLOCK and large else "reference"
     kernel = device.attention_kernel
     if kernel is None or problem.queries < device.attention_kernel_from:

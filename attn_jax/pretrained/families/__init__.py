@@ -2,7 +2,7 @@
 
 from attn_jax.pretrained.families.bart import BART, M2M_100, MARIAN, PEGASUS
 from attn_jax.pretrained.families.decoders import GPT2, LLAMA, QWEN2, QWEN3
-from attn_jax.pretrained.families.encoders import BERT, DISTILBERT, ROBERTA, XLM_ROBERTA
+from attn_jax.pretrained.families.encoders import BERT, DISTILBERT, MPNET, ROBERTA, XLM_ROBERTA
 from attn_jax.pretrained.families.modernbert import MODERNBERT
 from attn_jax.pretrained.families.t5 import MT5, T5
 
@@ -14,6 +14,7 @@ FAMILIES = {
         XLM_ROBERTA,
         ROBERTA,
         BERT,
+        MPNET,
         MODERNBERT,
         T5,
         MT5,

@@ -1,4 +1,4 @@
-"""BERT, RoBERTa, XLM-RoBERTa and DistilBERT."""
+"""BERT, RoBERTa, XLM-RoBERTa, MPNet and DistilBERT."""
 
 import dataclasses
 
@@ -68,6 +68,23 @@ XLM_ROBERTA = dataclasses.replace(
     model_type="xlm-roberta",
     tokenizer_class="XLMRobertaTokenizer",
     suits=lambda tokenizer: b'"Unigram"' in tokenizer.files.get("tokenizer.json", b""),
+)
+
+MPNET = dataclasses.replace(
+    ROBERTA,
+    model_type="mpnet",
+    fixed={**BERT.fixed, "token_types": 0, "relative_bias": True},
+    keys={theirs: ours for theirs, ours in BERT.keys.items() if ours != "token_types"},
+    required={"relative_attention_num_buckets": 32},  # Transformers has no other
+    position_offset=lambda config: 2,
+    prefix="mpnet.",
+    names={**BERT.names, "encoder.relative_table": "~encoder.relative_attention_bias.weight"}
+    | below(
+        "encoder.layers.#.",
+        "~encoder.layer.#.",
+        attention("self_attention", "attention.attn", "q", "k", "v", "o")
+        | {"self_residual.norm": "attention.LayerNorm"},
+    ),
 )
 
 DISTILBERT = Family(

@@ -1,17 +1,23 @@
-"""A language model, as GPT is: each token is predicted from those before it."""
+"""A language model, as GPT is: each token of a text, or of a response, follows from those before it."""
 
 import dataclasses
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from jaxtyping import Int, PRNGKeyArray
 
+from attn_jax import notices
 from attn_jax.config import TaskConfig
 from attn_jax.data import Tokenizer
+from attn_jax.data.batching.packing import Packing
+from attn_jax.data.examples import TEXT_OR_DIALOGUES
+from attn_jax.data.examples.documents import is_held_out
 from attn_jax.data.files.splits import Split
+from attn_jax.data.tokenizers.base import end_tokens
+from attn_jax.data.tokenizers.chat import Chat, own_template
 from attn_jax.errors import UserError
 from attn_jax.inference import continuing
 from attn_jax.inference.context_lengths import losses_by_position
@@ -20,12 +26,22 @@ from attn_jax.inference.predictor import Predictor
 from attn_jax.models import Decoder, Tokens
 from attn_jax.models.embeddings import AnyArray
 from attn_jax.tasks.base import Heads, Metrics, blank_tokens, register_task
+from attn_jax.tasks.decoder import responses
+from attn_jax.tasks.decoder.responses import Responses
 from attn_jax.tasks.encoder_decoder.text_to_text import note_spelled
-from attn_jax.tasks.running_text import WRITING_KEYS, RunningText
+from attn_jax.tasks.lengths import grown, report_packing, row_limit
+from attn_jax.tasks.running_text import (
+    HELD_OUT_SHARE,
+    HELD_OUT_TOKENS,
+    WRITING_KEYS,
+    Corpus,
+    RunningText,
+)
 from attn_jax.training.gradients import Loss
 from attn_jax.viz.lengths import LengthScores
 
 _SCORED_AT_ONCE = 4096  # windows
+_FOR_TRANSLATORS = ("glossary", "mbr", "placeholders", "source", "split_sentences", "to")
 
 
 class Batch(NamedTuple):
@@ -36,7 +52,8 @@ class Batch(NamedTuple):
 @register_task("causal_lm")
 class CausalLM(RunningText):
     needs_encoder = False
-    reads = WRITING_KEYS
+    roles = TEXT_OR_DIALOGUES
+    reads = (*WRITING_KEYS, "data.chat_template")
     huggingface_heads: ClassVar[Heads] = {
         "gpt2": ("GPT2LMHeadModel", {}),
         "llama": ("LlamaForCausalLM", {}),
@@ -44,6 +61,8 @@ class CausalLM(RunningText):
         "qwen3": ("Qwen3ForCausalLM", {}),
     }
     _ended = True
+    _responses: Responses | None = None
+    """After `prepare`, if it learns from dialogues."""
 
     @classmethod
     def from_huggingface(cls, config: Mapping[str, Any], head: Any) -> TaskConfig:
@@ -52,8 +71,54 @@ class CausalLM(RunningText):
     def window(self, tokenizer: Tokenizer) -> int:
         return self.data.row_length
 
+    def texts(self) -> Iterable[str]:
+        split = self.open(self.data.train)
+        return responses.texts_of(split) if _has_dialogues(split) else super().texts()
+
+    def prepare(self, tokenizer: Tokenizer) -> str:
+        if not _has_dialogues(split := self.open_training()):
+            return super().prepare(tokenizer)
+        if self.once(split, "chats", lambda: any(isinstance(r[1], list) for r in split)):
+            template = responses.template_for(tokenizer, self.data)
+            self.data = dataclasses.replace(self.data, chat_template=template)
+        limit = self.data.row_length if self.data.too_long else row_limit(self.config)
+        self.tokenizer, self._is_prepared = tokenizer, True
+        self._responses = found = Responses.read(split, tokenizer, self.data, limit, self)
+        lengths = found.inputs.lengths
+        if not self.data.too_long:
+            self.data = grown(self.data, self.config, lengths.max())
+        if is_held_out(self.data, self.data.validation):
+            lengths = lengths[: found.first_held_out(HELD_OUT_SHARE, HELD_OUT_TOKENS)]
+            if count := len(found.inputs) - len(lengths):
+                notices.say(f"No validation file, so the last {count:,} dialogues are held out.")
+                self._held_out = found.after(len(lengths))
+        self._packing = Packing([lengths], self.data.row_length, seed=self.config.train.seed)
+        report_packing(self._packing, split.name, len(lengths), "dialogues")
+        return f"{found.fingerprint}:{len(lengths)}"
+
+    def rows_per_epoch(self) -> int:
+        return len(self._packing) if self._responses else super().rows_per_epoch()
+
+    def check_examples(self, split: Split) -> None:
+        (super(Corpus, self) if _has_dialogues(split) else super()).check_examples(split)
+
+    def check_lengths(self, tokenizer: Tokenizer, split: str) -> None:
+        if not is_held_out(self.data, split) and _has_dialogues(opened := self.open(split)):
+            self.tokens_of(opened, tokenizer)
+
+    def tokens_of(self, split: Split, tokenizer: Tokenizer) -> tuple[Any, str]:
+        if not _has_dialogues(split):
+            return super().tokens_of(split, tokenizer)
+        found = Responses.read(split, tokenizer, self.data, self.config.model.max_length, self)
+        return found, found.fingerprint
+
     def batch(self, rows: np.ndarray) -> Batch:
-        """Rows are full. Each document in one sees only itself, and counts its own positions."""
+        """Each document or dialogue of a row sees only itself, and counts its own positions."""
+        if self._responses:
+            placed = self._packing.rows(rows)
+            return Batch(
+                Tokens(*placed.fill(self._responses.inputs)), placed.fill(self._responses.labels)[0]
+            )
         tokens, places = self.windows(rows, more=1), np.arange(self.data.row_length)
         starts = tokens[:, :-1] == self.tokenizer.end
         ids = np.where(starts, continuing.document_start(self.tokenizer), tokens[:, :-1])
@@ -67,10 +132,15 @@ class CausalLM(RunningText):
         return Batch(tokens, tokens.ids)
 
     def losses(self, model: Decoder, batch: Batch, key: PRNGKeyArray | None) -> dict[str, Loss]:
-        return {"causal_lm": Loss(model.loss(*batch, key=key), (batch.tokens.segments != 0).sum())}
+        counted = (batch.tokens.segments != 0) & (batch.labels >= 0)
+        return {"causal_lm": Loss(model.loss(*batch, key=key), counted.sum())}
 
-    def measure(self, predictor: Predictor, tokens: Int[np.ndarray, " tokens"]) -> Metrics:
+    def measure(
+        self, predictor: Predictor, tokens: Int[np.ndarray, " tokens"] | Responses
+    ) -> Metrics:
         """Every token counts once, each document's end too. A long one is read a row at a time."""
+        if isinstance(tokens, Responses):
+            return tokens.measure(predictor)
         tokenizer, length = (
             predictor.tokenizer,
             min(self.data.row_length, self.config.model.max_length),
@@ -110,6 +180,10 @@ class CausalLM(RunningText):
         if tokens is None:
             self.check_examples(split := self.open(split) if isinstance(split, str) else split)
             tokens = self.tokens_of(split, predictor.tokenizer)[0]
+        if isinstance(tokens, Responses):
+            raise UserError(
+                "Scoring by length needs running text, and not dialogues. Name a file of it."
+            )
         if len(tokens) < longest:
             raise UserError(
                 f"The text has {len(tokens):,} tokens, too few for a length of {longest:,}. Choose "
@@ -124,9 +198,7 @@ class CausalLM(RunningText):
         )
 
     def request(self, tokenizer: Tokenizer, n: int = 1, **given: Any) -> Request:
-        if unused := sorted(
-            name for name in ("to", "source", "split_sentences", "glossary") if given.get(name)
-        ):
+        if unused := [name for name in _FOR_TRANSLATORS if given.get(name)]:
             raise UserError(f"A causal model continues a text, and takes no {' or '.join(unused)}.")
         settings = {"prefix": self.data.prefix, "keep_special": self.data.special_tokens}
         return search_request(self.config.decode, n, given, one_line=False, **settings)
@@ -134,7 +206,7 @@ class CausalLM(RunningText):
     def generate(
         self,
         predictor: Predictor,
-        prompts: Sequence[str],
+        prompts: Sequence[Any],
         *,
         keep_special: bool | None,
         **options: Any,
@@ -142,7 +214,31 @@ class CausalLM(RunningText):
         request = self.request(predictor.tokenizer, **options)
         if keep_special is not None:
             request = dataclasses.replace(request, keep_special=keep_special)
-        return continuing.continuations(predictor, prompts, request)
+        if all(isinstance(prompt, str) for prompt in prompts):
+            texts = [request.prefix + prompt for prompt in prompts]
+            encoded = continuing.encode_prompts(predictor.tokenizer, texts, special=True)
+            return continuing.continuations(predictor, encoded, request)
+        if "prefix" in options:
+            raise UserError("A conversation takes no prefix. Put that in a system message.")
+        chat, encoded = self._chat(predictor.tokenizer), []
+        for number, messages in zip(predictor.numbers, prompts, strict=False):
+            try:
+                encoded.append(chat.prompt(messages))
+            except UserError as error:
+                raise UserError(f"Conversation {number}: {error}") from None
+        ends = tuple(dict.fromkeys((*end_tokens(request.decode, chat.tokenizer), *chat.turn_ends)))
+        request = dataclasses.replace(
+            request, decode=dataclasses.replace(request.decode, end_tokens=ends)
+        )
+        return continuing.continuations(predictor, encoded, request)
+
+    def _chat(self, tokenizer: Tokenizer) -> Chat:
+        if not (template := self.data.chat_template or own_template(tokenizer)):
+            raise UserError(
+                "This model has no chat template, and has not learned from conversations. Give it "
+                "plain texts to continue, or first train it on a column of messages."
+            )
+        return Chat(tokenizer, template)
 
     def predict(self, predictor: Predictor, texts: Sequence[Any]) -> list[str]:
         if not all(isinstance(text, str) for text in texts):
@@ -162,3 +258,7 @@ class CausalLM(RunningText):
             note_spelled(predictor.tokenizer, pairs, "pair(s)", "pass special=True")
         pairs = [(prefix + prompt, rest) for prompt, rest in pairs]
         return continuing.log_probabilities(predictor, pairs, special=bool(special)).tolist()
+
+
+def _has_dialogues(split: Split) -> bool:
+    return split.texts == 2

@@ -17,6 +17,7 @@ from attn_jax.errors import UserError
 from attn_jax.inference.batches import places_in
 from attn_jax.inference.encoding import encode_texts, fill_tokens
 from attn_jax.models import Encoder, Tokens
+from attn_jax.models.heads import DecoderClassificationHead
 from attn_jax.ops.dropout import split_key
 from attn_jax.tasks.base import Heads
 from attn_jax.tasks.lengths import check_within, grown, report_packing, row_limit, rows_grow
@@ -45,8 +46,12 @@ class EncoderTask(ReadingTask):
             check_within(full_lengths, row_limit(self.config), source, noun)
             self.data = grown(self.data, self.config, full_lengths.max(initial=0))
         length, skips = self.data.row_length, self.data.too_long == "skip"
+        first, *others = (side.lengths for side in sides)
+        planned = (
+            [first, np.max(others, axis=0)] if others else [first]
+        )  # each side has its own rows
         self.packing = Packing(
-            [np.where(skips & (full_lengths > length), full_lengths, s.lengths) for s in sides],
+            [np.where(skips & (full_lengths > length), full_lengths, each) for each in planned],
             length,
             seed=self.config.train.seed,
             most=places_in(length),
@@ -151,6 +156,7 @@ TEXT_HEADS: Heads = {
     ),
     "roberta": ("RobertaForSequenceClassification", _ROBERTAS),
     "xlm-roberta": ("XLMRobertaForSequenceClassification", _ROBERTAS),
+    "mpnet": ("MPNetForSequenceClassification", _ROBERTAS),
     "distilbert": (
         "DistilBertForSequenceClassification",
         {"pooler": "pre_classifier", "classifier": "classifier"},
@@ -178,6 +184,7 @@ def token_heads(suffix: str, classifier: str) -> Heads:
         "bert": "Bert",
         "roberta": "Roberta",
         "xlm-roberta": "XLMRoberta",
+        "mpnet": "MPNet",
         "distilbert": "DistilBert",
     }
     modern = {"transform": "head.dense", "norm": "head.norm", "classifier": "classifier"}
@@ -201,11 +208,15 @@ def held_places(tokens: Tokens) -> Bool[Array, "batch places"]:
 
 
 def text_logits(
-    model: Encoder, tokens: Tokens, *, name: str, key: PRNGKeyArray | None = None
+    model: Any, tokens: Tokens, *, name: str, key: PRNGKeyArray | None = None
 ) -> Float[Array, "batch places outputs"]:
     encoder_key, head_key = split_key(key, 2)
-    x = model.encode(tokens, key=encoder_key)
-    return model.heads[name](x, tokens, places_in(x.shape[1]), key=head_key)
+    head = model.heads[name]
+    if isinstance(head, DecoderClassificationHead):
+        x = model.decode(tokens, head.decoder_inputs(tokens), key=encoder_key)
+    else:
+        x = model.encode(tokens, key=encoder_key)
+    return head(x, tokens, places_in(x.shape[1]), key=head_key)
 
 
 def token_logits(

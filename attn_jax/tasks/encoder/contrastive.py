@@ -25,9 +25,9 @@ from attn_jax.inference.predictor import Predictor
 from attn_jax.models import Encoder, Tokens
 from attn_jax.models.embeddings import AnyArray
 from attn_jax.models.heads import EmbeddingHead, unit_length
-from attn_jax.ops.fast.products import einsum
 from attn_jax.tasks.base import Headless, Heads, Metrics, register_task
-from attn_jax.tasks.encoder.base import EncoderTask, held_places
+from attn_jax.tasks.encoder import ranking
+from attn_jax.tasks.encoder.base import EncoderTask
 from attn_jax.tasks.lengths import check_within, rows_grow
 from attn_jax.tasks.metrics import measures
 from attn_jax.training.gradients import Loss
@@ -38,9 +38,10 @@ _SIDES = (("query",), ("document", "passage"))
 
 class Batch(NamedTuple):
     tokens: Tokens
-    """`[batch, 2, length]`: the first and the second texts of each row's pairs."""
-    hashes: Int[AnyArray, "batch 2 places 2"]
-    """64 bits for each text, which are equal where the texts are."""
+    """`[batch, sides, length]`: the first and the second texts of each row's pairs, and any negatives."""
+    hashes: Int[AnyArray, "batch sides places 2"]
+    """64 bits for each text, which are equal where the texts are, and 0 where there is none."""
+    scores: Float[AnyArray, "batch places"] | None = None
 
 
 @register_task("contrastive")
@@ -50,13 +51,14 @@ class Contrastive(EncoderTask):
     reads = ("task.temperature", "data.label", "embed.*")
     huggingface_heads: ClassVar[Heads] = Headless.huggingface_heads
     _skipped: tuple[int, ...] = (0, 0)  # until `prepare`, which a plan does without
+    _scores: np.ndarray | None = None
 
     @classmethod
     def from_huggingface(cls, config: Mapping[str, Any], head: Any) -> TaskConfig | None:
         return None  # `config.json` does not tell; `modules.json` does
 
     def texts(self) -> Iterable[str]:
-        return (text for pair in self.open(self.data.train) for text in pair)
+        return (text for record in self.open(self.data.train) for text in _texts(record))
 
     def prepare(self, tokenizer: Tokenizer) -> str:
         if self.config.train.microbatches > 1:
@@ -64,49 +66,49 @@ class Contrastive(EncoderTask):
                 "Contrastive training compares the pairs of a whole batch, so train.microbatches "
                 "must be 1. To save memory, set model.remat=true or mesh.fsdp."
             )
-        split, prompts = self.open_training(), self._prompts_of_sides()
+        split = self.open_training()
+        is_scored = bool(split.found[1])
+        negatives = (
+            0 if is_scored else self.once(split, "negatives", lambda: _most_negatives(split))
+        )
+        first, second = [self._prompt([])] * 2 if is_scored else self._prompts_of_sides()
+        prompts = [first, *[second] * (1 + negatives)]
         length, edition = self.config.embed.limit(self.longest), self.data.edition
 
-        def encode(pairs: list[Any]) -> list[list[list[int]]]:
-            fields = list[list[list[int]]]()
+        def encode(records: list[Any]) -> list[list[list[int]]]:
+            records = [r for r in records if not (is_scored and math.isnan(r[2]))]
+            texts, fields = [[*_texts(r), *[""] * negatives] for r in records], list[Any]()
             for side, prompt in enumerate(prompts):
-                own = [pair[side] for pair in pairs]
+                own = [each[side] for each in texts]
                 framed = self._framed(tokenizer, own, prompt, length, edition)
+                whole = (all(each[:2]) and each[side] for each in texts)
+                fields.append([t.ids if ok else [] for t, ok in zip(framed, whole, strict=True)])
                 fields.append(
-                    [
-                        text.ids if all(pair) else []
-                        for text, pair in zip(framed, pairs, strict=True)
-                    ]
+                    [[t.full_length, *_hash(raw)] for t, raw in zip(framed, own, strict=True)]
                 )
-                fields.append(
-                    [[text.full_length, *_hash(raw)] for text, raw in zip(framed, own, strict=True)]
-                )
-            return fields
+            scores = [np.float32([r[2]]).view("<i4").tolist() for r in records if is_scored]
+            return fields + [scores] * is_scored
 
-        key = (
-            "contrastive",
-            tokenizer.digest,
-            length,
-            prompts,
-            self.config.embed.lower_case,
-            edition,
-        )
+        key = tokenizer.digest, length, prompts, self.config.embed.lower_case, edition
         fields, fingerprint = tokenised(split, encode, key, self)
+        self._scores = fields.pop().ids.view("<f4") if is_scored else None
         self._sides, facts = (
             fields[::2],
             np.stack([each.ids.reshape(-1, 3) for each in fields[1::2]]),
         )
-        self._hashes, self._skipped = (
-            facts[..., 1:],
-            tuple(self._unpooled(tokenizer, p) for p in prompts),
+        self._hashes = (
+            facts[..., 1:] * np.stack([side.lengths > 0 for side in self._sides])[..., None]
         )
-        longer = facts[..., 0].max(axis=0)
+        self._skipped, longer = (
+            tuple(self._unpooled(tokenizer, p) for p in prompts),
+            facts[..., 0].max(axis=0),
+        )
         by_recipe = rows_grow(self.data) and self._recipe_cuts
         self.pack(split.name, self._sides, longer.clip(max=length if by_recipe else None), "pairs")
         if cut := int(((length < longer) & (by_recipe | (longer <= self.data.row_length))).sum()):
             notices.say(f"{cut:,} of the pairs are cut to embed.max_length={length} tokens.")
         rows = max(1, self.config.train.batch_tokens // self.data.row_length)
-        if edition > 1 and rows * self.packing.examples < 2 * len(self.packing):
+        if edition > 1 and not negatives and rows * self.packing.examples < 2 * len(self.packing):
             raise UserError(
                 "A batch would hold under two pairs, and a pair learns only from the others in "
                 f"its batch. Raise train.batch_tokens to {8 * self.data.row_length} or more."
@@ -121,8 +123,9 @@ class Contrastive(EncoderTask):
         )
 
         def check() -> None:
+            longest = [(r[0], max(_texts(r)[1:], key=len)) for r in pairs]
             for side, prompt in enumerate(prompts):
-                framed = self._framed(tokenizer, [pair[side] for pair in pairs], prompt, limit)
+                framed = self._framed(tokenizer, [pair[side] for pair in longest], prompt, limit)
                 check_within(np.array([t.full_length for t in framed]), limit, pairs.name, "pairs")
 
         if not self._recipe_cuts:
@@ -132,47 +135,53 @@ class Contrastive(EncoderTask):
         return EmbeddingHead(self.config.model, self.config.embed, rngs=rngs)
 
     def batch(self, rows: np.ndarray) -> Batch:
-        placed = self.packing.rows(rows)
-        hashes = np.zeros((placed.height, 2, places_in(placed.length), 2), np.int32)
+        placed, places = self.packing.rows(rows), places_in(self.data.row_length)
+        hashes = np.zeros((placed.height, len(self._sides), places, 2), np.int32)
         hashes[placed.rows, :, placed.places] = self._hashes[:, placed.examples].swapaxes(0, 1)
-        return Batch(Tokens(*np.stack([placed.fill(side) for side in self._sides], axis=2)), hashes)
-
-    def blank(self) -> Batch:
-        zeros: Any = np.zeros((1, 2, self.data.row_length), np.int32)
+        tokens = Tokens(*np.stack([placed.fill(side) for side in self._sides], axis=2))
+        if self._scores is None:
+            return Batch(tokens, hashes)
         return Batch(
-            Tokens(zeros, zeros, zeros), np.zeros((1, 2, places_in(zeros.shape[2]), 2), np.int32)
+            tokens,
+            hashes,
+            placed.table(self._scores[placed.examples].view("<i4"), places).view("<f4"),
         )
 
+    def blank(self) -> Batch:
+        shape, places = (1, len(self._skipped)), places_in(self.data.row_length)
+        zeros: Any = np.zeros((*shape, self.data.row_length), np.int32)
+        scores = None if self._scores is None else np.zeros((1, places), np.float32)
+        return Batch(Tokens(zeros, zeros, zeros), np.zeros((*shape, places, 2), np.int32), scores)
+
     def losses(self, model: Encoder, batch: Batch, key: PRNGKeyArray | None) -> dict[str, Loss]:
-        """The cross-entropy of each first text's choice among the second ones (Henderson et al., 2017)."""
-        rows, _, length = batch.tokens.ids.shape
-        tokens = jax.tree.map(lambda array: array.reshape(2 * rows, length), batch.tokens)
+        rows, sides, length = batch.tokens.ids.shape
+        tokens = jax.tree.map(lambda array: array.reshape(sides * rows, length), batch.tokens)
         skipped = jnp.tile(jnp.array(self._skipped), rows)[:, None]
         vectors = model.heads[self.name](
             model.encode(tokens, key=key), tokens, places_in(length), skipped=skipped
         )
 
         def by_side(array: Array) -> Array:
-            sides = array.reshape(rows, 2, *array.shape[-2:]).swapaxes(0, 1)
-            return sides.reshape(2, -1, array.shape[-1])
+            parted = array.reshape(rows, sides, *array.shape[-2:]).swapaxes(0, 1)
+            return parted.reshape(sides, -1, array.shape[-1])
 
-        (first, second), (firsts, seconds) = by_side(unit_length(vectors)), by_side(batch.hashes)
-        real = by_side(held_places(tokens)[..., None])[0, :, 0]
-        # A pair that shares a text with this one may be a right answer too, so it is no negative.
-        related = _equal(seconds, seconds) | _equal(firsts, firsts) | _equal(firsts, seconds)
-        own = jnp.eye(len(real), dtype=bool)
-        scores = einsum("ad,bd->ab", first, second) / self.settings.temperature
-        log_probs = jax.nn.log_softmax(jnp.where(own | (real & ~related), scores, -jnp.inf))
-        return {"contrastive": Loss(-jnp.where(own & real, log_probs, 0).sum(), real.sum())}
+        given, temperature = (
+            (by_side(unit_length(vectors)), by_side(batch.hashes)),
+            self.settings.temperature,
+        )
+        if batch.scores is None:
+            return {"contrastive": ranking.among_the_batch(*given, temperature)}
+        return {"contrastive": ranking.in_order(*given, batch.scores.ravel(), temperature)}
 
     def evaluate_split(self, predictor: Predictor, split: Split) -> Metrics:
-        """Retrieval among all second texts; for pairs with a score, the cosines' correlation with it."""
+        """Retrieval among all second texts and negatives; or the cosines' correlation with scores."""
         records = self.examples_of(split)
-        if len(records[0]) == 3:
+        if _is_scored(records[0]):
             return self._similarity(predictor, records)
         partners = dict[str, list[int]]()
-        documents = {text: place for place, text in enumerate(dict.fromkeys(r[1] for r in records))}
-        for first, second in records:
+        every = dict.fromkeys(text for record in records for text in _texts(record)[1:])
+        documents = {text: place for place, text in enumerate(every)}
+        for first, second, *_ in records:
             partners.setdefault(first, []).append(documents[second])
         queries, keys = (
             self._unit_vectors(predictor, texts, prompt)
@@ -222,8 +231,10 @@ class Contrastive(EncoderTask):
 
     def examples_of(self, split: Split) -> list[Any]:
         """Its records, which must differ in what they are ranked by."""
-        records = [r for r in super().examples_of(split) if len(r) == 2 or not math.isnan(r[2])]
-        if len({record[-1] for record in records}) < 2:
+        records = [
+            r for r in super().examples_of(split) if not (_is_scored(r) and math.isnan(r[2]))
+        ]
+        if len({each for r in records for each in (r[2:] if _is_scored(r) else _texts(r)[1:])}) < 2:
             raise UserError(
                 f"{split.name} has nothing to rank. It needs pairs with different second texts, "
                 "or with different scores."
@@ -297,8 +308,16 @@ def _hash(text: str) -> list[int]:
     return np.frombuffer(hashlib.blake2b(text.encode(), digest_size=8).digest(), "<i4").tolist()
 
 
-def _equal(these: Array, those: Array) -> Array:
-    return (these[:, None] == those).all(axis=-1)
+def _is_scored(record: Sequence[Any]) -> bool:
+    return isinstance(record[-1], float)
+
+
+def _texts(record: Sequence[Any]) -> list[str]:
+    return [*record[:2], *(record[-1] if isinstance(record[-1], list) else ())]
+
+
+def _most_negatives(split: Split) -> int:
+    return max((len(_texts(record)) - 2 for record in split), default=0)
 
 
 def _embedded(

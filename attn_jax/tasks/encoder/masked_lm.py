@@ -63,6 +63,7 @@ class MaskedLM(Corpus):
         ),
         "roberta": ("RobertaForMaskedLM", _ROBERTAS),
         "xlm-roberta": ("XLMRobertaForMaskedLM", _ROBERTAS),
+        "mpnet": ("MPNetForMaskedLM", _ROBERTAS),
         "modernbert": (
             "ModernBertForMaskedLM",
             {"transform": "head.dense", "norm": "head.norm", "bias": "decoder.bias"},
@@ -101,7 +102,7 @@ class MaskedLM(Corpus):
         sample = lines.ids[: min(lines.offsets[-1], _COUNTED_FOR_UNIGRAMS)]
         parts = np.array_split(sample, 16)  # bincount copies what it counts, at 8 bytes a token
         counts = np.sum([np.bincount(part, minlength=tokenizer.size) for part in parts], axis=0) + 1
-        self._unigram_losses = -np.log(counts / counts.sum())
+        self._unigram_losses, self._is_prepared = -np.log(counts / counts.sum()), True
         report_packing(self.text.packing, split.name, len(self.text), "spans")
         return f"{fingerprint}:{len(lines)}"
 

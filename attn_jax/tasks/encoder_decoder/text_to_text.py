@@ -16,6 +16,7 @@ from attn_jax.tasks.base import Task
 
 Pairs = Sequence[Sequence[str]]
 """Each is a source and its reference, and perhaps further references."""
+_SUMMARISERS = ("bart", "pegasus")
 _TRANSLATORS = (None, "marian", "m2m_100")  # T5, BART and Pegasus learned from documents
 
 
@@ -38,6 +39,8 @@ class TextToText(Task):
         """How to write `n` outputs, with those of `Options` that are `given`."""
         splits = given.get("split_sentences", self._reads_sentences(given))
         language = given.get("source", self.data.directions[0][0])
+        keeps = self.config.decode.placeholders
+        keeps = self._reads_sentences(given) and not self.means_special if keeps is None else keeps
         return search_request(
             self.config.decode,
             n,
@@ -47,7 +50,24 @@ class TextToText(Task):
             special=self.means_special,
             keep_special=self.means_special,
             split_in=language if splits else None,
+            placeholders=given.get("placeholders", keeps),
         )
+
+    def whole_request(self, predictor: Predictor, n: int = 1, **given: Any) -> Request:
+        """As `request`, but a summariser leaves nothing of a long document out, unless the call says so."""
+        request, model, trained = (
+            self.request(predictor.tokenizer, n, **given),
+            self.config.model,
+            self.config.train.lengths,
+        )
+        is_told = request.prefix.lower().startswith("summarize")
+        summarises = self.settings.metric == "rouge" or (
+            model.family in _SUMMARISERS and not trained
+        )
+        if predictor.told_to_cut or not (is_told or summarises):
+            return request
+        length = min(self.data.row_length, model.max_length) if trained else model.max_length
+        return dataclasses.replace(request, part_length=length)
 
     def _reads_sentences(self, given: Mapping[str, Any]) -> bool:
         """A run has stored it. For an older one and for an import, the kind of model tells."""
@@ -61,21 +81,26 @@ class TextToText(Task):
     def generate(
         self,
         predictor: Predictor,
-        prompts: Sequence[str],
+        prompts: Sequence[Any],
         *,
         keep_special: bool | None,
         **options: Any,
     ) -> list[str]:
+        if not all(isinstance(prompt, str) for prompt in prompts):
+            raise UserError("Conversations are for a causal model. Give this one plain texts.")
         keep = (self.means_special or None) if keep_special is None else keep_special
-        request = self.request(predictor.tokenizer, **{"split_sentences": False} | options)
+        request = self.request(
+            predictor.tokenizer, **{"split_sentences": False, "placeholders": False} | options
+        )
         request = dataclasses.replace(request, one_line=False, special=True, keep_special=keep)
         return [best.text for best, *_ in translate(predictor, prompts, request)]
 
     def predict(self, predictor: Predictor, texts: Sequence[Any]) -> list[str]:
         if not all(isinstance(text, str) for text in texts):
             raise UserError("This model takes texts, and not pairs of them.")
-        request = self.request(predictor.tokenizer)
-        return [best.text for best, *_ in translate(predictor, texts, request)]
+        return [
+            best.text for best, *_ in translate(predictor, texts, self.whole_request(predictor))
+        ]
 
     def log_probabilities(
         self, predictor: Predictor, pairs: Pairs, *, special: bool | None, **options: Any

@@ -1,5 +1,6 @@
 """Translation, summarising, and any other task that is learned from pairs of texts."""
 
+import contextlib
 import dataclasses
 import itertools
 import math
@@ -18,9 +19,10 @@ from attn_jax.data.batching.packing import Packing
 from attn_jax.data.batching.sampling import Turns
 from attn_jax.data.batching.sequences import Sequences
 from attn_jax.data.cache import tokenised
-from attn_jax.data.examples import PAIRS, directions
+from attn_jax.data.examples import PAIRS, directions, placeholders
 from attn_jax.data.examples.directions import Tags
-from attn_jax.data.files.splits import Split
+from attn_jax.data.examples.overlap import Overlap, overlap
+from attn_jax.data.files.splits import MissingSplit, Split
 from attn_jax.data.languages import language_of
 from attn_jax.data.tokenizers import unicode_forms
 from attn_jax.data.tokenizers.base import start_token
@@ -49,15 +51,18 @@ from attn_jax.training.gradients import Loss
 
 _SAMPLE, _SENTENCE_SAMPLE = 20_000, 1000
 _FEW_PARAGRAPHS = 0.2  # a corpus of sentences has some lines of two, and a splitter errs
+_FEW_PLACEHOLDERS = 5
 _METRICS = ("bleu", "rouge")
 
 
 class _Encoded(NamedTuple):
-    """One direction's training data."""
+    """One corpus's training data, in one direction."""
 
     name: str
     sides: Sequence[Sequences]
     fingerprint: str
+    held_out: list[int]
+    """The pairs that validation or the test has too."""
 
 
 class _Packed(NamedTuple):
@@ -71,7 +76,7 @@ class Translation(ReadingTask, TextToText):
     reads = (
         *("task.label_smoothing", "task.consistency", "task.metric", "decode.*"),
         *("data.source", "data.target", "data.pairs", "data.temperature", "data.prefix"),
-        *("data.special_tokens", "data.target_length"),
+        *("data.special_tokens", "data.target_length", "data.mix"),
     )
     huggingface_heads: ClassVar[Heads] = {
         "t5": ("T5ForConditionalGeneration", {}),
@@ -84,13 +89,15 @@ class Translation(ReadingTask, TextToText):
 
     single_sentences: bool | None = None
     """After `prepare`: whether it learns from sentences, so that a paragraph must be split."""
+    drops_placeholders = False
+    """After `prepare`: whether its targets mostly lack the tags and placeholders of their sources."""
 
     @classmethod
     def from_huggingface(cls, config: Mapping[str, Any], head: Any) -> TaskConfig:
         return TaskConfig()
 
     def texts(self) -> Iterable[str]:
-        splits = (self._open(data, data.train) for data in self._directions.values())
+        splits = (self._open(data, data.train) for data in self._training)
         return (text.strip() for split in splits for pair in split for text in pair)
 
     def markers(self) -> list[str]:
@@ -98,24 +105,33 @@ class Translation(ReadingTask, TextToText):
         return list(map(directions.TARGET_TAG.format, sorted(targets)))
 
     def digest(self, split: str) -> str:
+        if split == self.data.train:
+            return "+".join(self._open(data, data.train).digest for data in self._training)
         return "+".join(self._open(data, split).digest for data in self._directions.values())
 
     def prepare(self, tokenizer: Tokenizer) -> str:
         self._start = start_token(self.config.decode, tokenizer)
-        encoded = [self._encode(tokenizer, data) for data in self._directions.values()]
-        for name, sides, _ in encoded if rows_grow(self.data) else ():
-            self._grow_rows(name, *(side.lengths for side in sides))
-        self.packed = [self._pack(name, *sides) for name, sides, _ in encoded]
+        encoded = [self._encode(tokenizer, data, n) for n, data in enumerate(self._training)]
+        for each in encoded if rows_grow(self.data) else ():
+            self._grow_rows(each.name, *(side.lengths for side in each.sides))
+        self.packed = list(map(self._pack, encoded))
         if self.data.edition > 1:
             self.single_sentences = all(self._has_sentences(tokenizer, e.sides[0]) for e in encoded)
+            self.drops_placeholders = _drops_placeholders(tokenizer, encoded)
         rows = np.array([len(each.packing) for each in self.packed])
         pairs = np.array([each.packing.examples for each in self.packed])
-        drawn = (pairs / pairs.max()) ** (1 / self.data.temperature)
+        drawn, shares = (
+            (pairs / pairs.max()) ** (1 / self.data.temperature),
+            [*self.data.shares.values()],
+        )
+        if shares:
+            drawn = drawn.reshape(1 + len(shares), -1)
+            drawn = (drawn.T / drawn.sum(axis=1) * [1 - sum(shares), *shares]).T.ravel()
         self._turns = Turns(drawn * rows / pairs)
-        if self.data.pairs:
-            shares = zip(self._directions, drawn / drawn.sum(), strict=True)
+        if self.data.pairs or shares:
+            names = [each.name for each in encoded] if shares else self._directions
             notices.say(
-                f"Pairs are drawn as {', '.join(f'{n} {share:.1%}' for n, share in shares)}."
+                f"Pairs are drawn as {', '.join(map('{} {:.1%}'.format, names, drawn / drawn.sum()))}."
             )
         return "+".join(each.fingerprint for each in encoded)
 
@@ -232,7 +248,7 @@ class Translation(ReadingTask, TextToText):
     def translate(
         self, predictor: Predictor, texts: Sequence[str], n: int, **options: Any
     ) -> list[list[Candidate]]:
-        return translate(predictor, texts, self.request(predictor.tokenizer, n, **options))
+        return translate(predictor, texts, self.whole_request(predictor, n, **options))
 
     def tags(self, tokenizer: Tokenizer, given: Mapping[str, Any]) -> Tags:
         to, data, train = given.get("to"), self.data, self.config.train
@@ -249,13 +265,21 @@ class Translation(ReadingTask, TextToText):
     def _directions(self) -> dict[str, DataConfig]:
         return directions.for_each_pair(self.data)
 
+    @property
+    def _training(self) -> list[DataConfig]:
+        """Each direction of each corpus, the main one first."""
+        corpora = self.data, *directions.corpora(self.data).values()
+        return [each for data in corpora for each in directions.for_each_pair(data).values()]
+
     def _languages(self, data: DataConfig) -> dict[str, Any]:
         """The options that choose this direction."""
         return {"to": data.target, "source": data.source} if self.data.pairs else {}
 
     def _open(self, data: DataConfig, split: str) -> Split:
         if not self.data.pairs:
-            return self.open(split)
+            return (
+                self.roles.open(data, split) if data.path in self.data.shares else self.open(split)
+            )
         return self.roles.open(data, directions.split_of_pair(data, split))
 
     def _check_lengths(self, tokenizer: Tokenizer, data: DataConfig, split: Split) -> None:
@@ -291,7 +315,7 @@ class Translation(ReadingTask, TextToText):
             cut.append([len(ids) > (room or math.inf) for ids in encoded])
         return [*sides, [[1] * any(pair) for pair in zip(*cut, strict=True)]]
 
-    def _encode(self, tokenizer: Tokenizer, data: DataConfig) -> _Encoded:
+    def _encode(self, tokenizer: Tokenizer, data: DataConfig, place: int) -> _Encoded:
         limits = _row_lengths(data) if self.cuts else (None, None)
 
         def encode(records: list[tuple[str, ...]]) -> list[list[list[int]]]:
@@ -301,9 +325,8 @@ class Translation(ReadingTask, TextToText):
         def spelled_markers() -> list[str]:
             return tokenizer.spelled_markers(map(" ".join, itertools.islice(split, _SAMPLE)))
 
-        split = (
-            self._open(data, data.train).announced() if self.data.pairs else self.open_training()
-        )
+        is_only = not (self.data.pairs or place)
+        split = self.open_training() if is_only else self._open(data, data.train).announced()
         if not data.special_tokens:
             found = self.once(split, ("spelled", tokenizer.digest), spelled_markers)
             what = f"of the first {_SAMPLE:,} pairs of {split.name}"
@@ -316,7 +339,22 @@ class Translation(ReadingTask, TextToText):
             spelled = [" ".join(tokenizer.pieces(tag)) or "nothing" for tag in tags]
             notices.say("{} comes before each source, and {} before each target.".format(*spelled))
         name = split.name + f" ({data.source}-{data.target})" * bool(self.data.pairs)
-        return _Encoded(name, (sources, targets), fingerprint)
+        return _Encoded(name, (sources, targets), fingerprint, self._held_out_in(split, name))
+
+    def _held_out_in(self, split: Split, name: str) -> list[int]:
+        """A run of the first edition has trained on those, and must keep its rows."""
+        if self.data.edition == 1:
+            return []
+        names, scored = {self.data.validation, self.data.test} - {self.data.train}, list[Split]()
+        for data, other in itertools.product(
+            self._directions.values(), sorted(filter(None, names))
+        ):
+            with contextlib.suppress(MissingSplit):
+                scored.append(self._open(data, other))
+        key = "overlap", [each.digest for each in scored]
+        found = Overlap(*self.once(split, key, lambda: overlap(split, itertools.chain(*scored))))
+        self.say_once(found.notes(name))
+        return found.held_out
 
     def _grow_rows(self, name: str, sources: np.ndarray, targets: np.ndarray) -> None:
         whole = np.minimum(sources, targets) > 0
@@ -327,12 +365,22 @@ class Translation(ReadingTask, TextToText):
             needed, most = (targets * whole).max(), self.data.row_length
             self.data = grown(self.data, self.config, needed, "target_length", most)
 
-    def _pack(self, name: str, sources: Sequences, targets: Sequences) -> _Packed:
-        length, target_length = _row_lengths(self.data)
+    def _pack(self, encoded: _Encoded) -> _Packed:
+        (name, (sources, targets), _, held_out), (length, target_length) = (
+            encoded,
+            _row_lengths(self.data),
+        )
+        if len(held_out) == len(sources):
+            raise UserError(
+                f"Every pair of {name} is in the validation or test data too. Give those other pairs, "
+                f"or to score on the training data itself, set data.validation={self.data.train}."
+            )
         # A target is planned as if it were as much longer as its row is shorter.
         stretched = -(-targets.lengths * length // target_length)
+        stretched[held_out] = 0
         packing = Packing([sources.lengths, stretched], length, seed=self.config.train.seed)
-        report_packing(packing, name, len(sources), "pairs", _row_keys(self.data))
+        packing.empty -= len(held_out)
+        report_packing(packing, name, len(sources) - len(held_out), "pairs", _row_keys(self.data))
         return _Packed((sources, targets), packing)
 
     def _has_sentences(self, tokenizer: Tokenizer, sources: Sequences) -> bool:
@@ -343,6 +391,17 @@ class Translation(ReadingTask, TextToText):
         prefix, language = self.data.prefix.strip(), self.data.directions[0][0]
         several = [len(split_sentences(text.removeprefix(prefix), language)) > 1 for text in texts]
         return sum(several) <= _FEW_PARAGRAPHS * len(several)
+
+
+def _drops_placeholders(tokenizer: Tokenizer, encoded: Sequence[_Encoded]) -> bool:
+    """As where a tag only steers the model, or where its targets are no translations."""
+    texts = (
+        [tokenizer.decode(side[n].tolist()) for side in sides]
+        for _, sides, *_ in encoded
+        for n in range(0, len(sides[0]), -(-len(sides[0]) // _SENTENCE_SAMPLE))
+    )
+    kept = [placeholders.are_kept(*pair) for pair in texts if placeholders.found_in(pair[0])]
+    return len(kept) >= _FEW_PLACEHOLDERS and 2 * sum(kept) < len(kept)
 
 
 def _row_lengths(data: DataConfig) -> tuple[int, int]:
