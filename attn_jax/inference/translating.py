@@ -89,7 +89,7 @@ def _with_terms(predictor: Predictor, texts: Sequence[str], request: Request) ->
     found = _written(predictor, texts, request)
     if (glossary := request.glossary) is None:
         return found
-    bound = {n: own for n, text in enumerate(texts) if (own := list(glossary.found_in(text)))}
+    bound = {n: met for n, text in enumerate(texts) if (met := list(glossary.found_in(text)))}
     free = _written(
         _for(predictor, list(bound)),
         [texts[n] for n in bound],

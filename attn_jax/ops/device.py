@@ -32,8 +32,8 @@ class Device:
     """The fused back end that `auto` may pick."""
     attention_kernel_from: int = 0
     """With fewer queries, XLA's own fusion does as well."""
-    causal_tiles_from: float = math.inf
-    """Queries from which skipping the masked half of causal scores repays computing the rest twice."""
+    causal_strips_from: float = math.inf
+    """Queries from which causal attention is faster in strips that leave out its masked half."""
     attention_tile: int = 2**24
     """Scores, over all examples and heads, that the blockwise back end computes in one go at most."""
     recurrence_chunk: int = 64
@@ -106,7 +106,7 @@ _PLATFORMS = {
         rounds_float32=False,
         looks_up_by_product=False,
         splits_update=False,
-        causal_tiles_from=512,
+        causal_strips_from=768,
         attention_tile=2**21,
         recurrence_chunk=32,
         deepest_unrolled=math.inf,

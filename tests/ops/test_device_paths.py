@@ -68,6 +68,27 @@ def test_a_search_that_looks_at_its_condition_every_few_tokens_finds_the_same(bo
     jax.tree.map(assert_array_equal, *both_ways(found, tokens_between_looks=4)[:2])
 
 
+def test_causal_attention_in_strips_has_the_values_gradients_and_dropout_of_the_whole(both_ways):
+    q, k, v = (np.float32(random.normal(size=(2, 38, heads, 8))) for heads in (4, 2, 2))
+    mask = ops.causal_mask() & ops.segment_mask(np.stack([np.arange(38) // 15, np.ones(38, int)]))
+    options = {"dropout_rate": 0.2, "key": jax.random.key(1), "return_lse": True}
+
+    def attend(q, k, v, bias):
+        score = lambda scores, at: scores - abs(at.query - at.key) / (9 + at.head)  # noqa: E731
+        return ops.attention(q, k, v, mask, bias=bias, score=score, **options)
+
+    def with_gradients():
+        (out, lse), back = jax.vjp(
+            attend, q, k, v, np.float32(np.sin(np.arange(38 * 38))).reshape(38, 38)
+        )
+        return out, lse, *back((jnp.cos(out), jnp.ones_like(lse)))
+
+    plain, found, text = both_ways(with_gradients, causal_strips_from=32)
+    for ours, expected in zip(found, plain, strict=True):
+        assert_allclose(ours, expected, atol=1e-5)
+    assert "f32[2,4,38,38]" not in text
+
+
 def test_a_pool_takes_half_of_the_free_memory_at_most(translator, monkeypatch):
     predictor, sentences = translator.predictor, [queues.Sentence([5] * 20, 1, 70, (0, 0))] * 500
     job = queues.Search(Beam(4), Rules(start=1, end=2), lambda source: source + 50)

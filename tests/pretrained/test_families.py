@@ -131,6 +131,7 @@ HEADS = {"masked_lm": {}, "classification": {}, "tagging": {"num_labels": 3}, "a
 HEADS |= {"regression": {"num_labels": 1}, "multi_label": SEVERAL}
 EVERY = {f"{f}-{kind}": ENCODERS[f] | HEADS[kind] for f in ENCODERS for kind in HEADS} | CASES
 NLI = {"id2label": {0: "contradiction", 1: "neutral", 2: "entailment"}}
+NLI["label2id"] = {name: number for number, name in NLI["id2label"].items()}
 EVERY |= {
     "bart-classification": BART | NLI,
     "roberta-classification": CASES["roberta-classification"] | NLI,

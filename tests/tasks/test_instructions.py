@@ -43,7 +43,7 @@ def write_rows(path, rows):
 def chatting(tmp_path_factory):
     folder = tmp_path_factory.mktemp("chatting")
     peer, tokenizer = saved_causal(folder, "llama")
-    tokenizer.chat_template = TEMPLATE
+    tokenizer.chat_template, tokenizer.bos_token, tokenizer.eos_token = TEMPLATE, "<s>", "</s>"
     tokenizer.save_pretrained(folder)
     return aj.load(folder), peer, tokenizer, folder
 

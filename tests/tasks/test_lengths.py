@@ -45,7 +45,7 @@ def test_every_length_scores_the_same_tokens_in_windows_that_run_across_document
     for length in (8, 48):
         windows = np.pad(inputs, (0, -len(inputs) % length)).reshape(-1, length)
         logits = jax.jit(lambda model, ids: model(Tokens.padded(ids)))(model.model, windows)
-        losses = -np.asarray(jax.nn.log_softmax(logits)).reshape(-1, 300)[
+        losses = -np.asarray(jax.nn.log_softmax(logits)).reshape(-1, tokenizer.size)[
             range(len(labels)), labels
         ]
         assert found.loss[length] == pytest.approx(losses.mean(), abs=1e-5)

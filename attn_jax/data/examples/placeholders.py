@@ -9,7 +9,7 @@ from typing import NamedTuple
 from attn_jax.data.examples.glossary import UNSPACED, word_spans
 
 Span = tuple[int, int]
-_TAG = r"</?(?:[A-Za-z][\w:.-]*|\d+)(?:\s+[\w:-]+(?:=(?:\"[^\"]*\"|'[^']*'|[^\s<>]+?))?)*\s*/?>"
+_TAG = r"</?\d+/?>|</?[A-Za-z][\w:.-]*(?:\s+[\w:-]+(?:=(?:\"[^\"]*\"|'[^']*'|[^\s<>]+?))?)*\s*/?>"
 _BRACES = r"\{\{[^{}]*\}\}|[$%]?\{[\w.\[\]$-]*(?:[:!][^{}\s]*)?\}"
 _PRINTF = r"(?<![\d%])%(?:\d+\$|\(\w+\))?[-+0#]?\d*(?:\.\d+)?l{0,2}[sdifu@](?![^\W\d_])"
 _ANY = re.compile(f"(?P<tag>{_TAG})|{_BRACES}|{_PRINTF}")

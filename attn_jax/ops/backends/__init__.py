@@ -12,7 +12,16 @@ from jax.extend import core
 
 from attn_jax.errors import UserError, suggestion
 from attn_jax.notices import say
-from attn_jax.ops.backends import blockwise, cudnn, pallas, reference, sharded, splash, tiling
+from attn_jax.ops.backends import (
+    blockwise,
+    cudnn,
+    pallas,
+    reference,
+    sharded,
+    splash,
+    strips,
+    tiling,
+)
 from attn_jax.ops.backends.problem import Problem, Result
 from attn_jax.ops.device import current_device
 
@@ -52,8 +61,8 @@ def choose(problem: Problem) -> str:
     """The back end that is likely to be fastest, among those whose cost grows as it should."""
     device = current_device()
     large = problem.is_long or 2 * tiling.band_width(problem) <= problem.keys
-    large |= problem.mask.causal and problem.queries >= device.causal_tiles_from
-    plain = "blockwise" if problem.queries > tiling.BLOCK and large else "reference"
+    is_parted = (problem.queries > tiling.BLOCK and large) or strips.suit(problem)
+    plain = "blockwise" if is_parted else "reference"
     kernel = device.attention_kernel
     if kernel is None or problem.queries < device.attention_kernel_from:
         return plain

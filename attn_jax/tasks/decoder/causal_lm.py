@@ -30,11 +30,11 @@ from attn_jax.tasks.decoder import responses
 from attn_jax.tasks.decoder.responses import Responses
 from attn_jax.tasks.encoder_decoder.text_to_text import note_spelled
 from attn_jax.tasks.lengths import grown, report_packing, row_limit
+from attn_jax.tasks.reading import ReadingTask
 from attn_jax.tasks.running_text import (
     HELD_OUT_SHARE,
     HELD_OUT_TOKENS,
     WRITING_KEYS,
-    Corpus,
     RunningText,
 )
 from attn_jax.training.gradients import Loss
@@ -100,7 +100,7 @@ class CausalLM(RunningText):
         return len(self._packing) if self._responses else super().rows_per_epoch()
 
     def check_examples(self, split: Split) -> None:
-        (super(Corpus, self) if _has_dialogues(split) else super()).check_examples(split)
+        (ReadingTask if _has_dialogues(split) else RunningText).check_examples(self, split)
 
     def check_lengths(self, tokenizer: Tokenizer, split: str) -> None:
         if not is_held_out(self.data, split) and _has_dialogues(opened := self.open(split)):

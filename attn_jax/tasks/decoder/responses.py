@@ -84,9 +84,9 @@ class Responses:
         lengths, limit = self.inputs.lengths, predictor.config.model.max_length
         if (over := int((lengths > limit).sum())) or not lengths.all():
             notices.say("Responses past the limit on a dialogue's tokens are not scored.")
-        kept = np.flatnonzero(lengths)
+        kept = np.flatnonzero(lengths).tolist()
         inputs, labels = (
-            Sequences.of([side[n][:limit] for n in kept])
+            Sequences.of([side[n][:limit].tolist() for n in kept])
             if over or len(kept) < len(lengths)
             else side
             for side in (self.inputs, self.labels)

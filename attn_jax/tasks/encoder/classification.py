@@ -62,7 +62,9 @@ class Prediction(NamedTuple):
     @classmethod
     def of(cls, labels: Sequence[str], row: Float[np.ndarray, " labels"]) -> "Prediction":
         return cls(
-            labels[row.argmax()], float(row.max()), dict(zip(labels, row.tolist(), strict=True))
+            labels[int(row.argmax())],
+            float(row.max()),
+            dict(zip(labels, row.tolist(), strict=True)),
         )
 
 

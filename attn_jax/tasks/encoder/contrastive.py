@@ -86,7 +86,7 @@ class Contrastive(EncoderTask):
                 fields.append(
                     [[t.full_length, *_hash(raw)] for t, raw in zip(framed, own, strict=True)]
                 )
-            scores = [np.float32([r[2]]).view("<i4").tolist() for r in records if is_scored]
+            scores = [np.array(r[2:], "<f4").view("<i4").tolist() for r in records if is_scored]
             return fields + [scores] * is_scored
 
         key = tokenizer.digest, length, prompts, self.config.embed.lower_case, edition

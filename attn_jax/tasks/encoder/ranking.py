@@ -17,13 +17,14 @@ def among_the_batch(
 
     The sides are the first texts, their partners, and any negatives.
     """
-    (firsts, seconds), negatives = hashes[:2], hashes[2:].reshape(-1, 2)
-    real, alike = firsts.any(axis=-1), _equal(firsts, firsts)
-    # A pair that shares a text with this one may be a right answer too, so it is no negative.
-    related = _equal(seconds, seconds) | alike | _equal(firsts, seconds)
-    are_right = (jnp.float32(alike) @ jnp.float32(_equal(seconds, negatives))) > 0
-    related = jnp.concatenate([related, are_right | _equal(firsts, negatives)], axis=1)
-    own, offered = jnp.eye(*related.shape, dtype=bool), hashes[1:].any(axis=-1).ravel()
+    firsts, seconds, others = hashes[0], hashes[1], hashes[1:].reshape(-1, 2)
+    # Neither a text itself is its negative, nor its partner in any pair of the batch.
+    partners = jnp.float32(_equal(firsts, firsts)) @ jnp.float32(_equal(seconds, others))
+    related, own = (
+        (partners > 0) | _equal(firsts, others),
+        jnp.eye(len(firsts), len(others), dtype=bool),
+    )
+    real, offered = firsts.any(axis=-1), others.any(axis=-1)
     scores = einsum("ad,bd->ab", vectors[0], vectors[1:].reshape(len(offered), -1)) / temperature
     log_probs = jax.nn.log_softmax(jnp.where(own | (offered & ~related), scores, -jnp.inf))
     return Loss(-jnp.where(own & real[:, None], log_probs, 0).sum(), real.sum())
