@@ -10,6 +10,7 @@ from attn_jax.inference.predictor import Predictor
 
 # What tells a model which language to write, and so must come before each sentence.
 _INSTRUCTION = re.compile(r"\s*(?:(?:>>\S+?<<|translate \w+ to \w+:|summarize:)\s*)*")
+_CLOSING_TAGS = re.compile(r"((?:</[\w:.-]+>)+)\s*(.*)", re.DOTALL)
 _SLACK = 8  # tokens, since a text may have a few more than its sentences have alone
 
 
@@ -21,9 +22,13 @@ def parts_of(predictor: Predictor, text: str, request: Request) -> list[str]:
     found = [body]
     if request.split_in is not None:
         found = split_sentences(body, request.split_in)
-        whole = placeholders.found_in(body)
-        if request.placeholders and whole != [p for s in found for p in placeholders.found_in(s)]:
+        whole = placeholders.found_in(body) if request.placeholders else []
+        if whole and whole != [p for s in found for p in placeholders.found_in(s)]:
             return [text]  # a full stop inside a tag
+        for place in range(len(found) - 1, 0, -1) if whole else ():
+            if closing := _CLOSING_TAGS.match(found[place]):  # which end the sentence before
+                found[place - 1 : place + 1] = found[place - 1] + closing[1], closing[2]
+        found = list(filter(None, found))
     elif request.part_length:
         found = _stretches(predictor, request.prefix + instruction, body, request)
     return [instruction + each for each in found] if len(found) > 1 else [text]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 import unicodedata
 from collections.abc import Sequence
 
@@ -9,7 +10,7 @@ from attn_jax.data import Tokenizer
 from attn_jax.data.examples.glossary import UNSPACED, occurrences
 from attn_jax.decoding.constrained import Constrained
 from attn_jax.errors import UserError
-from attn_jax.inference.alignment import Span
+from attn_jax.inference.alignment import Question, Span
 from attn_jax.inference.generation import Output, Request, generate
 from attn_jax.inference.predictor import Predictor
 
@@ -57,6 +58,21 @@ def generate_with_terms(
         )
         found.update(zip(chosen, outputs, strict=True))
     return [found[n] for n in range(len(texts))]
+
+
+def compound(text: str, span: Span) -> Span:
+    """With what hyphens join to it: of `t-shirt`, the first letter alone tells a model the rest."""
+    words = (found.span() for found in re.finditer(r"\w+(?:-\w+)+", text))
+    joined = [word for word in words if word[0] < span[1] and span[0] < word[1]]
+    return min(start for start, _ in (span, *joined)), max(end for _, end in (span, *joined))
+
+
+def own_words(question: Question, places: Sequence[Span]) -> list[Span]:
+    """A compound of the source answers to the whole of one in the output."""
+    return [
+        compound(question.output, place) if "-" in question.source[start:end] else place
+        for (start, end), place in zip(question.spans, places, strict=True)
+    ]
 
 
 def has_own_words(bound: str, free: str, places: Sequence[Span], terms: Sequence[str]) -> bool:

@@ -95,20 +95,19 @@ def _with_terms(predictor: Predictor, texts: Sequence[str], request: Request) ->
         [texts[n] for n in bound],
         dataclasses.replace(request, glossary=None),
     )
+    spans = {n: [terms.compound(texts[n], span) for span, _ in met] for n, met in bound.items()}
     questions = [
-        Question(texts[place], each.text, [span for span, _ in bound[place]])
+        Question(texts[place], each.text, spans[place])
         for place, own in zip(bound, free, strict=True)
         for each in own
     ]
-    answers = iter(aligned(predictor, questions, request))
+    answers = map(terms.own_words, questions, aligned(predictor, questions, request))
     for place, own in zip(bound, free, strict=True):
         targets, words = [term for _, term in bound[place]], [next(answers) for _ in own]
         if terms.has_own_words(found[place][0].text, own[0].text, words[0], targets):
-            replaced = (
-                terms.replaced(each.text, at, targets) for each, at in zip(own, words, strict=True)
-            )
             found[place] = [
-                Candidate(text, each.score) for text, each in zip(replaced, own, strict=True)
+                each._replace(text=terms.replaced(each.text, at, targets))
+                for each, at in zip(own, words, strict=True)
             ]
     return found
 

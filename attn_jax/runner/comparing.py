@@ -29,7 +29,12 @@ LANGUAGE_MODEL, PAGE, STUDY = "gpt-micro", "report.html", "study.toml"
 RECALL, _TEXT = "recall.study", "text.data"  # beside the variants' folders, whose names are plainer
 _BASELINES = {"attention": "softmax", "feed_forward": "dense", "norm": "layer"}
 _SEEDS, _RATES = [0, 1, 2], [0.004, 0.01, 0.025]
-_RECALL = {"task.pairs": 16, "train.steps": 250, "train.validate_every": 250}
+_RECALL = {
+    "task.pairs": 16,
+    "train.steps": 250,
+    "train.validate_every": 250,
+    "optimizer.learning_rate": 0.01,
+}
 _HEADER = (
     "# Written by attn-jax compare. To run a changed copy: attn-jax sweep COPY.toml --import ...\n"
 )
