@@ -102,9 +102,9 @@ def _run_of(question: Question, span: Span, costs: dict[Span, np.ndarray]) -> Sp
     lost = (costs[span] - costs[0, 0]) * is_word
     if lost.max(initial=0) < _LEAST / 4:
         return None
-    rivals = np.max(
-        [costs[0, 0], *(costs[gap] for gap in question.beside(span) if gap in costs)], axis=0
-    )
+    others = (gap for gap in (*question.beside(span), *question.spans) if gap in costs)
+    apart = (costs[gap] for gap in others if gap[1] <= span[0] or span[1] <= gap[0])
+    rivals = np.max([costs[0, 0], *apart], axis=0)
     is_ours = (costs[span] > rivals) & (lost >= _LEAST)
     best = int(np.argmax(lost * is_ours if is_ours.any() else lost))
     count = len(word_spans(source[span[0] : span[1]]))

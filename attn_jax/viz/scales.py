@@ -69,11 +69,11 @@ def counting_to(end: float) -> Scale:
 def label(value: float) -> str:
     """Short enough for a tick.
 
-    >>> [label(value) for value in (0.1 + 0.2, 2500, 1.5e6, 1e20)]
-    ['0.3', '2.5k', '1.5M', '1e+20']
+    >>> [label(value) for value in (0.1 + 0.2, 1024, 2500, 1.5e6, 1e20)]
+    ['0.3', '1024', '2.5k', '1.5M', '1e+20']
     """
     for size, suffix in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k")):
-        if size <= abs(value) < 1e15:
+        if size <= abs(value) < 1e15 and (abs(value) >= 1e4 or not value % 100):
             return f"{value / size:.4g}{suffix}"
     return f"{value:.4g}"
 

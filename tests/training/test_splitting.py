@@ -9,7 +9,8 @@ from tests.helpers import TINY, finish, losses_of, needs_cuda, start
 
 SCHEDULE = ("optimizer.schedule=constant", "optimizer.warmup_steps=1")
 AS_AN_ACCELERATOR = """
-import dataclasses
+import dataclasses, jax
+jax.config.update("jax_enable_compilation_cache", False)
 from attn_jax.ops import device
 from attn_jax.training import splitting
 splitting.WORTH_SHARING = 64
