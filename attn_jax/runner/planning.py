@@ -52,6 +52,7 @@ class _Target(NamedTuple):
 _COLLECTIVE = re.compile(rf" ({'|'.join(COLLECTIVES)})(?:-start)?\(")
 _UNITS = {"": 1, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 _ATTEMPTS = 3
+_BYTES_A_SCORE = 32  # over four times what the reference back end takes in bert-base, with dropout
 _TAKEN_OF_A_GPU = 0.75  # by JAX, unless XLA_PYTHON_CLIENT_MEM_FRACTION says otherwise
 
 
@@ -141,7 +142,10 @@ def _plan(config: Config, target: _Target) -> Plan:
     needed, fits = _fit(outcome, state, capacity)
     fits_without = None
     if step and fits and "pallas" in attention and config.model.backend == "auto":
-        fits_without = _fit(_compiled(make_program(mixture, mesh))[2], state, capacity)[1]
+        has_room = (needed or 0) + _most_for_scores(mixture, mesh) <= (capacity or 0)
+        fits_without = (
+            has_room or _fit(_compiled(make_program(mixture, mesh))[2], state, capacity)[1]
+        )
     flops = model_flops(mixture, mesh)
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         kept = decoding_state_bytes(mixture.skeleton, length := mixture.config.model.max_length)
@@ -174,6 +178,25 @@ def _plan(config: Config, target: _Target) -> Plan:
         estimated_seconds_by_part=found.by_part,
         estimated_share_of_peak=flops / mesh.size / chip.flops / found.seconds,
         estimated_hours=min(lengths) / 3600 if math.isfinite(min(lengths)) else None,
+    )
+
+
+def _most_for_scores(mixture: Mixture, mesh: AnyMesh) -> float:
+    """Bytes on a device, were every score kept. Where those fit, the step need not be compiled twice."""
+    model, parts = mixture.config.model, mixture.config.train.microbatches * mesh.size
+    slots = mixture.feed(mesh).shapes()
+    tokens = (
+        max(jax.tree.leaves(slots[name]), key=lambda a: a.size).size for name in mixture.tasks
+    )
+    pairs = sum(
+        n * task.data.row_length for n, task in zip(tokens, mixture.tasks.values(), strict=True)
+    )
+    return (
+        _BYTES_A_SCORE
+        * pairs
+        * model.heads
+        * (model.encoder_layers + 2 * model.decoder_layers)
+        / parts
     )
 
 
