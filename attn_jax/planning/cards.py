@@ -27,10 +27,10 @@ class _Card(NamedTuple):
 
 CARDS = {
     "a100": _Card("NVIDIA A100-SXM4-80GB", 8, 108, 1.41, 164, 40),
-    "l4": _Card("NVIDIA L4", 8.9, 58, 2.04, 100, 48),
     "h100": _Card("NVIDIA H100 80GB HBM3", 9, 132, 1.98, 228, 50),
     "h200": _Card("NVIDIA H200", 9, 132, 1.98, 228, 50),
     "b200": _Card("NVIDIA B200", 10, 148, 1.96, 228, 126),
+    "l4": _Card("NVIDIA L4", 8.9, 58, 2.04, 100, 48),
 }
 _A_HOST, _MOST = 8, 1024
 _CUDNN = 9, 10

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from etils import epath
 
 from attn_jax import notices
-from attn_jax.config import Config
+from attn_jax.config import Config, DecodeConfig
 from attn_jax.config.schema import named_tasks
 from attn_jax.data.tokenizers import load_tokenizer
 from attn_jax.errors import UserError
@@ -63,7 +63,8 @@ def kept_scores(
         stored, subject = json.loads(_file(run, split).read_bytes()), _subject(run, split)
         # Format 1 did not name the splits, nor the keys that have been added since.
         before = {"splits": subject["splits"]} | stored["of"]
-        before["decode"] = {key: before["decode"].get(key) or None for key in subject["decode"]}
+        searched = dataclasses.asdict(DecodeConfig()) | before["decode"]
+        before["decode"] = {key: searched[key] or None for key in subject["decode"]}
         same = before == subject and (
             data is None
             or all(new in (None, old) for new, old in zip(data, stored["data"], strict=True))

@@ -50,6 +50,9 @@ def inherit(config: Config, parent: Config) -> Config:
     own = keys_with(Trait.OWN, ModelConfig) + [
         key for key in keys_with(Trait.OWN_IF_SET, ModelConfig) if f"model.{key}" in chosen
     ]
+    if parent.model.family and not parent.model.dropout:
+        # Such a model leans on a few huge activations, so a preset's dropout would wreck it.
+        own = [key for key in own if not key.endswith("dropout") or f"model.{key}" in chosen]
     own += ["decoder_layers"] * (not needs_decoder and not config.model.decoder_layers)
     # A stored config may name the vocabulary of a preset, which its run never used.
     idle = config.origin.stored - config.chosen_keys()

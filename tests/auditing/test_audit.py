@@ -165,6 +165,7 @@ def test_what_a_part_keeps_in_decoding_is_found_and_not_claimed(name, kept):
     assert [each for each in found.keeps.values() if each] == [kept]
 
 
+@pytest.mark.long
 def test_idle_weights_float32_and_slow_decoding_are_only_reported():
     found = aj.audit(causal("model.attention=stepless"))
     details = {check.name: check.detail for check in found.checks}

@@ -50,6 +50,7 @@ def test_angle_brackets_and_entities_stay_text(tmp_path, first):
     assert [source for source, _ in file_pairs(path, path)] == [first, "A dog.", SEGMENT]
 
 
+@pytest.mark.long
 def test_the_commands_refuse_a_test_set(command, tiny_run, tmp_path):
     path = write_lines(tmp_path / "test.sgm", SGML)
     for arguments in (

@@ -126,16 +126,28 @@ def test_a_doubtful_class_is_refused_until_task_labels_decides(opened, names):
         ("premise,hypothesis,label", ["entailment", "contradiction"]),
         ("premise,hypothesis,label", [0]),
         ("premise,hypothesis,relation", ["entailment", "contradiction"]),
-        ("question1,question2,is_duplicate", [0, 1]),
-        ("sentence1,sentence2,score", [0.5, 4.5]),
-        ("anchor,positive,negative", TEXTS),
-        ("query,positive,hard_negative_1", TEXTS),
     ],
 )
 @pytest.mark.parametrize("keys", [{}, {"columns": [1, 2]}])
 def test_pairs_that_may_not_belong_together_are_refused(opened, header, values, keys):
     with pytest.raises(aj.UserError, match=f"in column {header.rpartition(',')[2]}"):
         opened(TEXT_PAIRS, "a.csv", table(header, TEXTS[::-1], values), **keys)
+
+
+@pytest.mark.parametrize(
+    ("header", "values", "third"),
+    [
+        ("question1,question2,is_duplicate", [0, 1], 0),
+        ("sentence1,sentence2,score", [0.5, 4.5], 0.5),
+        ("anchor,positive,negative", TEXTS, TEXTS[:1]),
+        ("query,positive,hard_negative_1", TEXTS, TEXTS[:1]),
+    ],
+)
+@pytest.mark.parametrize("keys", [{}, {"columns": [1, 2]}])
+def test_a_pairs_score_or_negatives_are_read_with_it(opened, header, values, third, keys):
+    split = opened(TEXT_PAIRS, "a.csv", table(header, TEXTS[::-1], values), **keys)
+    assert next(iter(split))[2] == third
+    assert "Not used" not in split.notes[0]
 
 
 @pytest.mark.parametrize("roles", [DOCUMENTS, LINES])

@@ -86,7 +86,7 @@ def test_lists_of_numbers_are_places_or_marks(read):
     ("name", "lines"),
     [
         ("a.tsv", rows("{t}\t{v}", "xyz")),
-        ("a.csv", rows("{v};{n};{t};no", "xyz", "Positive;id;Anchor;negative")),
+        ("a.csv", rows("{v};{n};{t};no", "xyz", "Positive;id;Anchor;remark")),
         ("a.jsonl", rows('{{"passage": "{v}", "query": "{t}"}}', "xyz")),
     ],
 )

@@ -111,6 +111,7 @@ def test_wmt14_is_prepared_into_a_bucket_and_trained_on_by_another_host(statmt, 
     assert all(en in out for en, _ in generated("test", 5))
 
 
+@pytest.mark.long
 def test_french_has_two_more_corpora_and_its_messages_go_to_standard_error(statmt):
     out, errors = statmt.run("prepare", "fr")
     assert "120 pairs" in errors

@@ -95,6 +95,7 @@ def test_each_term_that_applies_is_a_word_of_the_output_and_other_lines_are_unch
     assert kinds == {"Vierbeiner", "großes Tier", None}
 
 
+@pytest.mark.long
 def test_room_is_made_for_a_term(translator):
     glossary = {"dog": "Donaudampfschifffahrt"}
     found = translator.translate(["", "A dog."], glossary=glossary, max_length=3, beam=1)

@@ -43,7 +43,7 @@ PLACES = {
 }
 
 
-@pytest.fixture(scope="module", params=first_and_long(["llama", "t5", "gpt2", "bert"], 2))
+@pytest.fixture(scope="module", params=first_and_long(["llama", "t5", "gpt2", "bert"]))
 def case(request, tmp_path_factory):
     folder, family = tmp_path_factory.mktemp("hooks"), request.param
     kinds = {"bert": "bert-masked_lm", "t5": "t5-translation"}

@@ -13,7 +13,11 @@ BASE = {"encoder_layers": 6, "decoder_layers": 6, "d_model": 512, "d_ff": 2048, 
 
 
 @pytest.mark.filterwarnings("ignore:enable_nested_tensor")
-@pytest.mark.parametrize("settings", [BASE, {"pre_norm": True}], ids=["base", "pre-norm"])
+@pytest.mark.parametrize(
+    "settings",
+    [pytest.param(BASE, marks=pytest.mark.long), {}, {"pre_norm": True}],
+    ids=["base", "post-norm", "pre-norm"],
+)
 def test_logits_and_gradients_match_torch_transformer(settings):
     model = small_model(vocab_size=101, dropout=0, **settings)
     source, target, labels = np.random.default_rng(0).integers(101, size=(3, 2, 7))

@@ -220,6 +220,7 @@ class TestARunOfParts:
         )
 
 
+@pytest.mark.long
 def test_a_weight_with_no_axes_is_kept_and_a_variable_is_not_trained(tmp_path, encoder_data):
     keys = ("task.kind=causal_lm", "model.encoder_layers=0", "model.max_length=32")
     config = tiny(*keys, "model.attention=stepless", f"data.path={encoder_data / 'text'}")

@@ -107,6 +107,7 @@ def is_cached(model):
     return isinstance(cache.past[0]["self_attention"], aj.models.KeysAndValues)
 
 
+@pytest.mark.long
 def test_a_plain_function_gets_the_dropout_of_the_papers_attention():
     def dropped(**settings):
         model = small_model(dropout=0.0, **settings)

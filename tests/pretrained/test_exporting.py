@@ -31,6 +31,7 @@ def test_the_papers_architecture_becomes_marian(tmp_path):
     assert_same_logits(ours, peer, tokenizer, [*TEXTS, "Zebras,  你好!"], 1e-4)
 
 
+@pytest.mark.long
 def test_our_bert_becomes_bert(tmp_path, encoder_data):
     pytest.importorskip("transformers")
     small = (

@@ -182,7 +182,6 @@ def test_pairs_masks_and_embeddings_match_transformers(tmp_path):
 def test_generation_settings_are_followed_or_refused(tmp_path):
     peer, tokenizer = saved(tmp_path, "bart-translation")
     settings = {
-        "repetition_penalty": 1.3,
         "forced_bos_token_id": 7,
         "min_length": 8,
         "max_length": 12,
@@ -191,6 +190,9 @@ def test_generation_settings_are_followed_or_refused(tmp_path):
         "num_beams": 3,
     }
     peer.generation_config.update(**settings, early_stopping="never")
+    peer.generation_config.save_pretrained(tmp_path)
+    assert aj.load(tmp_path).generate(TEXTS) == peer_outputs(peer, tokenizer, TEXTS)
+    peer.generation_config.update(repetition_penalty=1.3, num_beams=1, early_stopping=False)
     peer.generation_config.save_pretrained(tmp_path)
     assert aj.load(tmp_path).generate(TEXTS) == peer_outputs(peer, tokenizer, TEXTS)
     peer.generation_config.update(encoder_repetition_penalty=1.3)
@@ -227,12 +229,10 @@ def test_sampling_and_several_end_tokens_are_imported_and_exported(tmp_path, set
     assert (bool(theirs.do_sample), theirs.eos_token_id) == ("do_sample" in settings, [2, 7])
 
 
-def test_a_classifier_on_bart_is_refused_by_name_but_can_start_a_run(tmp_path):
+def test_an_answering_head_on_bart_is_refused_by_name_but_can_start_a_run(tmp_path):
     peer, _ = saved(tmp_path, "bart-translation")
-    (classifier := transformers.BartForSequenceClassification(peer.config)).save_pretrained(
-        tmp_path
-    )
-    with pytest.raises(aj.UserError, match=r"BartForSequenceClassification, is not one.*init="):
+    (classifier := transformers.BartForQuestionAnswering(peer.config)).save_pretrained(tmp_path)
+    with pytest.raises(aj.UserError, match=r"BartForQuestionAnswering, is not one.*init="):
         aj.load(tmp_path)
     table = load_init(tmp_path).model.embedding.table[...]
     assert np.array_equal(table, classifier.model.shared.weight.detach())
@@ -323,6 +323,7 @@ def test_what_does_not_add_up_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize("case", ["t5-translation-flan", "marian-translation", "roberta-masked_lm"])
+@pytest.mark.long
 def test_an_imported_model_starts_a_run(tmp_path, case, corpus):
     saved(tmp_path / "theirs", case)
     kind, short = (

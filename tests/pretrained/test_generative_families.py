@@ -366,6 +366,7 @@ ADAPTED = {
 
 
 @pytest.mark.parametrize("case", [pytest.param(c, marks=[long] * (c != "gpt2")) for c in ADAPTED])
+@pytest.mark.long
 def test_peft_gives_the_logits_of_an_adapter(tmp_path, case):
     (kind, keys), pairs = ADAPTED[case], generated("train", 30)
     _, tokenizer = (saved_causal if case in CAUSAL else saved)(tmp_path / "base", case)

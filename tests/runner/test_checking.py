@@ -91,6 +91,7 @@ def test_a_step_with_a_wrong_gradient_fails(run, monkeypatch):
         run.steps("data", "auto")  # a program that is not compiled yet
 
 
+@pytest.mark.long
 def test_a_checkpoint_that_comes_back_changed_fails(run, monkeypatch, tmp_path):
     read = checkpoints.read_state
     monkeypatch.setattr(checkpoints, "read_state", lambda *a: jax.tree.map(abs, read(*a)))

@@ -14,7 +14,7 @@ from attn_jax.config.schema import replace_keys
 from attn_jax.data.tokenizers import load_tokenizer
 from attn_jax.models import named_weights
 from attn_jax.pipelines import Pipeline
-from attn_jax.runner import record, unread, warm_start
+from attn_jax.runner import budget, record, unread, warm_start
 from attn_jax.tasks.mixture import Mixture
 from tests.helpers import TINY, tiny, write_lines
 
@@ -67,9 +67,9 @@ def test_an_edited_copy_of_a_stored_config_is_followed_and_never_refused_for_idl
     began = stored("fine-tune", "decode.beam=2", "model.relative_buckets=8")
     (tmp_path / "c.toml").write_text(dumps(began).replace("log_every = 20", "log_every = 7"))
     unread.check_keys(config := aj.load_config(tmp_path / "c.toml"))
-    assert record.changes(began, record.resumed(config, began), "run") == [
-        "train.log_every was 20 and is now 7"
-    ]
+    assert record.changes(began, record.resumed(config, began), "run") == {
+        "train.log_every": "train.log_every was 20 and is now 7"
+    }
     assert not record.resumed(aj.load_config("fine-tune", "decode.beam=2"), began).chosen_keys()
 
 
@@ -179,5 +179,7 @@ def test_fine_tuning_lasts_as_many_epochs_on_a_small_file_as_on_a_large_one(tiny
         rows = (f"The dog sleeps {n} times.\t{'ab'[n % 2]}" for n in range(count))
         config = aj.load_config("fine-tune", f"data.path={write_lines(tmp_path / 'a.tsv', rows)}")
         mixture = Mixture(config).prepared(load_tokenizer(tiny_run))
-        seen = mixture.train.steps * (config.train.batch_tokens // config.data.row_length)
+        seen = budget.in_steps(mixture).steps * (
+            config.train.batch_tokens // config.data.row_length
+        )
         assert seen / mixture.tasks["classification"].rows_per_epoch() == pytest.approx(4, abs=0.5)

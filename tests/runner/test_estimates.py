@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import pytest
 
 import attn_jax as aj
+from attn_jax.ops.backends.pallas import gpu
 from attn_jax.parallel.compiling import compiler_options
 from attn_jax.planning import cards, slices
 from attn_jax.planning.chips import CHIPS, Chip
@@ -171,6 +172,10 @@ def test_a_step_moves_no_more_than_it_did_and_its_trace_says_much_the_same():
 @pytest.mark.parametrize("name", ["a100-2", "h200-16", "b200-8"])
 def test_each_card_compiles_a_sharded_step(name):
     plan = aj.runner.plan(tiny(*WIDE, "mesh.fsdp=2"), gpu=name)
-    assert (plan.compiled, plan.fits, plan.attention) == (True, True, ["cudnn"])
+    assert (plan.compiled, plan.fits, plan.attention) == (
+        True,
+        True,
+        ["cudnn" if jax.__version_info__ < gpu.OLDEST_JAX else "pallas"],
+    )
     assert plan.collectives["all-gather"] > 0
     assert_is_sound(vars(plan))

@@ -13,6 +13,7 @@ import pytest
 import attn_jax as aj
 from attn_jax.data.files import memory
 from attn_jax.models import named_weights
+from attn_jax.runner import budget
 from attn_jax.tasks.mixture import Mixture
 from tests.helpers import (
     TINY,
@@ -142,7 +143,7 @@ def test_an_epoch_sees_each_row_once(corpus):
     config = tiny(f"data.path={corpus}", "train.steps=none", "train.epochs=3")
     mixture = Mixture(config)
     mixture = mixture.prepared(mixture.make_tokenizer())
-    seen = mixture.tasks["translation"].batch(np.arange(mixture.train.steps * 256 // 32))
+    seen = mixture.tasks["translation"].batch(np.arange(budget.in_steps(mixture).steps * 256 // 32))
     pairs = jax.tree.leaves(seen)[1].max(axis=-1).sum()
     assert 3 * 300 <= pairs < 3 * 300 + 256 // 4
 

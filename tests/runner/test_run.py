@@ -110,6 +110,7 @@ class Poisoned(Translation):
         return {"loss": Loss(total * (1 + jnp.sum(batch[1])), weight)}
 
 
+@pytest.mark.long
 def test_nan_stops_the_run_and_keeps_the_last_good_checkpoint(tmp_path):
     with pytest.raises(aj.UserError, match="NaN or infinite at step 7"):
         aj.train(tiny("task.kind=poisoned"), tmp_path)

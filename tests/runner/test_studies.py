@@ -208,6 +208,7 @@ def test_plain_runs_share_a_row_by_config_and_copies_do_not_differ(copied):
     assert report(copied / "plain" / "seed-0", twin).rows[1].p_value == 1
 
 
+@pytest.mark.long
 def test_a_sweep_times_its_variants_by_turns_and_only_once(swept, copied):
     assert [row.is_timed for row in report(copied).rows] == [True, False, True]
     before = (copied / "speeds.json").read_text()

@@ -54,8 +54,8 @@ def table(path, **columns):
 
 
 def write_splits(folder, kind):
-    for split in ("train", "val"):
-        rows = (json.dumps(ROWS[kind](text, n)) for n, text in enumerate(TEXTS))
+    for split, start in (("train", ""), ("val", "So ")):
+        rows = (json.dumps(ROWS[kind](start + text, n)) for n, text in enumerate(TEXTS))
         write_lines(folder / f"{split}.jsonl", rows)
     return folder
 
@@ -152,8 +152,8 @@ def test_a_subclass_that_changes_the_texts_gets_its_own_tokens(tokenizer, tmp_pa
     plain = rows(kind, write_splits(tmp_path / "plain", kind))
     for spelling[0] in (str.upper, str.lower):
         folder = tmp_path / spelling[0].__name__
-        for split in ("train", "val"):
-            respelled = (ROWS[kind](spelling[0](text), n) for n, text in enumerate(TEXTS))
+        for split, start in (("train", ""), ("val", "So ")):
+            respelled = (ROWS[kind](spelling[0](start + text), n) for n, text in enumerate(TEXTS))
             write_lines(folder / f"{split}.jsonl", map(json.dumps, respelled))
         assert rows("respelled", tmp_path / "plain") == rows(kind, folder) != plain
 
@@ -162,16 +162,9 @@ def test_a_subclass_that_changes_the_texts_gets_its_own_tokens(tokenizer, tmp_pa
     ("kind", "header", "row", "keys", "message"),
     [
         ("contrastive", "premise,hypothesis,label", ["entailment", "contradiction"], [], "label"),
-        ("contrastive", "question1,question2,is_duplicate", [0, 1], [], "is_duplicate"),
-        ("contrastive", "anchor,positive,negative", TEXTS[:2], [], "negatives"),
-        (
-            "causal_lm",
-            "prompt,completion,id",
-            [1, 2],
-            ["data.columns=prompt,completion"],
-            "completion",
-        ),
-        ("causal_lm", "prompt,completion,id", [1, 2], [], "completion"),
+        ("causal_lm", "prompt,completion,system", TEXTS[:2], [], "system"),
+        ("causal_lm", "prompt,completion,id", [1, 2], ["data.columns=prompt"], "completion"),
+        ("denoising", "prompt,completion,id", [1, 2], [], "completion"),
     ],
 )
 def test_a_column_that_the_task_would_need_is_never_unused(

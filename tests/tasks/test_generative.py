@@ -90,6 +90,7 @@ def test_a_row_follows_from_the_seed_and_its_number_and_holds_the_text(tmp_path,
 @pytest.mark.parametrize(
     "kind", [pytest.param(k, marks=[long] * (k != "causal_lm")) for k in PRESETS]
 )
+@pytest.mark.long
 def test_it_learns_and_runs_in_transformers(tmp_path, kind, command):
     keys = (
         "model.d_model=32",
@@ -258,7 +259,7 @@ def test_what_cannot_work_is_refused(tmp_path, tiny_run, keys, message):
 
 def write_pairs(folder):
     """English to German, and a tenth as much English to shouting, each in files of its own."""
-    for split, pairs in (("train", PAIRS), ("val", PAIRS[:8])):
+    for split, pairs in (("train", PAIRS), ("val", generated("val", 8))):
         write_lines(folder / "en-de" / f"{split}.en", [en for en, _ in pairs])
         write_lines(folder / "en-de" / f"{split}.de", [de for _, de in pairs])
         write_lines(folder / f"{split}.en-up.tsv", [f"{en}\t{en.upper()}" for en, _ in pairs[:40]])

@@ -12,6 +12,7 @@ from attn_jax.config import DataConfig
 from attn_jax.data import examples
 from attn_jax.data.tokenizers import train_tokenizer
 from attn_jax.data.tokenizers.chat import Chat, plain_template
+from attn_jax.runner import warm_start
 from attn_jax.tasks.mixture import Mixture
 from tests.helpers import generated, torch, transformers, write_lines
 from tests.pretrained.test_generative_families import PROMPTS, SHORT, saved_causal
@@ -105,6 +106,14 @@ def test_an_output_ends_before_a_stop_string_however_it_is_spelled(chatting):
             text[: min((text.find(s) for s in stops if s in text), default=None)] for text in whole
         ]
         assert chatting[0].generate(PROMPTS, max_length=20, stop=stops) == expected != whole
+
+
+def test_a_model_that_never_had_dropout_gets_none_from_a_preset(chatting):
+    def dropout(*keys):
+        config = aj.load_config("fine-tune", "task.kind=causal_lm", *keys)
+        return warm_start.inherit(config, chatting[0].config).model.dropout
+
+    assert (dropout(), dropout("model.dropout=0.1")) == (0, 0.1)
 
 
 def test_a_search_ends_by_itself_after_a_stop():

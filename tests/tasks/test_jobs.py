@@ -90,7 +90,7 @@ def rows(name, split):
 def settings(data):
     keys = ["model.encoder_layers=1", "model.d_model=32", "model.d_ff=64", "model.max_length=32"]
     keys += ["model.dtype=float32", "model.dropout=0", "tokenizer.size=420", "data.row_length=32"]
-    keys += ["train.batch_tokens=256", "train.steps=250", "train.log_every=2"]
+    keys += ["train.batch_tokens=256", "train.steps=320", "train.log_every=2"]
     keys += ["optimizer.learning_rate=0.01", "optimizer.warmup_steps=20"]
     keys += [
         "tasks.stars.pooling=mean",
@@ -419,8 +419,9 @@ def test_embeddings_are_scored_by_retrieval_or_by_correlation(model, tmp_path):
     )
     expected = stats.spearmanr((first * second).sum(axis=1), truth)[0]
     assert worse.evaluate_file(path, task="alike")["spearman"] == pytest.approx(expected)
-    with pytest.raises(aj.UserError, match=r"a score for each pair.*task\.kind=.*regression"):
-        prepare(model, "contrastive", path)
+    task = prepare(model, "contrastive", path)
+    scores = task.batch(np.arange(task.rows_per_epoch())).scores
+    assert sorted(scores[scores > 0]) == sorted(truth)
 
 
 def test_many_short_texts_get_rows_of_their_own_and_keep_their_order(model):

@@ -13,6 +13,7 @@ from attn_jax.tasks.mixture import Mixture
 from attn_jax.training import local_gradient
 from attn_jax.training.gradients import Loss, Objective, batch_gradient
 from attn_jax.training.optimizer import learning_rate, make_optimizer
+from attn_jax.training.splitting import Splitting
 from attn_jax.training.step import Signals, initial_state, train_step
 from tests.helpers import first_and_long, tiny, torch
 
@@ -74,7 +75,9 @@ def test_updates_match_pytorchs_adamw_with_clipping():
     adam = torch.optim.AdamW([theirs], 0.1, (0.9, 0.98), 1e-9, 0.2)
     for step in range(1, 5):
         signals = Signals(*map(np.array, (step, 100.0, 0.0, 0, np.uint32(0))))
-        state, _ = train_step(config, objective, ours, state, np.full((1, 1), step), signals)
+        state, _ = train_step(
+            config, objective, ours, Splitting(), state, np.full((1, 1), step), signals
+        )
         adam.zero_grad()
         ((step * theirs**3).sum() / 2).backward()
         torch.nn.utils.clip_grad_norm_([theirs], 1)

@@ -68,7 +68,7 @@ class TextPairs(Roles):
             named(table, LABEL_NAMES) == found.targets
             and "2" in column.values <= {"-1", "0", "1", "2"}
         )
-        if has_classes or not column.is_numbers:
+        if has_classes or not column.is_numbers or len(column.values) < 2:
             raise UserError(
                 f"{table.name} has a class for each pair, in {table.listing(found.targets)}. Give a "
                 "column named score, which is higher where texts are more alike; or keep only the "
