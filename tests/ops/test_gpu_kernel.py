@@ -182,9 +182,9 @@ def spills(card, case, width, folder):
         "XLA_FLAGS": "",
     }
     subprocess.run([sys.executable, "-c", script], env=os.environ | settings, cwd=ROOT, check=True)
-    reports = "".join(file.read_text() for file in sorted(folder.glob("*.ptxas")))
-    print(re.findall(r"Used \d+ registers|\d+ bytes spill stores", reports))
-    return list(map(int, re.findall(r"(\d+) bytes spill stores", reports)))
+    reports = [file.read_text() for file in sorted(folder.glob("*.ptxas"))]
+    print([re.findall(r"Used \d+ registers|\d+ bytes spill stores", each) for each in reports])
+    return [max(map(int, re.findall(r"(\d+) bytes spill stores", each))) for each in reports]
 
 
 @newest

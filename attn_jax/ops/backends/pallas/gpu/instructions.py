@@ -65,6 +65,10 @@ class Blackwell(Hopper):
     def layout(self) -> Any:
         return plgpu.Layout.MMA_ACC(self.dtype)
 
+    def finish_copies(self, barriers: Any, slot: Any) -> None:
+        super().finish_copies(barriers, slot)
+        plgpu.commit_smem()  # the threads have read the other slot, before a copy fills it again
+
     def times_transposed(self, left: Any, right: Any) -> Float[Array, "64 64"]:
         zeros = plgpu.layout_cast(jnp.zeros((BLOCK, BLOCK), jnp.float32), self.layout)
         return self._plus(zeros, left, right.transpose((1, 0)))
@@ -85,20 +89,16 @@ class Blackwell(Hopper):
 
 
 class Ampere(Blackwell):
-    """And Ada. Their copies are the threads' own, and need no barrier."""
+    """And Ada. Mosaic's `cp.async` cannot pick one head out of a row, so tiles go through registers."""
 
     def barriers(self, copies: int, slots: int) -> Any:
         return None
 
     def start_copy(self, source: Any, target: Any, barriers: Any, slot: Any) -> None:
-        if self.plan.interpret:  # nor has it `cp.async`
-            target[...] = source[...]
-        else:
-            plgpu.copy_gmem_to_smem(source, target, oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS)
+        target[...] = plgpu.load(source, layout=self.layout, optimized=False)
 
     def finish_copies(self, barriers: Any, slot: Any) -> None:
-        if not self.plan.interpret:
-            plgpu.wait_gmem_to_smem(0)
+        """Pallas itself makes the threads wait for each other's writes."""
 
     def store(self, target: Any, x: Array) -> None:
         plgpu.store(target, x.astype(self.dtype), optimized=False)
