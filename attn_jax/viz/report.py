@@ -133,7 +133,10 @@ class Report:
         for name in self._costs():
             columns[_COSTS[name]] = [_number(getattr(row, name), 0) for row in self.rows]
         for name in self._measures():
-            if self._is_repeated(name):
+            is_detail = name.rpartition("/")[2].startswith(
+                ("precision_", "recall_")
+            )  # CSV has those
+            if self._is_repeated(name) or (is_detail and name != self.measure):
                 continue
             task, slash, measure = name.rpartition("/")
             title, digits = MEASURES.get(

@@ -72,7 +72,7 @@ def shortened(words):
     if "multi30k" in words[1] and "data.path" not in given:
         more.append("data.path=corpus")
     # Their variants differ in their sizes, and take minutes to compile.
-    if re.search("table3|gpt-modern.toml|recall.toml", words[1]):
+    if re.search("table3|gpt-modern.toml|recall.toml|skewed.toml", words[1]):
         return [*words, "--shard", "0/1000"]
     words = [word for word in words if not re.match(r"train\.(steps|minutes|epochs|tokens)=", word)]
     return [*words, *more, "train.steps=2"]
