@@ -7,13 +7,20 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
+from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from attn_jax.errors import UserError, suggestion
-from attn_jax.models import Decoder, Tokens, Transformer
+from attn_jax.models import Decoder, Encoder, Tokens, Transformer
 from attn_jax.models.context import Patch, Watcher, watched
-from attn_jax.models.heads import ClassificationHead, MaskedLMHead, TokenHead
+from attn_jax.models.heads import (
+    ClassificationHead,
+    DecoderClassificationHead,
+    MaskedLMHead,
+    TokenHead,
+)
 
 Measure = Callable[[Any], Any]
 """From logits to a number, or to one for each text."""
@@ -50,7 +57,6 @@ def run(
         patch: By name or pattern: an array to put in an activation's place, or a function of it.
         head: Of an encoder with several in `model.heads`, the one that gives the logits.
 
-    >>> from flax import nnx
     >>> from attn_jax.config import ModelConfig
     >>> model = Decoder(ModelConfig(vocab_size=9, decoder_layers=1, d_model=8), rngs=nnx.Rngs(0))
     >>> found = run(model, jnp.array([[2, 6]]), read="*.heads", patch={"*.values": 1.0})
@@ -109,6 +115,17 @@ def attentions(model: Any, kind: str | None) -> list[str]:
         raise UserError(f"This model has no {kind!r} attention. {suggestion(kind, has)}")
     stack, part = KINDS[kind]
     return [f"{stack}.layers.{n}.{part}" for n in range(len(getattr(model, stack).layers))]
+
+
+def encoder_of(model: Transformer) -> Encoder:
+    """With the same weights and heads, for a task that does without the decoder."""
+    if any(isinstance(head, DecoderClassificationHead) for head in model.heads.values()):
+        raise UserError(
+            "This model classifies through its decoder, so only its attention can be looked into."
+        )
+    alone = jax.eval_shape(lambda: Encoder(model.config, rngs=nnx.Rngs(0)))
+    alone.embedding, alone.encoder, alone.heads = model.embedding, model.encoder, model.heads
+    return alone
 
 
 def _head(model: Any, name: str | None) -> Any:

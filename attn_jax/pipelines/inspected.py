@@ -15,9 +15,9 @@ from attn_jax import inspection, notices
 from attn_jax.errors import UserError
 from attn_jax.inference.predictor import Predictor
 from attn_jax.inspection import ablation, attribution, patching, weights
-from attn_jax.inspection.running import Measure, attentions
+from attn_jax.inspection.running import Measure, attentions, encoder_of
 from attn_jax.inspection.subject import Subject
-from attn_jax.models import Decoder, Tokens
+from attn_jax.models import Decoder, Tokens, Transformer
 from attn_jax.models.context import Patch
 from attn_jax.pipelines import inputs, pictures, rows
 from attn_jax.pipelines.loaded import LoadedModel
@@ -114,7 +114,7 @@ class Inspected(LoadedModel):
         Args:
             estimate: To first order, from one gradient in place of a pass for each head.
         """
-        names = [f"{name}.heads" for name in attentions(self._single("be patched").model, kind)]
+        names = [f"{name}.heads" for name in self._attentions(kind, options)]
         return self._patched(clean, corrupted, measure, targets, names, "head", estimate, options)
 
     def patch_positions(
@@ -134,7 +134,7 @@ class Inspected(LoadedModel):
             raise UserError(
                 f"{activation} is not laid out by this stack's positions. Patch it with `run`."
             )
-        layers = attentions(self._single("be patched").model, kind)
+        layers = self._attentions(kind, options)
         names = [f"{name.rpartition('.')[0]}.{activation}" for name in layers]
         return self._patched(
             clean, corrupted, measure, targets, names, "position", estimate, options
@@ -187,7 +187,7 @@ class Inspected(LoadedModel):
             raise UserError("These scores are for self-attention, whose queries are its keys too.")
         predictor = self._single("score its heads")
         texts = rows.repeated_tokens(predictor, _PROBE_ROWS) if texts is None else texts
-        has_both = self.config.model.encoder_layers and self.config.model.decoder_layers
+        has_both = isinstance(predictor.model, Transformer)
         tokens = self._subject(texts, texts if has_both else None, {})[1].tokens
         own = tokens[0 if kind == "encoder" else -1]
         with predictor.on_its_mesh():
@@ -257,23 +257,22 @@ class Inspected(LoadedModel):
             refuse_unread(options, ("prefix", "to", "source"), "Here the model writes nothing")
         return predictor, task.request(self.tokenizer, **given)
 
+    def _attentions(self, kind: str | None, options: Mapping[str, Any]) -> list[str]:
+        predictor, request = self._reader(options)
+        of_encoder = request is None and isinstance(predictor.model, Transformer)
+        return attentions(predictor.model, kind or ("encoder" if of_encoder else None))
+
     def _subject(
         self, texts: Any, targets: Any, options: Mapping[str, Any]
     ) -> tuple[Predictor, Subject, str | None]:
         """With the name of the head that gives the logits, if that was chosen."""
         predictor, request = self._reader(options)
-        if (
-            request is None
-            and self.config.model.encoder_layers
-            and self.config.model.decoder_layers
-        ):
-            raise UserError(
-                "Only the logits of this model's decoder can be looked into. Leave out task=."
-            )
+        if request is None and isinstance(predictor.model, Transformer):
+            predictor = dataclasses.replace(predictor, model=encoder_of(predictor.model))
         tokens = rows.tokens_of(predictor, texts, targets, request)
         ids, segments = tokens[-1][:2]
         at = segments.sum(axis=1) - 1
-        if not self.config.model.decoder_layers:
+        if not hasattr(predictor.model, "decoder"):
             masks = (ids == self.tokenizer.mask) & (segments != 0)
             at = np.where(masks.any(axis=1), masks.argmax(axis=1), at)
         head = options.get("task") if options.get("task") in set(predictor.model.heads) else None

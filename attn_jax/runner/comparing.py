@@ -69,9 +69,17 @@ def compare(name: str, out: PathLike, *overrides: str, baseline: str | None = No
         hosts.on_first_host(functools.partial(write_whole, file, content))
 
     progress = Progress(sum(work.runs_left for work in works), is_brief=True)
-    for work, progress.heading in zip(works, ("language model, ", "recall, "), strict=True):
-        if stopped_by := run_study(work, progress, is_whole=work is works[0]).stopped_by:
-            raise Stopped(stopped_by)
+    for work, file, topic in zip(works, files, ("language model", "recall"), strict=True):
+        progress.heading = f"{topic}, "
+        swept = run_study(work, progress, is_whole=work is works[0])
+        if swept.stopped_by:
+            raise Stopped(swept.stopped_by)
+        if all(trial.state == "failed" for trial in swept.trials):
+            for unused in files if work is works[0] else [file]:  # so that other keys may be given
+                hosts.on_first_host(unused.unlink)
+            raise UserError(
+                f"Every {topic} run failed, the baseline's too. {swept.trials[0].error}"
+            )
     language, recall = report(places[0], measure="loss"), report(places[1], measure="accuracy")
     lengths, length = long_texts.compared(folder, language, studies[0][0].config)
     found = Comparison(

@@ -157,7 +157,7 @@ def _leaves_the_weights(key: str, extends: bool) -> bool:
 
 def attempt(trial: Trial, *, quietly: bool) -> tuple[Trial, int]:
     """The trial afterwards, and the signal that stopped it."""
-    _note(trial, study_folder.CUT_OFF)
+    note_failure(trial.folder, study_folder.CUT_OFF)
     try:
         with notices.quiet(quietly):
             if not (stopped_by := train(trial.config, trial.folder).stopped_by):
@@ -168,17 +168,20 @@ def attempt(trial: Trial, *, quietly: bool) -> tuple[Trial, int]:
         return trial, 0
     except Exception as error:  # whatever it is, the other runs may be free of it
         message = OUT_OF_MEMORY if is_out_of_memory(error) else str(error)
-        _note(trial, message if isinstance(error, UserError) else traceback.format_exc())
+        note_failure(
+            trial.folder, message if isinstance(error, UserError) else traceback.format_exc()
+        )
         notices.say(f"{trial.variant}, seed {trial.seed}, failed: {message}")
         return dataclasses.replace(trial, state="failed", error=message), 0
-    _note(trial, None)
+    note_failure(trial.folder, None)
     return trial, stopped_by
 
 
-def _note(trial: Trial, text: str | None) -> None:
+def note_failure(run: epath.Path, text: str | None) -> None:
+    """None takes the note away."""
     if hosts.is_first():
         with contextlib.suppress(OSError):  # a full disk is for the run itself to report
             if text is None:
-                study_folder.failure_note(trial.folder).unlink(missing_ok=True)
+                study_folder.failure_note(run).unlink(missing_ok=True)
             else:
-                write_whole(study_folder.failure_note(trial.folder), f"{text}\n".encode())
+                write_whole(study_folder.failure_note(run), f"{text}\n".encode())

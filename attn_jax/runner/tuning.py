@@ -12,7 +12,7 @@ from attn_jax.errors import UserError
 from attn_jax.parallel import hosts
 from attn_jax.runner import scoring, study_folder
 from attn_jax.runner.progress import Progress
-from attn_jax.runner.study_runs import Trial, checked_trials
+from attn_jax.runner.study_runs import Trial, checked_trials, note_failure
 
 WIDENINGS = 2
 
@@ -36,7 +36,12 @@ def tuned(
 
     for widenings in range(WIDENINGS + 1):
         own = [trials[place(point)] for point in points_of(axes)]
-        if {trial.state for trial in own} == {"failed"} or any(t.state == "waiting" for t in own):
+        if any(trial.state == "waiting" for trial in own):
+            return own
+        if all(trial.state == "failed" for trial in own):
+            for seed in variant.seeds:  # or its row would look as if it had yet to start
+                never_run = study_folder.run_folder(folder, variant.folder, seed)
+                note_failure(never_run, f"Every setting of its search failed. {own[0].error}")
             return own
         best = max(points_of(axes), key=lambda point: _standing(trials[place(point)]))
         edges = {key: beyond(values, best[key]) for key, values in axes.items()}

@@ -75,7 +75,7 @@ def test_patching_by_position_is_a_loop_of_patches_and_compiles_once(translator)
     name = "encoder.layers.0.input"
     clean = translator.run(CLEAN, "Der", read=name)
     assert found.top(1) == [(0, 1)]
-    assert found[0, 1] == pytest.approx(measure(clean.logits[0, -1])[0], abs=1e-4)
+    assert found[0, 1] == pytest.approx(float(measure(clean.logits[0, -1])[0]), abs=1e-4)
     assert found[0, 0] == pytest.approx(found.rest["unpatched"], abs=1e-4)
     assert found.rest["unpatched"] < 0 < found[0, 1]
     assert found.labels["position"] == clean.tokens[0]

@@ -15,6 +15,7 @@ CLASSES = {
     "causal_lm": "AutoModelForCausalLM",
     "masked_lm": "AutoModelForMaskedLM",
     "classification": "AutoModelForSequenceClassification",
+    "decoder_classification": "AutoModelForSequenceClassification",
     "regression": "AutoModelForSequenceClassification",
     "multi_label": "AutoModelForSequenceClassification",
     "tagging": "AutoModelForTokenClassification",
@@ -57,7 +58,7 @@ def assert_same_logits(ours, peer, tokenizer, texts, atol=1e-3):
     assert [frame.around(ids) for ids in ours.tokenizer.encode(texts)] == tokenizer(texts)[
         "input_ids"
     ]
-    if kind == "classification":
+    if kind.endswith("classification"):
         expected = peer(**batch).logits.log_softmax(-1).numpy()
         logits = np.log([list(guess.probabilities.values()) for guess in ours.classify(texts)])
     elif kind == "regression":

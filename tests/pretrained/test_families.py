@@ -160,7 +160,7 @@ def test_import_and_export_match_transformers(tmp_path, case):
     ours.save(tmp_path / "ours", format="huggingface")
     again, tokenizer = open_peer(tmp_path / "ours", ours.config.task.kind)
     assert type(again) is type(peer)
-    assert ours.config.task.kind == case.split("-")[1]
+    assert ours.config.task.kind.removeprefix("decoder_") == case.split("-")[1]
     assert aj.load(tmp_path / "ours").config.task == ours.config.task
     assert_same_logits(ours, again, tokenizer, TEXTS, 1e-4)
 

@@ -63,7 +63,10 @@ def test_a_copy_of_softmax_is_unclear_and_a_comparison_resumes(
     monkeypatch.setitem(comparing._RECALL, "train.steps", 2)
     text = write_lines(tmp_path / "text.txt", map(" ".join, generated("train", 1500)))
     words = ["compare", "<b>twin</b>", "--out", tmp_path / "out", *SMALL, f"data.path={text}"]
-    words += ["train.steps=4", "tokenizer.size=300"]
+    words += ["train.steps=4"]
+    errors = command(*words, "tokenizer.size=300", status=2)[1]
+    assert "the baseline's too. tokenizer.size=300 cannot hold" in " ".join(errors.split())
+    words += ["tokenizer.size=340"]
 
     real, started = study_runs.train, []
 

@@ -6,7 +6,7 @@ import math
 import pytest
 
 from attn_jax.config.study import TUNING_SEED
-from attn_jax.runner import speeds, study_folder, sweep, sweeping, tuning
+from attn_jax.runner import report, speeds, study_folder, sweep, sweeping, tuning
 from attn_jax.storage import as_path
 
 STUDY = """
@@ -63,6 +63,7 @@ def test_a_setting_that_fails_loses_and_a_value_that_a_key_cannot_take_is_not_tr
     assert (a["values"], a["edge"], b) == ({"model.dropout": 0}, ["model.dropout"], {})
     assert len(ran) == 6
     assert [trial.state for trial in result.trials] == ["finished"] * 2 + ["failed"] * 2
+    assert [row.failed for row in report(result).rows] == [0, 2]
 
 
 def test_a_shard_takes_whole_variants(searched):
