@@ -1,11 +1,16 @@
 """The heads that Olsson et al. (2022) and Wang et al. (2022) describe."""
 
+import itertools
+
 import huggingface_hub
 import pytest
 
 import attn_jax as aj
 
 pytestmark = [pytest.mark.long, pytest.mark.xdist_group("real models")]
+# Which heads come second to fourth depends on the names, so a handful is too few.
+NAMES = """Mary John Tom James Dan Martin Amy Michael Jessica Matthew Ashley Jennifer Joshua Amanda
+Daniel David Robert Joseph Andrew Ryan Brandon Jason Justin Sarah"""
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +28,7 @@ def test_its_induction_and_previous_token_heads(gpt2):
 
 
 def test_its_name_movers(gpt2):
-    names = [(" Mary", " John"), (" Tom", " James"), (" Dan", " Sid"), (" Martin", " Amy")]
+    names = list(itertools.pairwise(f" {name}" for name in NAMES.split()))
     names += [pair[::-1] for pair in names]
     texts = [
         f"When{first} and{second} went to the store,{giver} gave a drink to"
