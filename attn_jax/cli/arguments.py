@@ -202,7 +202,9 @@ def make_parser() -> Parser:
         "--length", type=flags.lengths, metavar="N,N", help="score the same tokens at each of these"
     )
     lengths.add_argument(
-        "--by-position", action="store_true", help="draw the loss against the position"
+        "--by-position",
+        action="store_true",
+        help="draw the loss against the position, up to the longest --length or data.row_length",
     )
     evaluate.add_argument(
         "--out",

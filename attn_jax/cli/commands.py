@@ -213,7 +213,7 @@ def _evaluate_lengths(arguments: Namespace, options: Sequence[str]) -> None:
     if arguments.out and not arguments.by_position:
         raise UserError("--out is for the picture of --by-position. Add that, or leave it out.")
     model, given = _load(arguments), _pick(arguments, "split", "columns", "encoding", "task")
-    lengths = arguments.length or [model.config.model.max_length]
+    lengths = arguments.length or [model.config.data.row_length]
     found = model.evaluate_lengths(lengths, arguments.data, **given)
     if hosts.is_first():
         print(printing.by_length(found, arguments.by_position, arguments.json))

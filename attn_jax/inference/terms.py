@@ -7,6 +7,7 @@ import unicodedata
 from collections.abc import Sequence
 
 from attn_jax.data import Tokenizer
+from attn_jax.data.examples import placeholders
 from attn_jax.data.examples.glossary import UNSPACED, occurrences
 from attn_jax.decoding.constrained import Constrained
 from attn_jax.errors import UserError
@@ -21,6 +22,11 @@ _STEM = 4  # letters that the forms of a word are taken to share
 _MOST_TERMS, _LONGEST_TERM = 32, 32  # in a sentence; in tokens
 
 
+def translatable(text: str, request: Request) -> str:
+    """Where terms are looked for: not in `{user}` or `<a href="dog.html">`, if those are kept."""
+    return placeholders.blanked(text) if request.placeholders else text
+
+
 def generate_with_terms(
     predictor: Predictor,
     texts: Sequence[str],
@@ -30,7 +36,8 @@ def generate_with_terms(
     """As `generate`, which is all that a text without terms gets."""
     if request.glossary is None:
         return generate(predictor, sources, request)
-    terms, tokenizer = [request.glossary.applying(text) for text in texts], predictor.tokenizer
+    terms = [request.glossary.applying(translatable(text, request)) for text in texts]
+    tokenizer = predictor.tokenizer
     spelled = {term: _tokens(tokenizer, term) for term in set().union(*terms)}
     for number, own in zip(predictor.numbers, terms, strict=False):
         if len(own) > _MOST_TERMS:

@@ -89,7 +89,8 @@ def _with_terms(predictor: Predictor, texts: Sequence[str], request: Request) ->
     found = _written(predictor, texts, request)
     if (glossary := request.glossary) is None:
         return found
-    bound = {n: met for n, text in enumerate(texts) if (met := list(glossary.found_in(text)))}
+    every = (list(glossary.found_in(terms.translatable(text, request))) for text in texts)
+    bound = {n: met for n, met in enumerate(every) if met}
     free = _written(
         _for(predictor, list(bound)),
         [texts[n] for n in bound],

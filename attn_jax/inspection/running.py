@@ -107,6 +107,13 @@ def logits_of(
     return found if at is None else found[:, 0]
 
 
+def is_by_token(model: Any, head: str | None) -> bool:
+    """Whether it is an encoder with logits for each token, so that the last is no special one."""
+    return not hasattr(model, "decoder") and isinstance(
+        _head(model, head), MaskedLMHead | TokenHead
+    )
+
+
 def attentions(model: Any, kind: str | None) -> list[str]:
     """The names of one kind of attention, layer by layer. By default it is the last stack's own."""
     has = ["decoder"] if isinstance(model, Decoder) else ["encoder"]

@@ -162,7 +162,7 @@ class Context:
 def _fitted(new: Any, old: Array, name: str) -> Array:
     """Only a number or one row is spread: other broadcasting would hide a text of another length."""
     is_array = isinstance(new, int | float) or hasattr(new, "shape")
-    if not is_array or jnp.shape(new) not in (old.shape, (), (1, *old.shape[1:])):
+    if not is_array or jnp.shape(new) not in (old.shape, (), old.shape[1:], (1, *old.shape[1:])):
         found = f"has the shape {jnp.shape(new)}" if is_array else f"is a {type(new).__name__}"
         raise UserError(
             f"The patch for {name} {found}, and must be an array of shape {old.shape}, one such row, "

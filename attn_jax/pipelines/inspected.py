@@ -15,7 +15,7 @@ from attn_jax import inspection, notices
 from attn_jax.errors import UserError
 from attn_jax.inference.predictor import Predictor
 from attn_jax.inspection import ablation, attribution, patching, weights
-from attn_jax.inspection.running import Measure, attentions, encoder_of
+from attn_jax.inspection.running import Measure, attentions, encoder_of, is_by_token
 from attn_jax.inspection.subject import Subject
 from attn_jax.models import Decoder, Tokens, Transformer
 from attn_jax.models.context import Patch
@@ -39,14 +39,15 @@ class Ran(NamedTuple):
     tokens: list[list[str]]
     """Of each text, as the vocabulary spells them."""
     target_tokens: list[list[str]] | None
-    """What an encoder-decoder's decoder read: its start, and each target but for its last token."""
+    """What an encoder-decoder's decoder read: its start, and then each target."""
 
 
 class Inspected(LoadedModel):
     """Here `texts` may be one text, a pair in a tuple, a list of those, or an array of ids.
 
     A `measure` gets the logits of each text's last token, of its `[MASK]`, or of its classes: `[vocab]`
-    for one text and `[texts, vocab]` for a list. Where it returns several numbers, their mean counts.
+    for one text and `[texts, vocab]` for a list. `position` chooses another token. Where a measure
+    returns several numbers, their mean counts.
     `kind` is "encoder", "decoder" or "cross"; by default, the last stack's self-attention.
     """
 
@@ -86,11 +87,29 @@ class Inspected(LoadedModel):
     def logit_difference(
         self, token: str | Sequence[str], other: str | Sequence[str] | None = None
     ) -> Measure:
-        """A measure: the logit of a token, such as " Mary", less that of another. Lists have one a text."""
-        ids = [self._token_ids(each) for each in (token, other) if each is not None]
+        """A measure: the logit of a token, such as " Mary", or of a label, less that of another.
+
+        Lists have one for each text.
+        """
+        names = [inputs.listed(each, "tokens") for each in (token, other) if each is not None]
+        by_width = {
+            len(labels): [[labels.index(name) for name in each] for each in names]
+            for labels in (task.settings.labels for task in self.tasks.values())
+            if {name for each in names for name in each} <= set(labels)
+        }
+        vocabulary = self.config.model.vocab_size or 0
+        if not by_width:
+            by_width[vocabulary] = list(map(self._token_ids, names))
 
         def measure(logits: Any) -> Any:
             logits = logits.reshape(-1, logits.shape[-1])
+            if logits.shape[-1] == vocabulary not in by_width:  # labels may be tokens too
+                by_width[vocabulary] = list(map(self._token_ids, names))
+            if (ids := by_width.get(logits.shape[-1])) is None:
+                raise UserError(
+                    f"These {logits.shape[-1]} logits are not of tokens. Name labels, or give a "
+                    "measure such as lambda logits: logits[..., 1] - logits[..., 0]."
+                )
             if any(len(each) not in (1, len(logits)) for each in ids):
                 raise UserError(f"Name one token, or one for each of the {len(logits)} texts.")
             first, *second = (logits[np.arange(len(logits)), each] for each in ids)
@@ -105,6 +124,7 @@ class Inspected(LoadedModel):
         measure: Measure,
         *,
         targets: Any = None,
+        position: int | None = None,
         kind: str | None = None,
         estimate: bool = False,
         **options: Unpack[Options],
@@ -115,7 +135,8 @@ class Inspected(LoadedModel):
             estimate: To first order, from one gradient in place of a pass for each head.
         """
         names = [f"{name}.heads" for name in self._attentions(kind, options)]
-        return self._patched(clean, corrupted, measure, targets, names, "head", estimate, options)
+        sides = [self._measured(each, targets, position, options) for each in (clean, corrupted)]
+        return self._patched(sides, _for(clean, measure), names, "head", estimate)
 
     def patch_positions(
         self,
@@ -125,6 +146,7 @@ class Inspected(LoadedModel):
         *,
         activation: str = "input",
         targets: Any = None,
+        position: int | None = None,
         kind: str | None = None,
         estimate: bool = False,
         **options: Unpack[Options],
@@ -136,9 +158,8 @@ class Inspected(LoadedModel):
             )
         layers = self._attentions(kind, options)
         names = [f"{name.rpartition('.')[0]}.{activation}" for name in layers]
-        return self._patched(
-            clean, corrupted, measure, targets, names, "position", estimate, options
-        )
+        sides = [self._measured(each, targets, position, options) for each in (clean, corrupted)]
+        return self._patched(sides, _for(clean, measure), names, "position", estimate)
 
     def head_shares(
         self,
@@ -146,6 +167,7 @@ class Inspected(LoadedModel):
         measure: Measure,
         *,
         targets: Any = None,
+        position: int | None = None,
         kind: str | None = None,
         **options: Unpack[Options],
     ) -> NamedArray:
@@ -153,7 +175,7 @@ class Inspected(LoadedModel):
 
         With the values of its `rest`, they add up to the measure.
         """
-        predictor, subject, head = self._subject(texts, targets, options)
+        predictor, subject, head = self._measured(texts, targets, position, options)
         with predictor.on_its_mesh():
             shares, rest = attribution.head_shares(subject, _for(texts, measure), kind, head)
         return NamedArray(shares, "layer", "head", title="direct share", rest=rest)
@@ -165,13 +187,14 @@ class Inspected(LoadedModel):
             raise UserError("The logit lens takes one text.")
         with predictor.on_its_mesh():
             logits = np.asarray(attribution.logit_lens(subject, head))[:, 0]
-        names = next(
-            (task.settings.labels for name, task in self.tasks.items() if head in (None, name)), ()
-        )
+        own = (task.settings.labels for name, task in self.tasks.items() if head in (None, name))
+        names = next((labels for labels in own if len(labels) == logits.shape[-1]), ())
         if logits.ndim == 2:
             return NamedArray(logits, "layer", "class", title="logit", labels={"class": names})
-        spare = [""] * (logits.shape[-1] - self.tokenizer.size)
-        names = names or (*self.tokenizer.pieces(range(self.tokenizer.size)), *spare)
+        if logits.shape[-1] == self.config.model.vocab_size:
+            spare = [""] * (logits.shape[-1] - self.tokenizer.size)
+            names = (*self.tokenizer.pieces(range(self.tokenizer.size)), *spare)
+        names = names or tuple(map(str, range(logits.shape[-1])))
         labels = {"position": self._pieces(subject.tokens[-1])[0], "token": names}
         return NamedArray(logits, "layer", "position", "token", title="logit", labels=labels)
 
@@ -270,28 +293,41 @@ class Inspected(LoadedModel):
         if request is None and isinstance(predictor.model, Transformer):
             predictor = dataclasses.replace(predictor, model=encoder_of(predictor.model))
         tokens = rows.tokens_of(predictor, texts, targets, request)
-        ids, segments = tokens[-1][:2]
-        at = segments.sum(axis=1) - 1
-        if not hasattr(predictor.model, "decoder"):
-            masks = (ids == self.tokenizer.mask) & (segments != 0)
-            at = np.where(masks.any(axis=1), masks.argmax(axis=1), at)
         head = options.get("task") if options.get("task") in set(predictor.model.heads) else None
-        return predictor, Subject(predictor.model, tokens, at), head
+        return (
+            predictor,
+            Subject(predictor.model, tokens, tokens[-1].segments.sum(axis=1) - 1),
+            head,
+        )
+
+    def _measured(
+        self, texts: Any, targets: Any, position: int | None, options: Mapping[str, Any]
+    ) -> tuple[Predictor, Subject, str | None]:
+        """As `_subject`, at the token whose logits a measure gets."""
+        predictor, subject, head = self._subject(texts, targets, options)
+        ids, segments = subject.tokens[-1][:2]
+        if position is not None:
+            if not -(shortest := subject.at.min() + 1) <= position < shortest:
+                raise UserError(f"There is no position {position} in a text of {shortest} tokens.")
+            subject = subject._replace(at=position % (subject.at + 1))
+        elif is_by_token(subject.model, head):
+            if not (masks := (ids == self.tokenizer.mask) & (segments != 0)).any(axis=1).all():
+                raise UserError(
+                    "This model has logits for each token. Choose one with position=, as "
+                    "`run(texts).tokens` counts them, or for a masked LM put a [MASK] in each text."
+                )
+            subject = subject._replace(at=masks.argmax(axis=1))
+        return predictor, subject, head
 
     def _patched(
         self,
-        clean: Any,
-        corrupted: Any,
+        sides: Sequence[tuple[Predictor, Subject, str | None]],
         measure: Measure,
-        targets: Any,
         names: Sequence[str],
         axis: str,
         estimate: bool,
-        options: Mapping[str, Any],
     ) -> NamedArray:
-        (_, source, _), (predictor, subject, head) = (
-            self._subject(t, targets, options) for t in (clean, corrupted)
-        )
+        (_, source, _), (predictor, subject, head) = sides
         sizes = [
             [each.segments.sum(axis=1).tolist() for each in s.tokens] for s in (source, subject)
         ]
@@ -303,7 +339,7 @@ class Inspected(LoadedModel):
         place = patching.HEADS if axis == "head" else patching.POSITIONS
         with predictor.on_its_mesh():
             found, unpatched = patching.patch_each(
-                source, subject, _for(clean, measure), names, place, head=head, estimate=estimate
+                source, subject, measure, names, place, head=head, estimate=estimate
             )
         pieces = self._pieces(source.tokens[-1 if names[0].startswith("decoder") else 0])
         title = "estimated measure" if estimate else "measure"
@@ -318,9 +354,9 @@ class Inspected(LoadedModel):
             for ids, real in zip(*tokens[:2], strict=True)
         ]
 
-    def _token_ids(self, tokens: str | Sequence[str]) -> list[int]:
+    def _token_ids(self, tokens: Sequence[str]) -> list[int]:
         found = []
-        for text in inputs.listed(tokens, "tokens"):
+        for text in tokens:
             # After a word, as it would be split in a text.
             word, both = self.tokenizer.encode(["a", f"a{text}"], target=True)
             ids = (

@@ -40,6 +40,9 @@ def tokens_of(
     if not isinstance(model, Decoder | Transformer):
         if targets is not None:
             raise UserError("This model is an encoder alone. Give it pairs, and no targets.")
+        halves = (half for text in sources if isinstance(text, tuple) for half in text)
+        if any(map(predictor.tokenizer.encode_masked, halves)):
+            raise UserError("A pair cannot have a [MASK]. Give one text, or ids.")
         framed = [
             (t, len(t)) if isinstance(t, list) else encoder_ids(predictor, t, n)
             for n, t in enumerate(sources)
@@ -63,9 +66,10 @@ def tokens_of(
             predictor, sources, prefix=prefix, tag=request.tags.source, special=True
         )
     if isinstance(rest[0], str):
-        rest = encode_side(predictor, rest, tag=request.tags.target, target=True, special=True)
+        labels = encode_side(predictor, rest, tag=request.tags.target, target=True, special=True)
+        rest = [ids[:-1] for ids in labels]  # without the end token
     start = start_token(request.decode, tokenizer)
-    return _padded(sources), _padded([[start, *labels[:-1]] for labels in rest])
+    return _padded(sources), _padded([[start, *ids][: model.config.max_length] for ids in rest])
 
 
 def encoder_ids(

@@ -9,7 +9,7 @@ import tomli_w
 from etils import epath
 
 from attn_jax import notices
-from attn_jax.config.loading import parse_overrides
+from attn_jax.config.loading import load_config, parse_overrides
 from attn_jax.config.study import Variant, study_in
 from attn_jax.config.tables import Table, flatten, nested
 from attn_jax.data.corpora import python_source
@@ -149,12 +149,22 @@ def _study_files(
     tables = {
         folder / STUDY: {"extends": LANGUAGE_MODEL, "seeds": _SEEDS} | nested(language | tune),
         folder / f"{RECALL}.toml": {"extends": "recall", "seeds": _SEEDS}
-        | nested(_RECALL | recall),
+        | nested(_RECALL | _room_for(recall) | recall),
     }
     return {
         file: (_HEADER + tomli_w.dumps(table | {"variants": variants})).encode()
         for file, table in tables.items()
     }
+
+
+def _room_for(keys: Table) -> Table:
+    """Rows and a vocabulary for a harder recall, since `data.*` and `tokenizer.*` go to the other study."""
+    preset, found = load_config("recall"), {}
+    if type(pairs := keys.get("task.pairs")) is int:
+        found["data.row_length"] = max(preset.data.row_length, 4 * pairs)
+    if type(symbols := keys.get("task.symbols")) is int:
+        found["tokenizer.size"] = preset.tokenizer.size + symbols - preset.task.symbols
+    return found
 
 
 def _audited(variants: Sequence[Variant]) -> list[str]:

@@ -121,7 +121,7 @@ def _value(run: Scored, measure: str) -> float | None:
 
 def _obstacle(run: Scored, base: Scored, measure: str) -> str:
     if _scored_data(run) != _scored_data(base):
-        return "It was scored on other data than its baseline, so it has no verdict."
+        return "It was scored on other data than its baseline, so it cannot win or lose."
     is_loss = _PER_TOKEN.search(measure) or (measure == _SCORE and run.config.tasks)
     if is_loss and _tokens_of(run) != _tokens_of(base):
         return "Its loss is of other tokens than its baseline's. For a verdict, choose a --measure."

@@ -143,9 +143,8 @@ def _plan(config: Config, target: _Target) -> Plan:
     fits_without = None
     if step and fits and "pallas" in attention and config.model.backend == "auto":
         has_room = (needed or 0) + _most_for_scores(mixture, mesh) <= (capacity or 0)
-        fits_without = (
-            has_room or _fit(_compiled(make_program(mixture, mesh))[2], state, capacity)[1]
-        )
+        rivals = (make_program(mixture.with_model(backend=name), mesh) for name in trial.RIVALS)
+        fits_without = has_room or any(_fit(_compiled(r)[2], state, capacity)[1] for r in rivals)
     flops = model_flops(mixture, mesh)
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         kept = decoding_state_bytes(mixture.skeleton, length := mixture.config.model.max_length)
@@ -218,7 +217,7 @@ def _built(mixture: Mixture, mesh: AnyMesh) -> _Built:
     if kernel := trial.candidate(mixture.config.model, mesh):
         try:
             return _compiled(make_program(mixture.with_model(backend=kernel), mesh))
-        except (UserError, jax.errors.JaxRuntimeError) as error:
+        except Exception as error:  # a compiler may raise anything
             if mixture.config.model.backend == kernel:
                 raise
             notices.say(f"Planned without the {kernel} kernel, as a run would go. {error}")

@@ -3,11 +3,9 @@
 The trial compiles whole training steps, so the run goes on with the one that wins.
 """
 
-import contextlib
 import json
-import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -33,7 +31,9 @@ _CHOICE = "attention.json"
 _TOLERANCES, _TIMES_THE_RIVAL = {"float32": 1e-3, "bfloat16": 0.02}, 3
 _LONGEST_FOR_REFERENCE = 1024  # beyond it, the scores may not fit, and blockwise is the judge
 _TIMINGS, _SKETCH = 3, 256
-_ENDED = "ended the process when it was last tried"
+_ENDED, _UNFINISHED = "ended the process when it was last tried", "has yet to finish its trial"
+RIVALS = ("auto", "blockwise")
+"""The first may not fit where the kernel does, and the last needs the least."""
 
 
 class Entrants(NamedTuple):
@@ -63,16 +63,13 @@ def candidate(model: ModelConfig, mesh: AnyMesh) -> str | None:
 def settled(config: Config, mesh: Mesh, folder: epath.Path, *, resumed: bool) -> str | None:
     """The run's back end, or None if that takes a trial. It is the same on every host."""
     asked = config.model.backend
-    if (kernel := candidate(config.model, mesh)) is None:
+    if candidate(config.model, mesh) is None:
         return asked
-    before = hosts.from_every_host(hosts.on_first_host(lambda: _stored(folder)))[0]
+    before = _stored_on_first_host(folder)
     if before.get("case") != _case(config, mesh):
         return asked if resumed and not before and asked == "auto" else None  # it began without
-    if before["verdict"] == _ENDED:
-        _announce(kernel, asked, f"{_ENDED} (to try again, delete {folder / _CHOICE})", "auto")
-    elif not resumed or asked not in ("auto", before["backend"]):
-        return None
-    return str(before["backend"])
+    is_decided = resumed and before["verdict"] not in (_ENDED, _UNFINISHED)
+    return before["backend"] if is_decided and asked in ("auto", before["backend"]) else None
 
 
 def backend_of(run: epath.Path, config: Config, mesh: Mesh) -> str:
@@ -90,18 +87,25 @@ def hold(config: Config, mesh: Mesh, folder: epath.Path, entrants: Entrants) -> 
     )
 
     def note(backend: str, verdict: str) -> None:
-        text = json.dumps({"case": case, "backend": backend, "verdict": verdict}, indent=2)
-        hosts.on_first_host(lambda: write_whole(folder / _CHOICE, text.encode()))
+        hosts.on_first_host(lambda: write_whole(folder / _CHOICE, _text(case, backend, verdict)))
 
-    notices.say(f"Trying the {kernel} kernel on this run's first batch.")
-    run = _Runs(entrants)
-    with _noted_in_case_of_an_abort(folder, lambda: note("auto", _ENDED)):
-        ours = run(backend=kernel)
-    # `auto` may not fit where the kernel does, and blockwise needs the least.
-    rival = next(
-        (r for name in ("auto", "blockwise") if isinstance(r := run(backend=name), _Result)), None
-    )
-    winner, verdict = _decided(ours, rival, run, config, is_named=asked == kernel)
+    run, before = _Runs(entrants), _stored_on_first_host(folder)
+    if before.get("case") == case and before["verdict"] == _ENDED:
+        if asked == kernel:
+            _announce(kernel, asked, f"{_ENDED} (to try again, delete {folder / _CHOICE})", "auto")
+        winner, verdict = run.first_of(RIVALS), _ENDED
+    else:
+        notices.say(f"Trying the {kernel} kernel on this run's first batch.")
+        note(
+            "auto", _ENDED
+        )  # stays if the process dies without unwinding, as when a compiler aborts
+        try:
+            with unwinding_on_signals():
+                ours = run(backend=kernel)
+        finally:
+            if hosts.is_first():
+                write_whole(folder / _CHOICE, _text(case, "auto", _UNFINISHED))
+        winner, verdict = _decided(ours, run, config, is_named=asked == kernel)
     if winner is None:
         raise UserError(
             f"The {kernel} kernel {verdict}, and the step without it fails too ({run(backend='auto')})."
@@ -113,25 +117,31 @@ def hold(config: Config, mesh: Mesh, folder: epath.Path, entrants: Entrants) -> 
 
 
 def _decided(
-    ours: _Result | str, rival: _Result | None, run: "_Runs", config: Config, *, is_named: bool
+    ours: _Result | str, run: "_Runs", config: Config, *, is_named: bool
 ) -> tuple[_Result | None, str]:
+    rival = run.first_of(RIVALS)
     if isinstance(ours, str):
         return rival, f"fails ({ours})"
     longest = max(
         (task.data or config.data).row_length for task in (config.task, *config.tasks.values())
     )
-    exact = run(backend="reference", dtype="float32") if longest <= _LONGEST_FOR_REFERENCE else ""
-    if isinstance(exact, str):
-        exact = run(backend="blockwise", dtype="float32", remat=True)
-    if isinstance(exact, str):
-        return rival, f"cannot be checked ({exact})"
-    tolerance = _TOLERANCES[ours.program.activations]
-    errors = _errors(ours, exact)
-    # Without a rival, nothing says how far rounding alone takes this model.
-    allowed = tolerance + (_TIMES_THE_RIVAL * _errors(rival, exact) if rival else 10 * tolerance)
-    if not (errors <= allowed).all():
-        worst = np.max(errors, where=~(errors <= allowed), initial=0)
-        return rival, f"differs from float32, by {worst:.2g} of a gradient"
+    judge = run(backend="reference", dtype="float32") if longest <= _LONGEST_FOR_REFERENCE else ""
+    if isinstance(judge, str):
+        judge = run(backend="blockwise", dtype="float32", remat=True)
+    if isinstance(judge, str):  # float32 may not fit
+        judge = run(backend="blockwise", remat=True)
+    if isinstance(judge, str):
+        return rival, f"cannot be checked ({judge})"
+    if not judge.sketches.any():
+        return rival, "cannot be checked (the first step changes nothing)"
+    tolerance, precision = _TOLERANCES[ours.program.activations], judge.program.activations
+    errors = _errors(ours, judge)
+    allowed = tolerance + (_TIMES_THE_RIVAL * _errors(rival, judge) if rival else 0)
+    if not rival or precision != "float32":  # nothing says how far rounding alone takes this model
+        allowed += 10 * tolerance
+    if (errors > allowed).any():
+        worst = errors[errors > allowed].max()
+        return rival, f"differs from {precision}, by {worst:.2g} of a gradient"
     if rival is None:
         return ours, "is right, and no other back end can take this step"
     verdict = (
@@ -147,18 +157,6 @@ def _announce(kernel: str, asked: str, verdict: str, backend: str) -> None:
     notices.say(f"The {kernel} kernel {verdict}, so the run {takes} it.")
 
 
-@contextlib.contextmanager
-def _noted_in_case_of_an_abort(folder: epath.Path, note: Callable[[], None]) -> Iterator[None]:
-    """The note stays only if the process dies without unwinding, as when a compiler aborts it."""
-    note()
-    with unwinding_on_signals():
-        try:
-            yield
-        finally:
-            if hosts.is_first():
-                (folder / _CHOICE).unlink(missing_ok=True)
-
-
 class _Runs:
     """Takes a step with some keys of the model changed, or says why that fails. None compiles twice."""
 
@@ -171,6 +169,9 @@ class _Runs:
             self._found[name] = self._result(self._entrants.program(**keys))
         return self._found[name]
 
+    def first_of(self, backends: Sequence[str]) -> _Result | None:
+        return next((r for name in backends if isinstance(r := self(backend=name), _Result)), None)
+
     def _result(self, program: Program) -> _Result | str:
         text, fault = _on_all_hosts(lambda: program.lowered[0].as_text())
         if fault or text in self._found:  # `auto` is often the judge
@@ -179,8 +180,10 @@ class _Runs:
         stepped, fault = (None, fault) if fault else _on_all_hosts(lambda: self._stepped(program))
         if fault or stepped is None:
             return self._found.setdefault(text, str(fault))
-        seconds = max(hosts.from_every_host(stepped[1]))
-        return self._found.setdefault(text, _Result(program, hosts.to_host(stepped[0]), seconds))
+        sketches, seconds = hosts.to_host(stepped[0]), max(hosts.from_every_host(stepped[1]))
+        if not np.isfinite(sketches).all():
+            return self._found.setdefault(text, "its gradients are not finite")
+        return self._found.setdefault(text, _Result(program, sketches, seconds))
 
     def _stepped(self, program: Program) -> tuple[jax.Array, float]:
         """The first step's gradient shows in the optimizer's moments; without any, in the weights."""
@@ -234,10 +237,8 @@ def _sketches(arrays: list[jax.Array]) -> jax.Array:
 def _errors(found: _Result, exact: _Result) -> np.ndarray:
     sizes = np.linalg.norm(exact.sketches, axis=1)
     # Some gradients, such as that of the keys' bias, are nothing but rounding.
-    errors = np.linalg.norm(found.sketches - exact.sketches, axis=1) / np.maximum(
-        sizes, 0.01 * sizes.mean()
-    )
-    return np.nan_to_num(errors, nan=math.inf)
+    distances = np.linalg.norm(found.sketches - exact.sketches, axis=1)
+    return distances / np.maximum(sizes, 0.01 * sizes.mean())
 
 
 def _seconds(step: Callable[[], None]) -> float:
@@ -254,7 +255,18 @@ def _case(config: Config, mesh: Mesh) -> dict[str, Any]:
         "asked": config.model.backend,
         "device": device_of(mesh).kind,
         "sequence": config.mesh.sequence,
+        "dtype": config.model.dtype,
+        "remat": config.model.remat,
+        "microbatches": config.train.microbatches,
     }
+
+
+def _text(case: dict[str, Any], backend: str, verdict: str) -> bytes:
+    return json.dumps({"case": case, "backend": backend, "verdict": verdict}, indent=2).encode()
+
+
+def _stored_on_first_host(folder: epath.Path) -> dict[str, Any]:
+    return hosts.from_every_host(hosts.on_first_host(lambda: _stored(folder)))[0]
 
 
 def _stored(folder: epath.Path) -> dict[str, Any]:

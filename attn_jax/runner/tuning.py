@@ -59,6 +59,8 @@ def tuned(
         progress.runs += sum(trial.state != "finished" for trial in new)
         trials |= {trial.folder: trial for trial in run(new)}
 
+    # Runs that were trained at another setting are refused before they could be reported under this one.
+    checked_trials([variant.at(best)], folder, with_data=False)
     notices.say(f"The best for {variant.name} is {label_of(best)}.")
     found = {"values": best, "edge": list(edges), "searched": axes}
     hosts.on_first_host(lambda: study_folder.keep(_file(variant, folder), found))

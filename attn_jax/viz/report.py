@@ -163,7 +163,9 @@ class Report:
             escape(one_line(f"{title_of(self.measure)} diff.")): [d.spelled(d.mean) for d in found],
             "95% interval": [d.interval for d in found],
             "could miss": [
-                (d.spelled(d.could_miss, "") or "any") if row.verdict == "unclear" else ""
+                (d.spelled(d.could_miss, "") or "any")
+                if row.verdict == "unclear" and not d.obstacle
+                else ""
                 for row, d in zip(self.rows, found, strict=True)
             ],
         }
@@ -195,7 +197,7 @@ class Report:
             against = f"{group} at the same point of the grid"
         text = f"Verdicts are on {title_of(self.measure)}, against {against}"
         if not any(each.interval for each in differences):
-            return f"{text}, and need two seeds or more."
+            return text + ", and need two seeds or more" * any(r.runs == 1 for r in self.rows) + "."
         rows = f" that allows for {len(differences)} rows" * (len(differences) > 1)
         return f"{text}, by a t-test over seeds{rows}."
 

@@ -153,3 +153,10 @@ def test_the_command_names_a_bad_line(command, trained_run, tmp_path):
         assert fault in command("translate", trained_run, "--glossary", path, status=2)[1]
     write_lines(path, ["dog\tVierbeiner"])
     assert "Vierbeiner" in command("translate", trained_run, "--glossary", path, stdin=b"A dog.")[0]
+
+
+@pytest.mark.parametrize(
+    ("term", "text"), [("パン", "ﾊﾟﾝを"), ("ガス", "カ\u3099スを"), ("น้ำ", "ดื่มน้ำเย็น")]
+)
+def test_a_term_applies_however_its_accents_are_spelled(term, text):
+    assert Glossary({term: "found"}).applying(text) == ["found"]

@@ -51,6 +51,10 @@ def test_only_what_is_asked_for_is_kept_and_ids_are_as_their_text(translator):
     again = translator.run(np.array([ids]))
     assert (again.activations, again.tokens) == ({}, ran.tokens)
     assert_allclose(again.logits, ran.logits, atol=1e-5)
+    target = translator.tokenizer.encode(["Der Hund"])
+    assert translator.run(CLEAN, target).target_tokens == [["<s>", "▁Der", "▁Hund"]]
+    one_row = {HEADS: ran.activations[HEADS][0]}
+    assert_allclose(translator.run(CLEAN, patch=one_row).logits, ran.logits, atol=1e-5)
 
 
 @long
@@ -197,6 +201,23 @@ def test_each_head_of_a_model_with_several_tasks_can_be_looked_into(multi_task_r
         masked, masked, lambda logits: jax.nn.softmax(logits).max(), task="words"
     )
     assert_allclose(found, guess.probability, atol=1e-4)
+    at = model.run(masked, task="words").tokens[0].index("<mask>")
+    shares = [
+        model.head_shares(masked, lambda logits: logits[7], task="words", position=position)
+        for position in (None, at, 0)
+    ]
+    assert (shares[0] == shares[1]).all()
+    assert (shares[0] != shares[2]).any()
+    with pytest.raises(aj.UserError, match="Choose one with position="):
+        model.head_shares(text, lambda logits: logits[7], task="words")
+    with pytest.raises(aj.UserError, match="A pair cannot have"):
+        model.run((masked, text), task="words")
+
+    first, second = expected.probabilities
+    assert_allclose(model.logit_difference(second, first)(logits), logits[:, 1] - logits[:, 0])
+    with pytest.raises(aj.UserError, match="2 logits are not of tokens"):
+        model.logit_difference(" Hund")(logits)
+    assert len(model.logit_lens(text, task="german").labels["token"]) == model.tokenizer.size
     assert model.run(text, task="german").target_tokens == [["<s>"]]
 
 

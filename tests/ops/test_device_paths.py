@@ -89,6 +89,14 @@ def test_causal_attention_in_strips_has_the_values_gradients_and_dropout_of_the_
     assert "f32[2,4,38,38]" not in text
 
 
+def test_blockwise_by_name_keeps_no_weights_where_auto_would_take_strips():
+    def attend(q):
+        return ops.attention(q, q, q, ops.causal_mask(), backend="blockwise")
+
+    kept = jax.eval_shape(lambda: jax.vjp(attend, jnp.zeros((1024, 1, 8)))[1])
+    assert sum(each.size for each in jax.tree.leaves(kept)) < 1024 * 1024 / 8
+
+
 def test_a_pool_takes_half_of_the_free_memory_at_most(translator, monkeypatch):
     predictor, sentences = translator.predictor, [queues.Sentence([5] * 20, 1, 70, (0, 0))] * 500
     job = queues.Search(Beam(4), Rules(start=1, end=2), lambda source: source + 50)

@@ -131,6 +131,7 @@ def test_it_visits_half_of_a_causal_rows_blocks_and_only_a_packed_rows_own():
         ({"dtype": "float32"}, "not float32"),
         ({"width": 192}, "heads of up to 128"),
         ({"score": lambda s, at: jnp.floor(s)}, "no `floor`"),
+        ({"score": lambda s, at: s % 2.0}, "no `rem`"),
         ({"score": lambda s, at: s + jnp.ones(9)[(at.query + at.key) % 9]}, "must be indexed by"),
     ],
 )
@@ -205,3 +206,12 @@ def test_the_gallery_compiles_for_an_h100_and_spills_no_register(name, tmp_path)
 )
 def test_everything_at_once_compiles(card, width, tmp_path):
     assert len(spills(card, "everything", width, tmp_path)) == 5
+
+
+@newest
+@long
+def test_a_negative_power_has_the_values_and_gradients_of_the_reference():
+    def function(backend, q, k, v):
+        return ops.attention(q, k, v, score=lambda s, at: s + (abs(s) + 1) ** -2, backend=backend)
+
+    assert_as_reference(function, normal(*[(1, 64, 1, 16)] * 3))

@@ -1,12 +1,14 @@
 import json
+import re
 
 import jax.numpy as jnp
 import pytest
 
 import attn_jax as aj
-from attn_jax.config.study import load_study
+from attn_jax.config.study import load_study, study_in
 from attn_jax.models.parts import REGISTERED
 from attn_jax.runner import comparing, study_runs
+from attn_jax.tasks.mixture import Mixture
 from tests.helpers import generated, write_lines
 
 SMALL = ("model.d_model=16", "model.d_ff=16", "model.decoder_layers=1", "data.row_length=32")
@@ -47,6 +49,14 @@ def test_options_go_to_the_part_that_names_them_and_other_kinds_have_their_own_b
         "dense": {"model": {"feed_forward": "dense"}},
         "experts": {"model": {"feed_forward": "experts", "options": {"top_k": 1}}},
     }
+
+
+def test_a_harder_recall_gets_the_rows_and_the_vocabulary_that_it_needs(tmp_path):
+    keys = ["task.pairs=40", "task.symbols=512"]
+    files = comparing._study_files(comparing._variants("delta", None, keys), tmp_path, keys)
+    file = tmp_path / "recall.study.toml"
+    mixture = Mixture(study_in(files[file], file)[0].config)
+    assert mixture.prepared(mixture.make_tokenizer()).config.data.row_length == 160
 
 
 @pytest.mark.long
@@ -97,6 +107,13 @@ def test_a_copy_of_softmax_is_unclear_and_a_comparison_resumes(
         report.rows[1].tuned
         == json.loads((tmp_path / "out/softmax/tuning.json").read_text())["values"]
     )
+
+    (other := tmp_path / "other.toml").write_text(
+        re.sub(r"(?s)learning_rate = \[.*?]", "learning_rate = [0.0007]", study.read_text())
+    )
+    with pytest.raises(aj.UserError, match="was trained otherwise"):
+        aj.runner.sweep(other, tmp_path / "out")
+    assert aj.runner.report(tmp_path / "out").rows[0].tuned == report.rows[0].tuned
 
     study.write_text(edited := study.read_text() + "# mine\n")
     assert "attn-jax sweep" in command(*words, status=2)[1]

@@ -101,7 +101,8 @@ def assert_is_sound(plan):
 def test_gpus_are_planned_without_their_compiler(command):
     plan = json.loads(command("plan", "demo", *TINY, *WIDE, "--gpu", "h100-8", "--json")[0])
     assert_is_sound(plan)
-    assert (plan["devices"], plan["compiled"], plan["attention"]) == (8, False, ["cudnn"])
+    kernel = "pallas" if jax.__version_info__ >= gpu.OLDEST_JAX else "cudnn"
+    assert (plan["devices"], plan["compiled"], plan["attention"]) == (8, False, [kernel])
     assert plan["estimated_hours"] == pytest.approx(12 * plan["estimated_seconds_per_step"] / 3600)
 
 

@@ -94,6 +94,41 @@ def test_the_choice_is_among_those_that_fit(kernel, taken, train, monkeypatch):
 
 
 @long
+def test_where_float32_does_not_fit_the_judge_is_in_the_runs_precision(train, monkeypatch):
+    def check_fits(self, step=None):
+        if step and self.activations == "float32":
+            raise aj.UserError("This run needs too much memory.")
+
+    monkeypatch.setattr(program.Program, "check_fits", check_fits)
+    assert "differs from bfloat16" in train(with_wrong_gradient, "model.dtype=bfloat16")
+    assert "Attention: pallas." in train(
+        BLOCKWISE, "model.dtype=bfloat16", "model.backend=pallas", "train.steps=3"
+    )
+
+
+@long
+def test_a_rival_that_gives_nan_neither_wins_nor_excuses_a_wrong_kernel(train, monkeypatch):
+    monkeypatch.setattr(reference, "attend", lambda p: REFERENCE(p.replace(q=p.q * float("nan"))))
+    said = train(with_wrong_gradient)
+    assert "differs from float32" in said
+    assert "Attention: blockwise." in said
+
+
+@long
+def test_a_trial_is_held_again_after_a_change_of_precision_and_until_it_ends(train, monkeypatch):
+    def interrupted(*arguments, **options):
+        raise InterruptedError
+
+    train(BLOCKWISE)
+    changed = "model.dtype=bfloat16", "train.steps=3"
+    with monkeypatch.context() as patches:
+        patches.setattr(trial, "_decided", interrupted)
+        with pytest.raises(InterruptedError):
+            train(failing, *changed)
+    assert "kernel fails" in train(failing, *changed)
+
+
+@long
 def test_where_nothing_works_the_run_says_so(train, monkeypatch):
     monkeypatch.setattr(
         program.Program, "check_fits", lambda self, step=None: step and failing(step)
@@ -135,6 +170,7 @@ pallas.attend = lambda problem: os.abort()
 def test_after_a_compiler_has_aborted_the_process_the_next_start_goes_without_the_kernel(tmp_path):
     words = ("train", "demo", "--out", tmp_path / "run", *TINY, *SMALLEST)
     finish(start(*words, before=ABORTING), -signal.SIGABRT)
-    said = finish(start(*words, before=ABORTING))[1]
-    assert "ended the process when it was last tried" in said
-    assert "Attention: reference." in said
+    for steps in (2, 3):
+        said = finish(start(*words, f"train.steps={steps}", before=ABORTING))[1]
+        assert "ended the process when it was last tried" in said
+        assert "Attention: reference." in said

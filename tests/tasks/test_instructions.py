@@ -10,9 +10,11 @@ from numpy.testing import assert_allclose
 import attn_jax as aj
 from attn_jax.config import DataConfig
 from attn_jax.data import examples
+from attn_jax.data.examples.dialogues import Dialogues
 from attn_jax.data.tokenizers import train_tokenizer
 from attn_jax.data.tokenizers.chat import Chat, plain_template
 from attn_jax.runner import warm_start
+from attn_jax.tasks.decoder import responses
 from attn_jax.tasks.mixture import Mixture
 from tests.helpers import generated, torch, transformers, write_lines
 from tests.pretrained.test_generative_families import PROMPTS, SHORT, saved_causal
@@ -131,6 +133,22 @@ def test_a_message_that_spells_a_marker_stays_text(vocabulary):
     assert forged in vocabulary.decode(ids)
     assert vocabulary.decode(np.compress(scored, ids).tolist()).strip() == "no"
     assert ids[: scored.index(True)] == template.prompt(chat(forged))
+
+
+def test_a_prompt_keeps_the_line_break_that_ends_it(vocabulary):
+    asked = Chat(vocabulary, plain_template(vocabulary)).prompt(chat("The dog sees."))
+    assert vocabulary.decode(asked).endswith("Assistant:\n")
+
+
+def test_the_name_of_a_file_is_no_template(vocabulary):
+    with pytest.raises(aj.UserError, match="not the name of a file"):
+        responses.template_for(vocabulary, DataConfig(chat_template="chat.jinja"))
+
+
+def test_a_completion_may_be_json_that_looks_like_messages(tmp_path):
+    row = {"prompt": "Who leads?", "completion": '[{"name": "Ann", "role": "CEO"}]'}
+    data = DataConfig(path=str(write_rows(tmp_path / "a.jsonl", [row] * 2)))
+    assert next(iter(Dialogues().open(data, data.train)))[1:] == (*row.values(),)
 
 
 def test_a_template_that_rewrites_the_past_gives_each_response_the_past_that_it_would_have(

@@ -49,7 +49,7 @@ def tagged(rng):
     words, tags = [], []
     for _ in range(rng.choice([1, 2, 6])):  # the longest need several windows
         kind, names = rng.choice([("PER", PEOPLE), ("LOC", PLACES)])
-        before, name = filler(rng), rng.choice(names).split()
+        before, name = filler(rng, rng.choice([3, 3, 12])), rng.choice(names).split()
         words += before + name
         tags += ["O"] * len(before) + [f"B-{kind}"] + [f"I-{kind}"] * (len(name) - 1)
     return {"tokens": words, "tags": tags}

@@ -100,8 +100,11 @@ def test_mpnet_and_both_losses_are_those_of_sentence_transformers(tmp_path):
     [
         (
             ["premise,hypothesis,label", "a b,c d,0", "e f,g h,1", "i j,k l,2"],
-            "has a class for each pair",
+            "has a class or an id for each pair",
         ),
+        (["premise,hypothesis,label", "a b,c d,1", "e f,g h,2", "i j,k l,3"], "has a class"),
+        (["17\ta b\tc d", "4\te f\tg h", "250\ti j\tk l"], "or an id for each pair"),
+        (["a b\tc d\te f", "g h\ti j\tk l"], "anchor, positive and negative"),
         (
             ["anchor,positive,negative,score", "a b,c d,e f,1", "g h,i j,k l,0.5"],
             "both scores and negatives",
@@ -120,3 +123,10 @@ def test_a_table_that_would_be_misread_is_refused(tmp_path, lines, words):
     data = DataConfig(path=str(write_lines(tmp_path / "a.csv", lines)))
     with pytest.raises(aj.UserError, match=words):
         list(examples.TEXT_PAIRS.open(data, data.train))
+
+
+def test_a_list_of_positives_needs_no_negatives(tmp_path):
+    rows = [{"query": "a b", "pos": ["c d", "e f"]}, {"query": "g h", "pos": ["i j"]}]
+    data = DataConfig(path=str(write_lines(tmp_path / "a.jsonl", map(json.dumps, rows))))
+    found = list(examples.TEXT_PAIRS.open(data, data.train))
+    assert found == [("a b", "c d"), ("a b", "e f"), ("g h", "i j")]

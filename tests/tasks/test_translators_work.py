@@ -10,6 +10,7 @@ import sacrebleu
 from hypothesis import strategies as st
 
 import attn_jax as aj
+from attn_jax.config.schema import replace_keys
 from attn_jax.data.examples import placeholders
 from attn_jax.data.examples.glossary import word_spans
 from attn_jax.inference import parts, terms
@@ -91,6 +92,29 @@ def test_a_run_whose_targets_drop_their_tags_does_not_have_them_put_back(tmp_pat
 )
 def test_ordinary_text_has_no_placeholder(text):
     assert placeholders.found_in(text) == []
+
+
+def test_a_placeholder_may_touch_a_script_without_spaces():
+    assert placeholders.are_kept("Found %d files, %s.", "找到%d个文件，%s님")
+
+
+def test_only_a_name_that_says_so_stands_for_a_number():
+    plain, _ = placeholders.taken_out("{country} {account} {file_count} {numFiles} %(n)s %d")
+    assert plain == "Tom Anna 3 4 5 6"
+
+
+@pytest.mark.long
+def test_a_glossary_does_not_reach_into_placeholders(translator):
+    text = 'The {dog} sees <a href="dog.html">the cat</a>.'
+    assert translator.translate([text], glossary={"dog": "Katze"}) == translator.translate([text])
+
+
+def test_a_model_of_an_earlier_release_keeps_placeholders_only_if_asked(translator):
+    def keeps(edition, **given):
+        (task,) = Mixture(replace_keys(translator.config, "data", edition=edition)).tasks.values()
+        return task.request(translator.tokenizer, **given).placeholders
+
+    assert (keeps(2), keeps(1), keeps(1, placeholders=True)) == (True, False, True)
 
 
 @hypothesis.given(

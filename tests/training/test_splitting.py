@@ -64,8 +64,6 @@ def test_each_of_eight_chips_updates_about_an_eighth(keys):
 def test_compiled_for_gpus_it_gathers_and_scatters_in_place_of_an_all_reduce():
     small = ("model.encoder_layers=1", "model.decoder_layers=1", "model.backend=reference")
     plan = aj.runner.plan(aj.load_config("big", *small), gpu="h100-8")
-    assert (
-        {"all-gather", "reduce-scatter"}
-        <= plan.collectives.keys()
-        <= {"all-gather", "reduce-scatter", "all-reduce"}
-    )
+    found = dict(plan.collectives)
+    assert found.pop("collective-permute", 0) <= 1  # a few rows, where the vocabulary is padded
+    assert found.keys() - {"all-reduce"} == {"all-gather", "reduce-scatter"}

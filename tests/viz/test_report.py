@@ -223,7 +223,7 @@ def test_a_grid_draws_the_measure_against_its_key_and_against_the_state():
     assert ticks(found["loss by model.d_model"], "x") == ["16", "64"]
     curves = found["loss by bytes of decoding state"].findall(".//g")
     assert curves[1].get("data-name") == "b"
-    assert curves[1].get("data-values") == "3 (2 to 4) at 512|0.75 (0.5 to 1) at 2.048k"
+    assert curves[1].get("data-values") == "3 (2 to 4) at 512|0.75 (0.5 to 1) at 2048"
 
 
 @pytest.mark.long

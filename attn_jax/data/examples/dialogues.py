@@ -43,7 +43,7 @@ class Dialogues(Roles):
 
     def examples(self, table: Table, found: Found, labels: Sequence[str]) -> Iterator[tuple]:
         for where, cells in table.select(found.texts, lists=found.texts):
-            if cells[1:] and not any(map(_has_messages, cells)):
+            if cells[1:] and not _has_messages(cells[0]):
                 if not all(isinstance(cell, str) and cell.strip() for cell in cells):
                     raise UserError(f"{where}, needs a prompt and a completion, each one text.")
                 yield where, *cells

@@ -11,10 +11,10 @@ from attn_jax.data.examples.glossary import UNSPACED, word_spans
 Span = tuple[int, int]
 _TAG = r"</?\d+/?>|</?[A-Za-z][\w:.-]*(?:\s+[\w:-]+(?:=(?:\"[^\"]*\"|'[^']*'|[^\s<>]+?))?)*\s*/?>"
 _BRACES = r"\{\{[^{}]*\}\}|[$%]?\{[\w.\[\]$-]*(?:[:!][^{}\s]*)?\}"
-_PRINTF = r"(?<![\d%])%(?:\d+\$|\(\w+\))?[-+0#]?\d*(?:\.\d+)?l{0,2}[sdifu@](?![^\W\d_])"
+_PRINTF = r"(?<![\d%])%(?:\d+\$|\(\w+\))?[-+0#]?\d*(?:\.\d+)?l{0,2}[sdifu@](?![A-Za-z\d])"
 _ANY = re.compile(f"(?P<tag>{_TAG})|{_BRACES}|{_PRINTF}")
 _BY_ORDER = re.compile(r"\{(:[^{}]*)?\}|%[^$({]*")  # a program fills these in from left to right
-_A_NUMBER = re.compile(r"%.*[difu]|\W*(n|.*(count|num|total|amount|size).*)\W*", re.IGNORECASE)
+_NUMBERS = {"n", "num", "number", "count", "total", "amount", "size"}
 _BREAK = re.compile(r"</?(br|p|li|div|td|tr|h\d)\b", re.IGNORECASE)
 # Words that a model writes in a placeholder's stead, since it may never have seen a brace.
 _NAMES = ("Tom", "Anna", "Paul", "Maria", "David", "Laura", "Peter", "Nina", "Martin", "Sara")
@@ -30,6 +30,11 @@ class Mark(NamedTuple):
 
 def found_in(text: str) -> list[str]:
     return [found[0] for found in _ANY.finditer(text)]
+
+
+def blanked(text: str) -> str:
+    """Of the same length, and without the words that are inside them."""
+    return _ANY.sub(lambda found: "\0" * len(found[0]), text)
 
 
 def are_kept(source: str, output: str) -> bool:
@@ -49,7 +54,7 @@ def taken_out(source: str) -> tuple[str, list[Mark]]:
     plain, marks, end, partners = "", list[Mark](), 0, _partners(found_in(source))
     for found in _ANY.finditer(source):
         plain += source[end : found.start()].lstrip(" " if plain[-1:] in ("", " ") else "")
-        word = "" if found["tag"] else next(numbers if _A_NUMBER.fullmatch(found[0]) else names)
+        word = "" if found["tag"] else next(numbers if _is_number(found[0]) else names)
         if (word or _BREAK.match(found[0])) and _is_spaced(plain[-1:]):
             plain += " "
         marks.append(Mark(found[0], (len(plain), len(plain + word)), partners.get(len(marks))))
@@ -130,6 +135,12 @@ def _spliced(output: str, spans: Sequence[Span], marks: Sequence[Mark]) -> str:
 def _is_spaced(character: str) -> bool:
     """Whether a word that touched it would run into it."""
     return character.isalnum() and not UNSPACED.match(character)
+
+
+def _is_number(placeholder: str) -> bool:
+    """By its format, or by a word of its name, as in `{file_count}` or `{numFiles}`."""
+    words = {word.lower() for word in re.findall("[A-Z]?[a-z]+|[A-Z]+", placeholder)}
+    return bool(re.fullmatch("%.*[difu]", placeholder) or words & _NUMBERS)
 
 
 def _numbers() -> Iterator[str]:

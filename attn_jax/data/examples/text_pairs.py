@@ -1,5 +1,6 @@
 """Pairs of texts that belong together, such as a question and its answer."""
 
+import contextlib
 import re
 from collections.abc import Iterator, Sequence
 
@@ -57,20 +58,29 @@ class TextPairs(Roles):
         return (scores or list(filter(sets_apart, others)))[:1]
 
     def guess_texts(self, table: Table, targets: list[str]) -> list[str]:
+        if not table.header and len(unclaimed(table, targets)) > 2 and not table.former:
+            with contextlib.suppress(UserError):
+                return super().guess_texts(table, targets)
+            raise UserError(
+                f"{table.name} has {len(table.names)} columns and no header. Add one, such as "
+                "anchor, positive and negative; or choose two texts, as in data.columns=1,2."
+            )
         return super().guess_texts(table, [*targets, *_negatives(table)])
 
     def check(self, table: Table, found: Found, data: DataConfig, *, training: bool) -> None:
         if not training or table.former or not found.targets:
             return
         column = table.columns[found.targets[0]]
-        # NLI data sets number entailment 0, and contradiction 2.
+        # NLI data sets number entailment 0 and contradiction 2, and a column without a name may be ids.
+        is_vague = named(table, LABEL_NAMES) == found.targets or not (table.header or data.label)
         has_classes = found.targets[0] in table.survey.classes or (
-            named(table, LABEL_NAMES) == found.targets
-            and "2" in column.values <= {"-1", "0", "1", "2"}
+            is_vague
+            and all(re.fullmatch(r"-?\d+", value) for value in column.values)
+            and not set(column.values) <= {"-1", "0", "1"}
         )
         if has_classes or not column.is_numbers or len(column.values) < 2:
             raise UserError(
-                f"{table.name} has a class for each pair, in {table.listing(found.targets)}. Give a "
+                f"{table.name} has a class or an id for each pair, in {table.listing(found.targets)}. Give a "
                 "column named score, which is higher where texts are more alike; or keep only the "
                 "pairs that belong together; or learn it with task.kind=classification."
             )
@@ -90,9 +100,12 @@ class TextPairs(Roles):
             yield from Scored().examples(table, found, labels)
             return
         negatives = _negatives(table, found.texts)
-        lists = [*found.texts[1:], *negatives] if negatives else []
+        has_lists = negatives or (
+            named(table, ["pos", "positive"]) == found.texts[1:] and not table.former
+        )
+        lists = [*found.texts[1:], *negatives] if has_lists else []
         for where, (first, *others) in table.select([*found.texts, *negatives], lists=lists):
-            if not negatives:
+            if not has_lists:
                 yield str(first).strip(), str(others[0]).strip()
                 continue
             seconds, *wrong = (_texts(cell, where) for cell in others)
@@ -101,7 +114,8 @@ class TextPairs(Roles):
                 raise UserError(
                     f"{where}, has {len(wrong_texts)} negatives. Keep the hardest {_MOST_NEGATIVES} or fewer."
                 )
-            yield from ((str(first).strip(), second, wrong_texts) for second in seconds or [""])
+            rest = [wrong_texts] * bool(negatives)
+            yield from ((str(first).strip(), second, *rest) for second in seconds or [""])
 
 
 def _negatives(table: Table, texts: Sequence[str] = ()) -> list[str]:

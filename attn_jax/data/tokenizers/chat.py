@@ -105,7 +105,8 @@ class Chat:
 
     def _tokens(self, text: str) -> list[int]:
         text = text.replace(_OPEN, "").replace(_CLOSE, "")
-        if _DISARM not in text:
+        # A Hugging Face tokenizer has its own rules for the spaces beside a marker. Ours would drop them.
+        if _DISARM not in text and hasattr(self.tokenizer, "settings"):
             return self.tokenizer.encode_prompts([text])[0]
         ids = list[int]()
         for place, part in enumerate(self.tokenizer.markers.split(text)):

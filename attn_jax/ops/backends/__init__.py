@@ -23,6 +23,7 @@ from attn_jax.ops.backends import (
     tiling,
 )
 from attn_jax.ops.backends.problem import Problem, Result
+from attn_jax.ops.backends.splits import split_of
 from attn_jax.ops.device import current_device
 
 BACKENDS: dict[str, Any] = {
@@ -39,7 +40,7 @@ _said = set[tuple[str, str]]()
 
 def attend(problem: Problem, backend: str) -> Result:
     """Runs the back end of that name, which raises where it cannot do the job."""
-    if backend == "auto":
+    if is_chosen := backend == "auto":
         backend = choose(problem)
     elif backend not in BACKENDS:
         known = ["auto", *BACKENDS]
@@ -47,6 +48,14 @@ def attend(problem: Problem, backend: str) -> Result:
     if why := obstacle(backend, problem):
         raise UserError(f'The {backend} back end cannot do this: {why}. Use backend "auto".')
     with jax.named_scope(f"{backend}_backend"):
+        # Strips keep their weights, and whoever names blockwise wants its memory.
+        if (
+            is_chosen
+            and backend == "blockwise"
+            and strips.suit(problem)
+            and split_of(problem) is None
+        ):
+            return strips.attend(problem)
         return sharded.attend(problem, BACKENDS[backend])
 
 

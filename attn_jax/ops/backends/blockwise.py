@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from attn_jax.ops.backends import online_softmax, reference, strips
+from attn_jax.ops.backends import online_softmax, reference
 from attn_jax.ops.backends.closures import without_closure
 from attn_jax.ops.backends.problem import Problem, Result, Shard
 from attn_jax.ops.backends.tiling import Tiling, allows_any, tiles_for
@@ -28,8 +28,6 @@ def obstacle(problem: Problem) -> str | None:
 def attend(problem: Problem) -> Result:
     if not (problem.q.size and problem.k.size):
         return reference.attend(problem)
-    if strips.suit(problem):
-        return strips.attend(problem)
     return attend_shard(problem, Shard.whole(problem), tiles_for(problem))
 
 

@@ -94,7 +94,8 @@ def _permuted(x: Array, order: Array) -> Array:
 def _as_array(problem: Problem) -> tuple[dict[str, Array], Array]:
     """The mask, or the bias with the mask in it; and which queries have any key.
 
-    cuDNN computes the gradient of whatever comes as a bias, so a mask alone must not.
+    cuDNN computes the gradient of whatever comes as a bias, so a mask alone must not. JAX 0.10.2
+    makes a bias of it all the same.
     """
     dtype, bias = problem.q.dtype, problem.bias
     allowed = problem.mask.dense(problem.queries, problem.keys, leading=problem.leading)

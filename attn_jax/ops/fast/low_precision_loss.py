@@ -30,5 +30,8 @@ def narrow_cross_entropy(
         logits += jnp.pad(bias, (0, spare))
     target = jnp.where(tokens == labels[..., None], 1 - smoothing, 0) + smoothing / size
     expected = (logits * target).sum(axis=-1)  # the padding's logits are 0
-    losses = jax.nn.logsumexp(jnp.where(tokens < size, logits, -jnp.inf), axis=-1) - expected
+    # The derivative of newer releases' `jax.nn.logsumexp` finds the largest and the sum once more.
+    logits = jnp.where(tokens < size, logits, -jnp.inf)
+    largest = jax.lax.stop_gradient(logits).max(axis=-1)
+    losses = largest + jnp.log(jnp.exp(logits - largest[..., None]).sum(axis=-1)) - expected
     return jnp.where(labels < 0, 0, jnp.where(labels < size, losses, jnp.nan))

@@ -20,6 +20,7 @@ from attn_jax.models import Tokens, Transformer, named_weights
 from attn_jax.ops.device import current_device, device_of
 from attn_jax.parallel import hosts, make_mesh
 from attn_jax.parallel.mesh import count_islands, count_slices, possible_shapes
+from attn_jax.parallel.rules import WORTH_SHARING
 from attn_jax.planning.chips import CHIPS
 from attn_jax.planning.estimating import estimate
 from attn_jax.runner.checks import Failure, compare
@@ -62,7 +63,9 @@ class SmallRun:
         # On an accelerator, rows are long enough for its fused attention.
         length, rows = 512 if current_device().attention_kernel else 128, max(4, jax.device_count())
         sizes = f"data.row_length={length}", f"train.batch_tokens={length * rows}"
-        self._mixture = Mixture(load_config("demo", *_SETTINGS, *sizes))
+        # Only large weights have their update split.
+        large = [f"model.d_ff={WORTH_SHARING // 128}"] * current_device().splits_update
+        self._mixture = Mixture(load_config("demo", *_SETTINGS, *sizes, *large))
         self._trained = functools.cache(self._train)
 
     @functools.cached_property

@@ -105,6 +105,11 @@ class Responses:
 
 
 def template_for(tokenizer: Tokenizer, data: DataConfig) -> str:
+    if data.chat_template and "{{" not in data.chat_template:
+        raise UserError(
+            f"data.chat_template={data.chat_template[:60]!r} writes no message. It takes a template's "
+            "own Jinja text, and not the name of a file."
+        )
     return data.chat_template or own_template(tokenizer) or plain_template(tokenizer)
 
 

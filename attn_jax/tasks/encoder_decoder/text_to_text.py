@@ -39,8 +39,10 @@ class TextToText(Task):
         """How to write `n` outputs, with those of `Options` that are `given`."""
         splits = given.get("split_sentences", self._reads_sentences(given))
         language = given.get("source", self.data.directions[0][0])
+        # Nobody has looked whether a first edition's tags, such as <formal>, only steer its model.
+        may_keep = self.data.edition > 1 and not self.means_special
         keeps = self.config.decode.placeholders
-        keeps = self._reads_sentences(given) and not self.means_special if keeps is None else keeps
+        keeps = may_keep and self._reads_sentences(given) if keeps is None else keeps
         return search_request(
             self.config.decode,
             n,

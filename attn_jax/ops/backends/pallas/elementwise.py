@@ -1,5 +1,6 @@
 """Runs a function of scalars on every element of a tile, with what a kernel's compiler has."""
 
+import math
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -24,10 +25,14 @@ _RESULTS = {"bool", "int32", "uint32", "float32", "bfloat16"}
 
 
 def check(program: Program, lacking: Collection[str] = ()) -> None:
+    """`lacking` names the operations that this device has not for floats."""
     for equation in program.primitives():
         name = equation.primitive.name
         known = name in _OPERATIONS | _IDENTITIES | {"convert_element_type", "one_minus_square"}
-        known &= equation.params.get("accuracy") is None and name not in lacking
+        of_floats = (
+            jnp.issubdtype(type_of(equation.invars[0]).dtype, jnp.floating) if known else False
+        )
+        known &= equation.params.get("accuracy") is None and not (of_floats and name in lacking)
         many_cases = name == "select_n" and type_of(equation.invars[0]).dtype != bool
         if not known or many_cases or not is_of_scalars(equation):
             raise Unfit(f"it has no `{name}` for a value of both the query and the key")
@@ -58,6 +63,9 @@ def _apply(equation: core.JaxprEqn, operands: list[Array]) -> Sequence[Array]:
         return [operands[0].astype(dtype).astype(widened(dtype))]
     if name == "one_minus_square":
         return [(1 + operands[0]) * (1 - operands[0])]
+    if name == "integer_pow" and (power := equation.params["y"]) < 2:  # which Mosaic GPU lacks
+        product = math.prod([operands[0]] * abs(power), start=jnp.ones_like(operands[0]))
+        return [1 / product if power < 0 else product]
     if name == "add_any":
         return [operands[0] + operands[1]]
     # Mosaic keeps booleans as masks, which it can neither select between nor compare.

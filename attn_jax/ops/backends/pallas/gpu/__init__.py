@@ -24,7 +24,7 @@ from attn_jax.ops.backends.pallas.shapes import Kind, Sizes
 from attn_jax.ops.device import current_device
 
 OLDEST_JAX, _WIDEST = (0, 12, 1), 128
-_LACKING = ("log1p", "pow", "floor", "ceil", "is_finite")
+_LACKING = ("log1p", "pow", "floor", "ceil", "is_finite", "rem")
 _MOST_IN_A_GRID = 2**16 - 1  # along CUDA's second and third axes
 _interpreting = contextvars.ContextVar[Any]("interpreting", default=None)
 
