@@ -6,6 +6,7 @@ import pytest
 
 import attn_jax as aj
 from attn_jax.config.study import load_study, study_in
+from attn_jax.data.corpora import python_source
 from attn_jax.models.parts import REGISTERED
 from attn_jax.runner import comparing, study_runs
 from attn_jax.tasks.mixture import Mixture
@@ -64,6 +65,18 @@ def test_a_leak_is_refused_before_anything_is_written(parts, tmp_path):
     with pytest.raises(aj.UserError, match="audit of causality"):
         aj.runner.compare("leaking", tmp_path / "out", *SMALL)
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.long
+def test_the_language_model_is_far_better_with_attention_than_without(tmp_path):
+    for name, content in python_source.files().items():
+        (tmp_path / name).write_bytes(content)
+
+    def loss(name, *keys):
+        config = aj.load_config(comparing.LANGUAGE_MODEL, f"data.path={tmp_path}", *keys)
+        return aj.train(config, tmp_path / "runs" / name).metrics[-1]["val_loss"]
+
+    assert loss("softmax") + 0.2 < loss("alone", "model.window=0")
 
 
 @pytest.mark.long

@@ -80,7 +80,7 @@ def test_other_models_are_refused(translator):
 def test_alibi_holds_its_loss_on_longer_texts_and_sinusoids_do_not(tmp_path):
     def rise(positions):
         keys = (f"data.path={shared('wikitext2') / 'valid.txt'}", f"model.positions={positions}")
-        config = aj.load_config("gpt-micro", *keys, "model.scale_embeddings=true")
+        config = aj.load_config("gpt-micro", *keys)
         loss = aj.load(aj.train(config, tmp_path / positions)).evaluate_lengths([128, 1024]).loss
         return loss[1024] - loss[128]
 
