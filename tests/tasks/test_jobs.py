@@ -46,10 +46,11 @@ def filler(rng, most=3):
 
 
 def tagged(rng):
-    words, tags = [], []
-    for _ in range(rng.choice([1, 2, 6])):  # the longest need several windows
+    words = filler(rng, 25) if rng.random() < 0.2 else []  # a window need not have a name
+    tags = ["O"] * len(words)
+    for _ in range(0 if words else rng.choice([1, 2, 6])):  # the longest need several windows
         kind, names = rng.choice([("PER", PEOPLE), ("LOC", PLACES)])
-        before, name = filler(rng, rng.choice([3, 3, 12])), rng.choice(names).split()
+        before, name = filler(rng), rng.choice(names).split()
         words += before + name
         tags += ["O"] * len(before) + [f"B-{kind}"] + [f"I-{kind}"] * (len(name) - 1)
     return {"tokens": words, "tags": tags}
@@ -419,6 +420,7 @@ def test_embeddings_are_scored_by_retrieval_or_by_correlation(model, tmp_path):
     )
     expected = stats.spearmanr((first * second).sum(axis=1), truth)[0]
     assert worse.evaluate_file(path, task="alike")["spearman"] == pytest.approx(expected)
+    path.write_text("text1\ttext2\tscore\n" + path.read_text())
     task = prepare(model, "contrastive", path)
     scores = task.batch(np.arange(task.rows_per_epoch())).scores
     assert sorted(scores[scores > 0]) == sorted(truth)
