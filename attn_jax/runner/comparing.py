@@ -28,7 +28,7 @@ from attn_jax.viz.comparison import Comparison
 LANGUAGE_MODEL, PAGE, STUDY = "gpt-micro", "report.html", "study.toml"
 RECALL, _TEXT = "recall.study", "text.data"  # beside the variants' folders, whose names are plainer
 _BASELINES = {"attention": "softmax", "feed_forward": "dense", "norm": "layer"}
-_SEEDS, _RATES = [0, 1, 2], [0.004, 0.01, 0.025]
+_SEEDS, _RATES = [0, 1, 2], [0.01, 0.025, 0.0625]
 _RECALL = {
     "task.pairs": 16,
     "train.steps": 250,

@@ -289,6 +289,12 @@ class Mixture:
             check(task.data.test)
         if not self.config.train.validate_every:
             return False
+        if isinstance(task, Translation) and task.trains_on_validation:
+            notices.say(
+                "That would leave no pair, so they stay in, and the run goes without validation. To "
+                f"score on the training data itself, set data.validation={task.data.train}."
+            )
+            return False
         try:
             check(task.data.validation)
         except MissingSplit as error:

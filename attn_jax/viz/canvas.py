@@ -47,7 +47,7 @@ def save(path: PathLike, page: Callable[[], str], plot: Callable[[], Figure]) ->
     if (format := picture_format(path)) == "html":
         buffer.write(page().encode())
     else:
-        plot().savefig(buffer, format=format, dpi=130)
+        plot().savefig(buffer, format=format, dpi=130, bbox_inches="tight")
     write_whole(as_path(path), buffer.getvalue())
 
 
@@ -89,7 +89,7 @@ def one_line(label: str) -> str:
 def _figure_class() -> type:
     class Figure(matplotlib("figure").Figure):  # type: ignore[misc]
         def _repr_png_(self) -> bytes:
-            self.savefig(buffer := io.BytesIO(), format="png", dpi=100)
+            self.savefig(buffer := io.BytesIO(), format="png", dpi=100, bbox_inches="tight")
             return buffer.getvalue()
 
     return Figure

@@ -277,7 +277,7 @@ def _number(value: float | None, digits: int) -> str:
     if value is None:
         return ""
     # The perplexity of a run that diverged has up to 35 digits.
-    return f"{value:.2e}" if digits and abs(value) >= 1e7 else f"{value:,.{digits}f}"
+    return f"{value:.2e}" if digits and abs(value) >= 1e5 else f"{value:,.{digits}f}"
 
 
 def _for_markdown(text: str) -> str:

@@ -82,6 +82,15 @@ def test_pairs_that_are_scored_are_left_out_of_training_and_repeats_are_counted(
     assert "3 pair(s) are also in the validation or test data" in said
 
 
+def test_where_validation_has_every_pair_they_are_learned_and_not_scored(tmp_path):
+    table(tmp_path / "train.tsv", PAIRS[:4] * 2)
+    table(tmp_path / "val.tsv", PAIRS[:4])
+    mixture = prepared(tmp_path, "data.test=none")
+    assert (len(sources_of(mixture, None)), mixture.validated) == (8, [])
+    with pytest.raises(aj.UserError, match="Every pair of"):
+        prepared(tmp_path, "data.test=val")
+
+
 def test_a_run_whose_targets_drop_their_tags_does_not_have_them_put_back(tmp_path):
     table(tmp_path / "train.tsv", [(f"<formal> {en}", de) for en, de in PAIRS[:40]])
     assert prepared(tmp_path).config.decode.placeholders is False

@@ -89,6 +89,8 @@ class Translation(ReadingTask, TextToText):
 
     single_sentences: bool | None = None
     """After `prepare`: whether it learns from sentences, so that a paragraph must be split."""
+    trains_on_validation = False
+    """After `prepare`: whether validation has every one of its pairs, as in a first try on a few."""
     drops_placeholders = False
     """After `prepare`: whether its targets mostly lack the tags and placeholders of their sources."""
 
@@ -114,6 +116,8 @@ class Translation(ReadingTask, TextToText):
         encoded = [self._encode(tokenizer, data, n) for n, data in enumerate(self._training)]
         for each in encoded if rows_grow(self.data) else ():
             self._grow_rows(each.name, *(side.lengths for side in each.sides))
+        if self.data.test is None and all(len(e.held_out) == len(e.sides[0]) for e in encoded):
+            self.trains_on_validation, encoded = True, [e._replace(held_out=[]) for e in encoded]
         self.packed = list(map(self._pack, encoded))
         if self.data.edition > 1:
             self.single_sentences = all(self._has_sentences(tokenizer, e.sides[0]) for e in encoded)
