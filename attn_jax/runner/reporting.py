@@ -30,6 +30,8 @@ from attn_jax.tasks.mixture import Mixture
 from attn_jax.viz.report import Report
 from attn_jax.viz.rows import Row, Sample
 
+_SIZES = ("parameters", "state_bytes", "flops_per_step", "flops_per_token")
+
 
 def report(
     *folders: PathLike,
@@ -264,30 +266,33 @@ def _log(run: epath.Path) -> list[Line]:
 
 
 def _sizes(run: epath.Path) -> dict[str, Any]:
-    sizes = dict[str, Any]()
-    # It may have a task or a part of the user's own, which this process does not know.
-    with contextlib.suppress(UserError):
-        mixture = Mixture(model_folder.read_config(run))
-        sizes["parameters"] = count_parameters(mixture.skeleton)
-        length = max(
-            task.data.target_length or task.data.row_length for task in mixture.tasks.values()
-        )
-        sizes["state_bytes"] = decoding_state_bytes(mixture.skeleton, length)
-        if all(type(task).blank is not Task.blank for task in mixture.tasks.values()):
-            sizes["flops_per_step"] = _kept_flops(run, mixture)
-            sizes["flops_per_token"] = sizes["flops_per_step"] // mixture.tokens_per_step
+    """A finished run keeps them, since counting takes seconds and needs the user's own code."""
+    file = run / "sizes.json"
+    kept = study_folder.kept(file)
+    if sizes := {name: kept[name] for name in _SIZES if isinstance(kept.get(name), int)}:
+        return sizes
+    try:
+        sizes = _count_sizes(Mixture(model_folder.read_config(run)))
+    except UserError:  # a task or a part that this process does not know
+        return {}
+    if hosts.is_first() and scoring.is_finished(run):
+        with contextlib.suppress(OSError):  # it may be read-only
+            study_folder.keep(file, sizes)
     return sizes
 
 
-def _kept_flops(run: epath.Path, mixture: Mixture) -> int:
-    """Counting takes seconds, and nothing that decides it can change in a run."""
-    file = run / "flops.json"
-    if not isinstance(flops := study_folder.kept(file).get("step"), int):
-        flops = step_flops(mixture)
-        if hosts.is_first() and scoring.is_finished(run):
-            with contextlib.suppress(OSError):  # it may be read-only
-                study_folder.keep(file, {"step": flops})
-    return flops
+def _count_sizes(mixture: Mixture) -> dict[str, Any]:
+    tasks = mixture.tasks.values()
+    length = max(task.data.target_length or task.data.row_length for task in tasks)
+    sizes = {
+        "parameters": count_parameters(mixture.skeleton),
+        "state_bytes": decoding_state_bytes(mixture.skeleton, length),
+    }
+    if all(type(task).blank is not Task.blank for task in tasks):
+        with contextlib.suppress(UserError):
+            flops = step_flops(mixture)
+            sizes |= {"flops_per_step": flops, "flops_per_token": flops // mixture.tokens_per_step}
+    return sizes
 
 
 def _budget(logs: Sequence[list[Line]], flops_per_step: int | None) -> dict[str, float]:

@@ -131,3 +131,11 @@ def test_a_copy_of_softmax_is_unclear_and_a_comparison_resumes(
     study.write_text(edited := study.read_text() + "# mine\n")
     assert "attn-jax sweep" in command(*words, status=2)[1]
     assert study.read_text() == edited
+
+    del REGISTERED["attention"]["<b>twin</b>"]  # as in a report without --import
+    ours, twins = (
+        (row.parameters, row.flops_per_token, row.state_bytes)
+        for row in aj.runner.report(tmp_path / "out").rows
+    )
+    assert all(ours)
+    assert twins == ours
