@@ -74,7 +74,7 @@ class Plan:
     capacity: int | None
     """Bytes of memory a device."""
     fits: bool | None
-    """Without a compiler: False where the state alone is too large, and else None."""
+    """Without a compiler: False where the state and its gathered weights are too large, else None."""
     fits_without_kernel: bool | None = None
     """Where the plan is with our kernel: whether the step fits too if that fails its trial."""
     flops_per_step: int
@@ -139,7 +139,8 @@ def _plan(config: Config, target: _Target) -> Plan:
     program, attention, outcome = _built(mixture, mesh)
     capacity, state, chip = _capacity(mesh), program.state_bytes, CHIPS.get(device_of(mesh).kind)
     step = outcome if isinstance(outcome, jax.stages.Compiled) else None
-    needed, fits = _fit(outcome, state, capacity)
+    weights = program.stacking.stacked(program.state_shapes.weights)
+    needed, fits = _fit(outcome, state + program.splitting.gathered_bytes(weights), capacity)
     fits_without = None
     if step and fits and "pallas" in attention and config.model.backend == "auto":
         has_room = (needed or 0) + _most_for_scores(mixture, mesh) <= (capacity or 0)

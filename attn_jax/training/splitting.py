@@ -57,6 +57,14 @@ class Splitting(NamedTuple):
     def travels_as(self, name: str) -> DTypeLike:
         return self.activations if _ROUNDED.fullmatch(name) else "float32"
 
+    def gathered_bytes(self, shapes: Mapping[str, Any]) -> int:
+        """Of the copies that a device holds during a step, beside its own parts."""
+        return sum(
+            math.prod(whole(sharding).shard_shape(shapes[name].shape))
+            * jax.numpy.dtype(self.travels_as(name)).itemsize
+            for name, sharding in self.shardings.items()
+        )
+
     def gathered(self, weights: Weights) -> Weights:
         def gather(name: str, weight: jax.Array) -> jax.Array:
             with jax.named_scope("optimizer"):

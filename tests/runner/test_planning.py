@@ -89,7 +89,8 @@ def test_without_a_compiler_the_plan_gives_what_it_can_and_says_what_it_cannot(c
     assert (plan["compiled"], plan["fits"], plan["bytes_per_device"]) == (False, None, None)
     assert plan["state_bytes_per_device"] == 12 * plan["parameters"] + 4  # Adam counts its steps
     assert "lowered, but not compiled" in command("plan", "demo", *TINY, "--tpu", "v5e-4")[0]
-    large = ("tokenizer.size=8000000", "model.d_model=256")
+    # A chip's eighth of this state fits. The whole weights, which a step gathers beside it, do not.
+    large = ("tokenizer.size=16000000", "model.d_model=256")
     out, _ = command("plan", "demo", *TINY, *large, "--tpu", "v5e-8", status=1)
     assert "the state does with mesh.data=1 mesh.fsdp=8" in out
 
