@@ -49,7 +49,7 @@ def test_an_ensemble_of_runs(translator, trained_run, tiny_run, command):
         m.score(SOURCES[:1], [""])[0] for m in (translator, aj.load(tiny_run), both)
     )
     assert mixed == pytest.approx(np.logaddexp(strong, weak) - np.log(2), abs=1e-4)
-    with pytest.raises(aj.UserError, match="An ensemble cannot show its attention"):
+    with pytest.raises(aj.UserError, match="An ensemble cannot be looked into"):
         both.attention("A dog.")
 
 
