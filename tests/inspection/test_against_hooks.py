@@ -55,6 +55,11 @@ def case(request, tmp_path_factory):
     return aj.load(folder), peer, batch, targets, PLACES[family]
 
 
+def last(peer):
+    """Only a model that writes is measured at its last token unasked."""
+    return {"position": -1} if peer.config.model_type == "bert" else {}
+
+
 def hooked(peer, batch, place, change):
     module, is_input = peer.get_submodule(place[0]), place[1]
     hook = (
@@ -96,7 +101,7 @@ def test_patch_heads_equals_a_loop_of_hooks(case):
     kind, layer = "cross" if "cross" in name else None, int(name.split(".")[2])
     ids = batch["input_ids"][0].numpy(), other["input_ids"][0].numpy()
     found = model.patch_heads(
-        *ids, lambda logits: logits[7] - logits[9], targets=targets, kind=kind
+        *ids, lambda logits: logits[7] - logits[9], targets=targets, kind=kind, **last(peer)
     )
 
     clean = []
@@ -111,7 +116,7 @@ def test_patch_heads_equals_a_loop_of_hooks(case):
 def test_the_shares_add_up_to_the_logit_and_the_last_lens_is_the_model(case):
     model, peer, batch, targets, _ = case
     logits = peer(**batch).logits[0].numpy()
-    shares = model.head_shares(TEXTS[0], lambda logits: logits[7], targets=targets)
+    shares = model.head_shares(TEXTS[0], lambda logits: logits[7], targets=targets, **last(peer))
     assert shares.sum() + sum(shares.rest.values()) == pytest.approx(logits[-1, 7], abs=1e-4)
     assert abs(shares).min() > 0
     assert_allclose(model.logit_lens(TEXTS[0], targets)[-1], logits, atol=1e-4)

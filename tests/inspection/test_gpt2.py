@@ -38,5 +38,5 @@ def test_its_name_movers(gpt2):
     measure = gpt2.logit_difference(*zip(*(pair for pair in names for _ in range(2)), strict=True))
     shares = gpt2.head_shares(texts, measure)
     assert set(shares.top(3)) == {(9, 9), (9, 6), (10, 0)}
-    whole = measure(gpt2.run(texts).logits[:, -1]).mean()
+    whole = float(measure(gpt2.run(texts).logits[:, -1]).mean())
     assert shares.sum() + sum(shares.rest.values()) == pytest.approx(whole, abs=1e-3)
