@@ -30,7 +30,7 @@ from attn_jax.tasks.mixture import Mixture
 from attn_jax.viz.report import Report
 from attn_jax.viz.rows import Row, Sample
 
-_SIZES = ("parameters", "state_bytes", "flops_per_step", "flops_per_token")
+_SIZES = ("parameters", "length", "state_bytes", "flops_per_step", "flops_per_token")
 
 
 def report(
@@ -286,6 +286,7 @@ def _count_sizes(mixture: Mixture) -> dict[str, Any]:
     length = max(task.data.target_length or task.data.row_length for task in tasks)
     sizes = {
         "parameters": count_parameters(mixture.skeleton),
+        "length": length,
         "state_bytes": decoding_state_bytes(mixture.skeleton, length),
     }
     if all(type(task).blank is not Task.blank for task in tasks):

@@ -179,6 +179,12 @@ class Report:
         notes += self._samples()
         if any(len(values) > 1 for row in self.rows for values in row.values.values()):
             notes.append("Mean and standard deviation over seeds.")
+        if self._costs() and (lengths := sorted({row.length for row in self.rows if row.length})):
+            tokens = " or ".join(f"{length:,}" for length in lengths)
+            own = ", as each was trained" * (len(lengths) > 1)
+            notes.append(
+                f"FLOPs of training, and the state of decoding, are for {tokens} tokens{own}."
+            )
         speeds = [row for row in self.rows if row.runs and "tokens_per_second" in row.values]
         if len(speeds) > 1 and not all(row.is_timed for row in speeds):
             notes.append("tokens/s is from each run's own log, so it does not compare the rows.")

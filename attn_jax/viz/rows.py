@@ -96,7 +96,9 @@ class Row:
     """Of training's matrix products, forward and backward, for each token slot."""
     flops_per_step: int | None = None
     state_bytes: int | None = None
-    """What decoding keeps of one text of `data.row_length` tokens."""
+    """What decoding keeps of one text."""
+    length: int | None = None
+    """The tokens of a row, which the FLOPs and the state are for."""
     budget: Mapping[str, float] = dataclasses.field(default_factory=dict)
     """The `tokens`, `FLOPs` and `seconds` that a run was trained for, on average."""
     unequal: Mapping[str, float] = dataclasses.field(default_factory=dict)

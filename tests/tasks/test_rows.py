@@ -162,9 +162,9 @@ def test_a_preset_a_stored_config_and_a_task_of_ones_own_may_have_any_key(tmp_pa
 
 @pytest.mark.long
 def test_a_run_that_cuts_ends_well_though_a_test_source_is_over_the_limit(tmp_path):
-    for split in ("train", "test"):
-        write_lines(tmp_path / f"{split}.en", [words(60), words(3)])
-        write_lines(tmp_path / f"{split}.de", ["Der Hund.", "Die Katze."])
+    for more, (split, article) in enumerate((("train", "Der"), ("test", "Ein"))):
+        write_lines(tmp_path / f"{split}.en", [words(60 + more), words(3 + more)])
+        write_lines(tmp_path / f"{split}.de", [f"{article} Hund.", f"{article} Mann."])
     keys = ("data.test=test", "data.too_long=cut", "model.max_length=32", "train.steps=1")
     run = aj.train(tiny(f"data.path={tmp_path}", *keys), tmp_path / "run")
     assert (run.test["sentences"], len(run.examples)) == (2, 2)
