@@ -4,6 +4,7 @@
 # mypy: disable-error-code="type-abstract"
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self, Unpack
 
@@ -97,17 +98,19 @@ class Inspected(LoadedModel):
             for labels in (task.settings.labels for task in self.tasks.values())
             if {name for each in names for name in each} <= set(labels)
         }
-        vocabulary = self.config.model.vocab_size or 0
+        as_tokens = functools.cache(lambda: list(map(self._token_ids, names)))
         if not by_width:
-            by_width[vocabulary] = list(map(self._token_ids, names))
+            as_tokens()  # what is neither a label nor a token is refused at once
 
         def measure(logits: Any) -> Any:
             logits = logits.reshape(-1, logits.shape[-1])
-            if logits.shape[-1] == vocabulary not in by_width:  # labels may be tokens too
-                by_width[vocabulary] = list(map(self._token_ids, names))
-            if (ids := by_width.get(logits.shape[-1])) is None:
+            if (width := logits.shape[-1]) in by_width:
+                ids = by_width[width]
+            elif width == self.config.model.vocab_size:
+                ids = as_tokens()
+            else:
                 raise UserError(
-                    f"These {logits.shape[-1]} logits are not of tokens. Name labels, or give a "
+                    f"These {width} logits are not of tokens. Name labels, or give a "
                     "measure such as lambda logits: logits[..., 1] - logits[..., 0]."
                 )
             if any(len(each) not in (1, len(logits)) for each in ids):

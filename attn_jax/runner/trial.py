@@ -5,7 +5,7 @@ The trial compiles whole training steps, so the run goes on with the one that wi
 
 import json
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -93,12 +93,11 @@ def hold(config: Config, mesh: Mesh, folder: epath.Path, entrants: Entrants) -> 
     if before.get("case") == case and before["verdict"] == _ENDED:
         if asked == kernel:
             _announce(kernel, asked, f"{_ENDED} (to try again, delete {folder / _CHOICE})", "auto")
-        winner, verdict = run.first_of(RIVALS), _ENDED
+        winner, verdict = run.rival(), _ENDED
     else:
         notices.say(f"Trying the {kernel} kernel on this run's first batch.")
-        note(
-            "auto", _ENDED
-        )  # stays if the process dies without unwinding, as when a compiler aborts
+        # This stays if the process dies without unwinding, as when a compiler aborts.
+        note("auto", _ENDED)
         try:
             with unwinding_on_signals():
                 ours = run(backend=kernel)
@@ -119,7 +118,7 @@ def hold(config: Config, mesh: Mesh, folder: epath.Path, entrants: Entrants) -> 
 def _decided(
     ours: _Result | str, run: "_Runs", config: Config, *, is_named: bool
 ) -> tuple[_Result | None, str]:
-    rival = run.first_of(RIVALS)
+    rival = run.rival()
     if isinstance(ours, str):
         return rival, f"fails ({ours})"
     longest = max(
@@ -169,8 +168,8 @@ class _Runs:
             self._found[name] = self._result(self._entrants.program(**keys))
         return self._found[name]
 
-    def first_of(self, backends: Sequence[str]) -> _Result | None:
-        return next((r for name in backends if isinstance(r := self(backend=name), _Result)), None)
+    def rival(self) -> _Result | None:
+        return next((r for name in RIVALS if isinstance(r := self(backend=name), _Result)), None)
 
     def _result(self, program: Program) -> _Result | str:
         text, fault = _on_all_hosts(lambda: program.lowered[0].as_text())

@@ -16,9 +16,8 @@ from attn_jax.storage import PathLike
 
 # Scripts that put no space between words, where a term may start at any character.
 UNSPACED = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]")
-_WORDS = regex.compile(
-    rf"(?V1)[\w--{UNSPACED.pattern}]+|\S[\p{{M}}\uFF9E\uFF9F]*"
-)  # with its accents
+# A word, or any other character with its accents.
+_WORDS = regex.compile(rf"(?V1)[\w--{UNSPACED.pattern}]+|\S[\p{{M}}\uFF9E\uFF9F]*")
 
 
 class Glossary:
